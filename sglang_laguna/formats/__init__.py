@@ -1,0 +1,1 @@
+"""The weight formats in plain torch: bytes to weights."""

@@ -1,0 +1,1 @@
+"""The hybrid layer: its reference, and the launchers of its CUDA kernels."""
