@@ -38,3 +38,7 @@ def hybrid_moe(
 def build_kernels(layer: HybridLayer, dtype: torch.dtype) -> str:
     """Compile what `layer` needs for inputs of `dtype`, and name the path that it will run on."""
     return "reference"
+
+
+def cast_output(out: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return out.to(dtype)
