@@ -1,0 +1,1 @@
+"""Hybrid checkpoints on disk: finding, checking, reading and writing them. No SGLang."""

@@ -1,0 +1,112 @@
+"""JSON read within bounds, and files written atomically."""
+
+from __future__ import annotations
+
+import json
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from sglang_laguna.errors import LagunaError
+
+MAX_JSON_BYTES = 64_000_000
+_MAX_JSON_VALUES = 1_000_000
+_MAX_JSON_DEPTH = 100
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+
+
+@contextmanager
+def blame(path: Path) -> Iterator[None]:
+    """Name `path` in any refusal or operating-system error that the block raises."""
+    try:
+        yield
+    except LagunaError as error:
+        raise LagunaError(f"{path}: {error}") from None
+    except FileNotFoundError:
+        raise LagunaError(f"{path}: the file is missing.") from None
+    except OSError as error:
+        raise LagunaError(f"{path}: {error.strerror or error}.") from None
+
+
+def regular_size(path: Path) -> int:
+    """The size of a regular file. Opening anything else, such as a pipe, could block for ever."""
+    size = path.stat().st_size
+    if not path.is_file():
+        raise LagunaError("this is not a regular file.")
+    return size
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with blame(path):
+        if regular_size(path) > MAX_JSON_BYTES:
+            raise LagunaError(f"the file is larger than {MAX_JSON_BYTES // 10**6} MB.")
+        return parse_json(path.read_bytes())
+
+
+def parse_json(data: bytes) -> dict[str, Any]:
+    """Parse one object, in UTF-8, -16 or -32, refusing what would take long or much memory."""
+    brackets = data.translate(None, _NOT_BRACKETS)
+    if data.count(b",") + len(brackets) > _MAX_JSON_VALUES:
+        raise LagunaError(f"the JSON holds more than {_MAX_JSON_VALUES:,} values.")
+    try:
+        depths = accumulate(1 if byte in b"[{" else -1 for byte in brackets)
+        if max(depths, default=0) > _MAX_JSON_DEPTH:
+            raise RecursionError
+        value = json.loads(data, object_pairs_hook=_unique_keys)
+    except RecursionError:
+        raise LagunaError("the JSON is nested too deeply.") from None
+    except ValueError as error:
+        raise LagunaError(f"this is not valid JSON ({error}).") from None
+    if not isinstance(value, dict):
+        raise LagunaError("the JSON must be an object.")
+    return value
+
+
+def write_json(path: Path, value: object) -> None:
+    with _replacing(path) as partial:
+        partial.write_text(json.dumps(value, indent=1) + "\n", encoding="utf-8")
+
+
+def save_tensors(
+    path: Path, tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None = None
+) -> None:
+    packed = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    with _replacing(path) as partial:
+        try:
+            save_file(packed, partial, dict(metadata or {"format": "pt"}))
+        except SafetensorError as error:
+            raise LagunaError(f"writing failed ({error}).") from None
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    with blame(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            partial.touch()
+            mode = partial.stat().st_mode  # safetensors would leave the file private
+            yield partial
+            partial.chmod(mode)
+            os.replace(partial, path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    value = dict(pairs)
+    if len(value) < len(pairs):
+        seen: set[str] = set()
+        for key, _ in pairs:
+            if key in seen:
+                raise LagunaError(f"the key {key[:60]!r} appears twice in one object.")
+            seen.add(key)
+    return value

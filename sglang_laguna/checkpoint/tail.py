@@ -1,0 +1,233 @@
+"""The tail's files: one EXL3 expert each, in one or more slices."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from sglang_laguna.checkpoint.fields import as_integer, as_word, shown, wrong
+from sglang_laguna.checkpoint.files import blame, save_tensors
+from sglang_laguna.checkpoint.models import PROJECTIONS, ModelSpec
+from sglang_laguna.checkpoint.sharding import working_tp_sizes
+from sglang_laguna.checkpoint.tensor_file import TensorFile, TensorInfo, check_tensor
+from sglang_laguna.errors import LagunaError
+from sglang_laguna.formats.exl3 import MCG_MULTIPLIER, ROTATION, TILE, Exl3Matrix
+
+FIELD_DTYPES = {"trellis": torch.int16, "suh": torch.float16, "svh": torch.float16}
+_FORMAT = "exl3-trellis"
+_CALIBRATED, _UNCALIBRATED = "routed-real-activations", "uncalibrated"
+_MARKER_DTYPES = (torch.int32, torch.uint32, torch.int64, torch.uint64)
+_SLICE_TENSOR = re.compile(r"(?:gate|up|down)_proj\.rank([0-9]{1,9})\.(.+)")
+_FP16_EXPONENT = 0x7C00
+
+
+def tail_path(tail_dir: Path, tier: str, layer: int, expert: int) -> Path:
+    return tail_dir / f"{tier.lower()}/layer-{layer:02d}/expert-{expert:03d}.safetensors"
+
+
+def slice_count(width: int) -> int:
+    """How many slices we write: two, as published, where the width allows."""
+    return 2 if width % (2 * ROTATION) == 0 else 1
+
+
+def tensor_name(projection: str, index: int, field: str) -> str:
+    return f"{projection}_proj.rank{index}.{field}"
+
+
+def slice_shapes(projection: str, hidden: int, width: int, bits: int) -> dict[str, tuple[int, ...]]:
+    """The shapes of one matrix of a slice that has `width` intermediate channels."""
+    inputs, outputs = (width, hidden) if projection == "down" else (hidden, width)
+    trellis = inputs // TILE, outputs // TILE, TILE * bits
+    return {"trellis": trellis, "suh": (inputs,), "svh": (outputs,)}
+
+
+def piece_width(width: int, slices: int, tp_size: int) -> int:
+    """The widest run of channels that tiles both a stored slice and a rank's share."""
+    return math.gcd(width // slices, width // tp_size)
+
+
+def tail_expert_bytes(spec: ModelSpec, bits: int, slices: int, tp_size: int = 1) -> int:
+    """The trellises and scale vectors of one expert on one rank."""
+    share = spec.width // tp_size
+    pieces = share // piece_width(spec.width, slices, tp_size)
+    return len(PROJECTIONS) * (spec.hidden * share * bits // 8 + 2 * (pieces * spec.hidden + share))
+
+
+@dataclass(frozen=True)
+class TailFile:
+    """An open file whose header is known to be right."""
+
+    file: TensorFile
+    tensors: dict[str, TensorInfo]
+    slices: int
+    calibrated: bool
+
+    def check_scales(self) -> None:
+        for name in self._names("suh", "svh"):
+            check_finite(name, self.file.read(self.tensors[name]).numpy())
+
+    def check_codebook(self) -> None:
+        low_word = np.empty(1, "<u4")
+        for name in self._names("mcg"):
+            self.file.read_bytes(self.tensors[name].offset, low_word)
+            if low_word[0] != MCG_MULTIPLIER:
+                raise LagunaError(
+                    f"{name} names an unknown codebook, {low_word[0]:#x}; "
+                    f"only mcg ({MCG_MULTIPLIER:#x}) is supported."
+                )
+
+    def matrix(self, projection: str) -> Exl3Matrix:
+        def stacked(field: str) -> torch.Tensor:
+            names = (tensor_name(projection, index, field) for index in range(self.slices))
+            return torch.stack([self.file.read(self.tensors[name]) for name in names])
+
+        return Exl3Matrix(*map(stacked, FIELD_DTYPES))
+
+    def _names(self, *fields: str) -> list[str]:
+        return [
+            tensor_name(projection, index, field)
+            for projection in PROJECTIONS
+            for index in range(self.slices)
+            for field in fields
+        ]
+
+
+@contextmanager
+def open_tail_file(
+    path: Path,
+    spec: ModelSpec,
+    layer: int,
+    expert: int,
+    bits: int,
+    conversion_id: str | None = None,
+) -> Iterator[TailFile]:
+    """Check that `path` is this expert's file. Refusals inside the block name the file too."""
+    with blame(path), TensorFile(path) as file:
+        tensors, metadata = file.header()
+        _check_identity(metadata, layer, expert, bits, conversion_id)
+        slices = as_integer(metadata.get("tp"), "the metadata's tp", 1, spec.width // ROTATION)
+        if slices not in working_tp_sizes(spec.width):
+            raise LagunaError(
+                f"{slices} slices cannot cut a width of {spec.width} into multiples of {ROTATION}."
+            )
+        _check_tensors(tensors, spec, bits, slices)
+        tail_file = TailFile(file, tensors, slices, metadata["hessian"] == _CALIBRATED)
+        tail_file.check_codebook()
+        yield tail_file
+
+
+def read_tail_expert(
+    path: Path, spec: ModelSpec, layer: int, expert: int, bits: int
+) -> tuple[Exl3Matrix, Exl3Matrix, Exl3Matrix]:
+    """Gate, up and down, each leading with `[slices]`."""
+    with open_tail_file(path, spec, layer, expert, bits) as file:
+        file.check_scales()
+        return file.matrix("gate"), file.matrix("up"), file.matrix("down")
+
+
+def write_tail_expert(
+    path: Path,
+    layer: int,
+    expert: int,
+    gate: Exl3Matrix,
+    up: Exl3Matrix,
+    down: Exl3Matrix,
+    calibrated: bool = True,
+    conversion_id: str | None = None,
+) -> None:
+    """Each matrix leads with `[slices]`."""
+    slices = len(gate.trellis)
+    tensors = {}
+    for projection, matrix in zip(PROJECTIONS, (gate, up, down), strict=True):
+        for index in range(slices):
+            for field in FIELD_DTYPES:
+                # Copies, since safetensors refuses shared memory and callers may share a `suh`.
+                tensor = getattr(matrix, field)[index].to("cpu", copy=True)
+                tensors[tensor_name(projection, index, field)] = tensor
+            marker = torch.tensor(MCG_MULTIPLIER - 2**32, dtype=torch.int32)
+            tensors[tensor_name(projection, index, "mcg")] = marker
+    metadata = {
+        "format": _FORMAT,
+        "bits": str(gate.bits),
+        "tp": str(slices),
+        "layer": str(layer),
+        "expert": str(expert),
+        "mcg_multiplier": hex(MCG_MULTIPLIER),
+        "hessian": _CALIBRATED if calibrated else _UNCALIBRATED,
+    }
+    if conversion_id is not None:
+        metadata["conversion_id"] = conversion_id
+    save_tensors(path, tensors, metadata)
+
+
+def finite(scales: np.ndarray) -> np.ndarray:
+    """`isfinite` for fp16, on the bits: numpy's own converts every element first."""
+    return scales.view(np.uint16) & _FP16_EXPONENT != _FP16_EXPONENT
+
+
+def check_finite(name: str, scales: np.ndarray) -> None:
+    if not finite(scales).all():
+        raise LagunaError(f"{name} holds a scale that is not finite.")
+
+
+def _check_identity(
+    metadata: dict[str, object], layer: int, expert: int, bits: int, conversion_id: str | None
+) -> None:
+    if metadata.get("format") != _FORMAT:
+        raise wrong("the metadata's format", metadata.get("format"), _FORMAT)
+    if as_word(multiplier := metadata.get("mcg_multiplier")) != hex(MCG_MULTIPLIER):
+        raise LagunaError(
+            f"the metadata's mcg_multiplier is {shown(multiplier)}; "
+            f"only the mcg codebook ({MCG_MULTIPLIER:#x}) is supported."
+        )
+    found_layer, found_expert = (
+        as_integer(metadata.get(key), f"the metadata's {key}", 0, 1 << 30)
+        for key in ("layer", "expert")
+    )
+    if (found_layer, found_expert) != (layer, expert):
+        raise LagunaError(
+            f"the file holds expert {found_expert} of layer {found_layer}, "
+            f"not expert {expert} of layer {layer}."
+        )
+    if metadata.get("bits") != str(bits):
+        raise wrong("the metadata's bits", metadata.get("bits"), f"{bits}, as in the tier map")
+    if metadata.get("hessian") not in (_CALIBRATED, _UNCALIBRATED):
+        expected = f"{_CALIBRATED} or {_UNCALIBRATED}"
+        raise wrong("the metadata's hessian", metadata.get("hessian"), expected)
+    if conversion_id is not None and metadata.get("conversion_id") != conversion_id:
+        raise LagunaError("the file comes from another conversion than the tier map.")
+
+
+def _check_tensors(tensors: dict[str, TensorInfo], spec: ModelSpec, bits: int, slices: int) -> None:
+    for name in tensors:
+        if match := _SLICE_TENSOR.fullmatch(name):
+            if match[2] == "mul1":
+                raise LagunaError(f"{name} names the mul1 codebook; only mcg is supported.")
+            if match[2] == "bias":
+                raise LagunaError(f"{name} is an expert bias, which is not supported.")
+            if int(match[1]) >= slices:
+                raise LagunaError(f"{shown(name)} lies beyond the metadata's {slices} slices.")
+    for projection in PROJECTIONS:
+        shapes = slice_shapes(projection, spec.hidden, spec.width // slices, bits)
+        for index in range(slices):
+            for field, dtype in FIELD_DTYPES.items():
+                name = tensor_name(projection, index, field)
+                if name not in tensors:
+                    raise LagunaError(f"the tensor {name} is missing.")
+                check_tensor(name, tensors[name], dtype, shapes[field])
+            name = tensor_name(projection, index, "mcg")
+            marker = tensors.get(name)
+            if marker is None:
+                raise LagunaError(
+                    f"the tensor {name} is missing, which means the 3inst codebook; "
+                    "only mcg is supported."
+                )
+            if marker.dtype not in _MARKER_DTYPES or math.prod(marker.shape) != 1:
+                raise LagunaError(f"{name} must be one 32-bit or 64-bit integer.")
