@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+NEWEST := .venv/newest-sglang
+
+.PHONY: demo test lint install
+
+demo: $(INSTALLED)
+	$(BIN)/sglang-laguna demo
+
+# Pass options to pytest in ARGS, as in: make test ARGS="-m 'not server'"
+test: $(INSTALLED) $(NEWEST)
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --editable '.[dev]' sglang==0.5.23
+	touch $@
+
+# One test serves on the newest SGLang, laid over the dependencies of the pinned one.
+$(NEWEST): | $(INSTALLED)
+	$(BIN)/python -m pip install --no-deps --target $@ sglang meteorjson blake3

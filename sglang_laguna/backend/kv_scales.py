@@ -1,0 +1,60 @@
+"""The checkpoint's FP8 KV-cache scales, which SGLang's loaders for these models drop."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any
+
+import torch
+from sglang.srt.layers.radix_attention import RadixAttention
+
+from sglang_laguna.checkpoint.hybrid import Checkpoint
+from sglang_laguna.errors import LagunaError
+
+# compressed-tensors keeps a scale on the attention module, ModelOpt on the projection.
+_NAME = re.compile(r"\.layers\.(\d+)\.self_attn\.(?:[kv]_proj\.)?([kv]_scale)$")
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+def is_kv_scale(name: str) -> bool:
+    return _NAME.search(name) is not None
+
+
+def load_kv_scales(model: torch.nn.Module, checkpoint: Checkpoint, cache: torch.dtype) -> int:
+    """Give each attention layer its scales, and return how many layers got them.
+
+    A 16-bit cache gets none: it stores values unscaled, and some of SGLang's attention
+    backends would still multiply by the scales on the way out.
+    """
+    if cache not in _FP8:
+        return 0
+    names = {
+        (int(match[1]), match[2]): name
+        for name in checkpoint.require_base().names
+        if (match := _NAME.search(name))
+    }
+    if not names:
+        return 0
+    device = next(model.parameters()).device
+    layers: list[Any] = [part for part in model.modules() if isinstance(part, RadixAttention)]
+    for attention in layers:
+        for kind in ("k_scale", "v_scale"):
+            if (name := names.get((attention.layer_id, kind))) is None:
+                raise _unusable(checkpoint, f"lacks the {kind} of layer {attention.layer_id}")
+            value = _read_scale(checkpoint, name)
+            tensor = torch.tensor(value, dtype=torch.float32, device=device)
+            setattr(attention, kind, torch.nn.Parameter(tensor, requires_grad=False))
+            setattr(attention, f"{kind}_float", value)
+    return len(layers)
+
+
+def _read_scale(checkpoint: Checkpoint, name: str) -> float:
+    tensor = checkpoint.require_base().read(name)
+    if tensor.numel() != 1 or not 0 < float(tensor) < math.inf:
+        raise _unusable(checkpoint, f"has a {name} that is not one positive number")
+    return float(tensor)
+
+
+def _unusable(checkpoint: Checkpoint, cause: str) -> LagunaError:
+    return LagunaError(f"{checkpoint.model_dir} {cause}: use --kv-cache-dtype bf16.")

@@ -1,0 +1,79 @@
+"""The quant method of a hybrid `FusedMoE` layer."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import torch
+from sglang.srt.layers.moe.moe_runner import MoeRunner, MoeRunnerConfig
+from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
+from sglang.srt.runtime_context import get_exec
+
+from sglang_laguna.backend.refusals import WEIGHT_UPDATE_REFUSAL, check_layer, lora_refusal
+from sglang_laguna.backend.runner import BACKEND, HybridQuantInfo
+from sglang_laguna.backend.weights import PLACEHOLDER, ExpertSource
+from sglang_laguna.checkpoint.sharding import Shard
+from sglang_laguna.errors import LagunaError
+from sglang_laguna.ops.layer import prepare_layer
+from sglang_laguna.ops.moe import build_kernels
+
+
+class HybridMoeMethod(FusedMoEMethodBase):
+    """Reads its own experts, after SGLang has loaded the rest of the model.
+
+    So a rank reads only its share, and only one layer is ever held in two layouts.
+    """
+
+    quant_info: HybridQuantInfo
+    kernel_path: str
+
+    def __init__(self, source: ExpertSource, index: int) -> None:
+        self.source = source
+        self.index = index
+
+    def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
+        check_layer(layer)
+        self._check_sizes(layer)
+        self.shard = Shard(
+            layer.moe_tp_rank, layer.moe_tp_size, layer.moe_ep_rank, layer.moe_ep_size
+        )
+        self.shard.channels(self.source.checkpoint.spec.width)  # refuses before any loading
+        for stack in ("w13", "w2"):
+            parameter: Any = torch.nn.Parameter(torch.empty(0, dtype=torch.uint8), False)
+            parameter.weight_loader = _ignore_placeholder
+            layer.register_parameter(f"{stack}_{PLACEHOLDER}", parameter)
+        self.device = parameter.device
+        # SGLang answers every request for a weight update with this.
+        layer._derived_weight_cache_error = WEIGHT_UPDATE_REFUSAL
+
+    def create_moe_runner(self, layer: Any, moe_runner_config: MoeRunnerConfig) -> None:
+        self.runner = MoeRunner(BACKEND, moe_runner_config)
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        weights = self.source.read(self.index, self.shard, self.device)
+        deterministic = get_exec().deterministic.enable_deterministic_inference
+        self.quant_info = HybridQuantInfo(prepare_layer(weights, self.device), deterministic)
+        self.kernel_path = build_kernels(self.quant_info.layer, layer.params_dtype)
+
+    def apply(self, layer: Any, dispatch_output: Any) -> Any:
+        return self.runner.run(dispatch_output, self.quant_info)
+
+    def get_moe_quant_info(self, layer: Any, runner_backend: Any) -> NoReturn:
+        """Only SGLang's LoRA wrapper asks, when an adapter's own config names the experts."""
+        raise lora_refusal()
+
+    def _check_sizes(self, layer: Any) -> None:
+        checkpoint = self.source.checkpoint
+        spec = checkpoint.spec
+        width = layer.intermediate_size_per_partition * layer.moe_tp_size
+        built = (layer.num_experts, layer.hidden_size, width)
+        if built != (stored := (spec.num_experts, spec.hidden, spec.width)):
+            raise LagunaError(
+                f"{checkpoint.model_dir / 'config.json'} gives experts, hidden size and width as "
+                f"{stored}, but SGLang built layer {self.index} with {built}: "
+                "remove --json-model-override-args."
+            )
+
+
+def _ignore_placeholder(*args: Any, **kwargs: Any) -> None:
+    pass

@@ -1,0 +1,95 @@
+"""Settings that the backend cannot honour, each refused by name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from sglang_laguna.backend import FLAG, NAME
+from sglang_laguna.errors import LagunaError
+
+
+@dataclass(frozen=True)
+class _Rule:
+    field: str
+    feature: str
+    # The first is what to use instead, and stands in where an SGLang version lacks the field.
+    accepted: tuple[object, ...] = (False, None)
+
+
+_EPLB = "EPLB and expert relocation"
+_OFFLOADING = "expert offloading"
+_UPDATES = "in-place weight updates"
+_RULES = (
+    _Rule("enable_eplb", _EPLB),
+    _Rule("init_expert_location", _EPLB, ("trivial",)),
+    _Rule("ep_dispatch_algorithm", _EPLB),
+    _Rule("elastic_ep_backend", _EPLB, (None, "none")),
+    _Rule("ep_num_redundant_experts", "redundant experts"),
+    _Rule("moe_a2a_backend", "all-to-all dispatchers", ("none", None)),
+    _Rule("dwdp_size", "prefetching other ranks' experts", (1,)),
+    _Rule("enforce_shared_experts_fusion", "fused shared experts"),
+    _Rule("enable_waterfill", "fused shared experts"),
+    _Rule("cpu_offload_gb", _OFFLOADING),
+    _Rule("offload_group_size", _OFFLOADING, (-1, 0)),
+    _Rule("enable_paged_experts", _OFFLOADING),
+    _Rule("kt_weight_path", _OFFLOADING),
+    _Rule("checkpoint_engine_wait_weights_before_ready", _UPDATES),
+    _Rule("custom_weight_loader", _UPDATES, (None, [])),
+    _Rule("startup_weight_load_mode", "loading weights after graph capture", ("serial",)),
+    _Rule("weight_cache_mode", "the weight cache daemon", ("off",)),
+    _Rule("load_format", "this load format", ("auto", "safetensors", "dummy")),
+    _Rule("model_impl", "other model implementations", ("auto", "sglang")),
+    _Rule("enable_torch_compile", "torch.compile"),
+    _Rule("enable_nvidia_megakernel", "whole-model kernels"),
+    # All layers share one workspace, so two batches must not be in flight at once.
+    _Rule("enable_two_batch_overlap", "two batches at once"),
+    _Rule("enable_pdmux", "two batches at once"),
+    _Rule("device", "this device", ("cuda", "cpu", None)),
+)
+
+
+def refusal(feature: str, remedy: str) -> LagunaError:
+    return LagunaError(f"{FLAG} does not support {feature}: {remedy}.")
+
+
+def lora_refusal() -> LagunaError:
+    return refusal("LoRA on experts", "give --lora-target-modules attention projections only")
+
+
+def check_arguments(arguments: Any) -> None:
+    """`arguments` has the fields of SGLang's `ServerArgs`."""
+    if torch.version.hip:
+        raise refusal("ROCm", "serve on an NVIDIA GPU of sm_80 or newer")
+    for rule in _RULES:
+        default = rule.accepted[0]
+        if getattr(arguments, rule.field, default) not in rule.accepted:
+            flag = "--" + rule.field.replace("_", "-")
+            raise refusal(rule.feature, f"use {flag} {default}" if default else f"remove {flag}")
+    if {"all", "gate_proj", "up_proj", "gate_up_proj", "down_proj"}.intersection(
+        arguments.lora_target_modules or ()
+    ):
+        raise lora_refusal()
+    if arguments.enable_memory_saver and not arguments.enable_weights_cpu_backup:
+        # Released weights could only come back through an update.
+        raise refusal(_UPDATES, "add --enable-weights-cpu-backup to --enable-memory-saver")
+    if arguments.speculative_moe_runner_backend == NAME:
+        raise refusal("hybrid draft models", "remove --speculative-moe-runner-backend")
+
+
+def check_layer(layer: Any) -> None:
+    """`layer` is a `FusedMoE` whose runner config is set."""
+    config = layer.moe_runner_config
+    use_stock = "serve this model with another --moe-runner-backend"
+    if config.num_fused_shared_experts:
+        raise refusal("fused shared experts", "add --disable-shared-experts-fusion")
+    if layer.with_bias:
+        raise refusal("expert biases", use_stock)
+    modifiers = (config.gemm1_alpha, config.gemm1_beta, config.gemm1_clamp_limit)
+    if config.activation != "silu" or not config.is_gated or modifiers != (None, None, None):
+        raise refusal("activations other than gated SiLU", use_stock)
+
+
+WEIGHT_UPDATE_REFUSAL = str(refusal(_UPDATES, "restart the server on the new checkpoint"))

@@ -1,0 +1,117 @@
+"""The runner core, and the hooks that connect it to SGLang's standard dispatcher."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from sglang.srt.layers.moe.moe_runner import MoeRunnerConfig, register_moe_runner_core
+from sglang.srt.layers.moe.moe_runner.base import (
+    MoeQuantInfo,
+    MoeRunnerCore,
+    RunnerInput,
+    RunnerOutput,
+    register_post_permute,
+    register_pre_permute,
+)
+from sglang.srt.layers.moe.token_dispatcher.standard import (
+    StandardCombineInput,
+    StandardDispatchOutput,
+)
+from sglang.srt.layers.moe.utils import RegisteredMoeRunnerBackend
+
+from sglang_laguna.backend import NAME
+from sglang_laguna.ops.layer import HybridLayer
+from sglang_laguna.ops.moe import cast_output, fused_moe
+from sglang_laguna.ops.options import MoeOptions
+from sglang_laguna.ops.workspace import Workspace
+
+BACKEND = RegisteredMoeRunnerBackend(NAME)
+
+
+@dataclass
+class HybridQuantInfo(MoeQuantInfo):
+    layer: HybridLayer  # holds the hot NVFP4 quant-info and the tail EXL3 quant-info
+    deterministic: bool = False
+    workspace: Workspace | None = None
+
+
+@dataclass
+class HybridRunnerInput(RunnerInput):
+    hidden_states: torch.Tensor
+    topk_weights: torch.Tensor
+    topk_ids: torch.Tensor
+    options: MoeOptions
+
+    @property
+    def runner_backend(self) -> RegisteredMoeRunnerBackend:
+        return BACKEND
+
+
+@dataclass
+class HybridRunnerOutput(RunnerOutput):
+    total: torch.Tensor  # the fp32 buffer that both tiers added into
+    dtype: torch.dtype
+
+    @property
+    def runner_backend(self) -> RegisteredMoeRunnerBackend:
+        return BACKEND
+
+
+class HybridRunnerCore(MoeRunnerCore):
+    def run(
+        self,
+        runner_input: HybridRunnerInput,
+        quant_info: HybridQuantInfo,
+        running_state: dict[str, Any],
+        hooks: object = None,
+    ) -> HybridRunnerOutput:
+        x = runner_input.hidden_states
+        routes = runner_input.topk_weights, runner_input.topk_ids
+        total = fused_moe(x, *routes, quant_info.layer, quant_info.workspace, runner_input.options)
+        return HybridRunnerOutput(total, x.dtype)
+
+    @property
+    def runner_backend(self) -> RegisteredMoeRunnerBackend:
+        return BACKEND
+
+
+def pre_permute(
+    dispatch_output: StandardDispatchOutput,
+    quant_info: HybridQuantInfo,
+    config: MoeRunnerConfig,
+    running_state: dict[str, Any],
+) -> HybridRunnerInput:
+    """Routes stay in the router's order: the fused function sorts them on the device."""
+    routes = dispatch_output.topk_output
+    weights = routes.topk_weights
+    scale = 1.0 if config.routed_scaling_factor is None else config.routed_scaling_factor
+    if config.no_combine:
+        # As in SGLang's Triton runner, the caller that combines also applies the factors.
+        scale = 1.0
+        if not (config.apply_router_weight_on_input or config.no_combine_keep_router_weight):
+            weights = torch.ones_like(weights)
+    options = MoeOptions(
+        swiglu_limit=config.swiglu_limit,
+        routed_scale=scale,
+        weight_on_input=config.apply_router_weight_on_input,
+        no_combine=config.no_combine,
+        deterministic=quant_info.deterministic,
+    )
+    return HybridRunnerInput(dispatch_output.hidden_states, weights, routes.topk_ids, options)
+
+
+def post_permute(
+    runner_output: HybridRunnerOutput,
+    quant_info: HybridQuantInfo,
+    config: MoeRunnerConfig,
+    running_state: dict[str, Any],
+) -> StandardCombineInput:
+    return StandardCombineInput(cast_output(runner_output.total, runner_output.dtype))
+
+
+def register_runner() -> None:
+    register_pre_permute("standard", NAME)(pre_permute)
+    register_post_permute(NAME, "standard")(post_permute)
+    register_moe_runner_core(NAME, HybridRunnerCore)

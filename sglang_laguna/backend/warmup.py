@@ -1,0 +1,62 @@
+"""A worker's workspace and first launches, which come before SGLang sizes its KV cache."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from sglang.srt.layers.moe.token_dispatcher.standard import StandardDispatchOutput
+from sglang.srt.layers.moe.topk import StandardTopKOutput
+from sglang.srt.runtime_context import (
+    get_disagg,
+    get_exec,
+    get_parallel,
+    get_schedule,
+    max_prefill_buffer_tokens,
+    max_speculative_num_draft_tokens,
+)
+
+from sglang_laguna.ops.workspace import Workspace
+
+# More rows than this are no faster for each row, and would only take memory from the KV cache.
+_MOST_ROWS = 8192
+_USUAL_REQUESTS = 256
+
+
+def planned_rows() -> int:
+    """The largest batch that this worker's role expects. A larger one is still computed."""
+    schedule = get_schedule()
+    graph_requests = get_exec().graph.cuda_graph_config.decode.max_bs
+    requests = schedule.max_running_requests or graph_requests or _USUAL_REQUESTS
+    decode = requests * (max_speculative_num_draft_tokens() or 1)
+    # With data-parallel attention the experts see every attention rank's chunk.
+    chunks = max_prefill_buffer_tokens() * get_parallel().attn_dp_size
+    prefill = chunks or schedule.max_prefill_tokens
+    by_role = {"prefill": prefill, "decode": decode}
+    return min(by_role.get(get_disagg().disaggregation_mode, max(prefill, decode)), _MOST_ROWS)
+
+
+def warm_up(layers: Sequence[Any], rows: int) -> Workspace:
+    """Give the hybrid `FusedMoE` `layers` one workspace, and launch every kernel they may use."""
+    infos = [layer.quant_method.quant_info for layer in layers]
+    workspace = Workspace([info.layer for info in infos], rows, layers[0].top_k)
+    for info in infos:
+        info.workspace = workspace
+    if infos[0].layer.device.type == "cuda":
+        # The driver loads a kernel's code, into GPU memory, at its first launch.
+        for count in (*(1 << power for power in range((rows - 1).bit_length())), rows):
+            for layer in layers:
+                layer.run_moe_core(_batch(layer, count))
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+    return workspace
+
+
+def _batch(layer: Any, rows: int) -> StandardDispatchOutput:
+    device = layer.quant_method.quant_info.layer.device
+    x = torch.zeros(rows, layer.hidden_size, dtype=layer.params_dtype, device=device)
+    routes = torch.arange(rows * layer.top_k, dtype=torch.int32, device=device).view(rows, -1)
+    weights = torch.ones_like(routes, dtype=torch.float32)
+    topk = StandardTopKOutput(weights, routes % layer.num_local_experts, None)
+    return StandardDispatchOutput(x, None, topk)

@@ -1,0 +1,72 @@
+"""Dividing a checkpoint between SGLang's loader and ours."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from sglang_laguna.backend.kv_scales import is_kv_scale
+from sglang_laguna.checkpoint.hybrid import Checkpoint
+from sglang_laguna.checkpoint.models import PROJECTIONS
+from sglang_laguna.checkpoint.sharding import Shard
+from sglang_laguna.errors import LagunaError
+from sglang_laguna.formats.experts import LayerWeights
+
+# Laguna's loader raises unless a tensor of each expert's projections reached a parameter.
+PLACEHOLDER = "hybrid_placeholder"
+
+NamedTensor = tuple[str, torch.Tensor]
+
+
+class ExpertSource:
+    """Where one worker's hybrid layers come from."""
+
+    def __init__(self, checkpoint: Checkpoint, dummy: bool) -> None:
+        self.checkpoint = checkpoint
+        self.dummy = dummy
+        self._progress: Any = None
+
+    def read(self, index: int, shard: Shard, device: torch.device) -> LayerWeights:
+        if self.dummy:
+            return self.checkpoint.dummy_layer(index, shard, device)
+        if self._progress is None:
+            self._progress = self.checkpoint.tail_progress(shard)
+        return self.checkpoint.read_layer(index, shard, self._progress)
+
+
+def sglang_share(checkpoint: Checkpoint, weights: Iterable[NamedTensor]) -> Iterator[NamedTensor]:
+    """`weights` without the tensors that the backend loads itself."""
+    spec, hybrid_layers = checkpoint.spec, checkpoint.tier_map.layers
+    for name, tensor in weights:
+        expert = spec.parse(name)
+        if not (is_kv_scale(name) or (expert and expert.layer in hybrid_layers)):
+            yield name, tensor
+    nothing = torch.empty(0, dtype=torch.uint8)
+    for layer in hybrid_layers:
+        for expert_id in range(spec.num_experts):
+            for projection in PROJECTIONS:
+                yield f"{spec.matrix_name(layer, expert_id, projection)}.{PLACEHOLDER}", nothing
+
+
+def mark_unloaded(model: torch.nn.Module) -> None:
+    """SGLang serves whatever lay in memory for a weight that the checkpoint lacks."""
+    for _, weight in _plain_weights(model):
+        weight.fill_(torch.nan)
+
+
+def require_loaded(model: torch.nn.Module, checkpoint: Checkpoint) -> None:
+    for name, weight in _plain_weights(model):
+        if weight.max().isnan():  # `max` passes a NaN on, and needs no second tensor
+            raise LagunaError(
+                f"{checkpoint.model_dir} lacks a tensor of {name}, or holds NaN in it: "
+                "download or convert the checkpoint again."
+            )
+
+
+def _plain_weights(model: torch.nn.Module) -> Iterator[NamedTensor]:
+    for name, parameter in model.named_parameters():
+        unquantized = parameter.is_floating_point() and parameter.element_size() > 1
+        if name.endswith("weight") and unquantized and parameter.numel() > 0:
+            yield name, parameter.data

@@ -1,0 +1,1 @@
+"""The `sglang-laguna` command: one small module for each subcommand."""

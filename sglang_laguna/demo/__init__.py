@@ -1,0 +1,1 @@
+"""A real SGLang server on a small random checkpoint, compared with transformers."""
