@@ -18,7 +18,7 @@ from sglang_laguna.checkpoint.tensor_file import TensorInfo, check_tensor, descr
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.nvfp4 import GROUP, Nvfp4Matrix
 
-_FIRST_BAD_SCALE_BYTE = 0x7F  # NaN; every byte above it has the sign bit
+_E4M3_NAN = 0x7F  # with either sign; the format has no infinity
 _MAX_PATTERNS = 1 << 18
 
 
@@ -65,13 +65,14 @@ class Flavour:
         """A stored global scale as the fp32 scalar that multiplies the matrix."""
         stored = global_scale.reshape(()).float()
         multiplier = stored.reciprocal() if self.divides else stored
-        if not (0 <= stored.item() < math.inf and 0 <= multiplier.item() < math.inf):
-            raise wrong(f"{prefix}.{self.global_scale}", stored.item(), "positive and finite")
+        if not (math.isfinite(stored.item()) and math.isfinite(multiplier.item())):
+            expected = "finite and not zero" if self.divides else "finite"
+            raise wrong(f"{prefix}.{self.global_scale}", stored.item(), expected)
         return multiplier
 
     def check_scales(self, prefix: str, scales: torch.Tensor) -> None:
-        if scales.view(torch.uint8).cpu().numpy().max() >= _FIRST_BAD_SCALE_BYTE:
-            raise LagunaError(f"{prefix}.{self.scales} holds a negative or NaN scale.")
+        if (scales.view(torch.uint8).numpy() & _E4M3_NAN).max() == _E4M3_NAN:
+            raise LagunaError(f"{prefix}.{self.scales} holds a scale that is NaN.")
 
     def tensors(self, prefix: str, matrix: Nvfp4Matrix) -> dict[str, torch.Tensor]:
         """One matrix as a checkpoint stores it, with a neutral activation scale."""

@@ -17,7 +17,7 @@ from sglang_laguna.checkpoint.files import blame, read_json
 from sglang_laguna.checkpoint.flavours import Flavour, Quantization, read_quantization
 from sglang_laguna.checkpoint.hot import HotAssembler, hot_expert_bytes
 from sglang_laguna.checkpoint.hub import Snapshot, local_folder
-from sglang_laguna.checkpoint.models import ModelSpec, model_spec
+from sglang_laguna.checkpoint.models import PROJECTIONS, ModelSpec, model_spec
 from sglang_laguna.checkpoint.settings import TIER, Settings, refuse_unfinished
 from sglang_laguna.checkpoint.sharding import WHOLE, Shard
 from sglang_laguna.checkpoint.tail import piece_width, slice_count, tail_expert_bytes
@@ -126,6 +126,18 @@ class Checkpoint:
         hot = self.hybrid_plan(layer).hot
         check_hot_scales(self.require_base(), self.spec, self.flavour, layer, hot)
         return self._tail(layer).check(scales=True)
+
+    def tail_in_base(self, layer: int) -> list[int]:
+        """The tail experts of which the base still has the NVFP4 original."""
+        base, scales = self.require_base(), self.flavour.scales
+        return [
+            expert
+            for expert in sorted(self.hybrid_plan(layer).tail)
+            if all(
+                f"{self.spec.matrix_name(layer, expert, projection)}.{scales}" in base
+                for projection in PROJECTIONS
+            )
+        ]
 
     def expert_bytes(self, shard: Shard = WHOLE) -> int:
         """The stored bytes of the hybrid layers' experts that one rank holds."""

@@ -1,0 +1,153 @@
+"""Checking layers: the CUDA path against the reference, and the tail against the base."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from sglang_laguna.checkpoint.hybrid import Checkpoint, open_checkpoint
+from sglang_laguna.checkpoint.models import PROJECTIONS
+from sglang_laguna.checkpoint.sharding import Shard
+from sglang_laguna.errors import LagunaError
+from sglang_laguna.formats.experts import LayerWeights
+from sglang_laguna.ops.layer import HybridLayer, prepare_layer
+from sglang_laguna.ops.moe import build_kernels, hybrid_moe
+from sglang_laguna.ops.reference import reference_moe
+from sglang_laguna.ops.workspace import Workspace
+
+# From one decode step to a prefill chunk, with odd counts, so that every tile shape runs.
+ROW_COUNTS = (1, 3, 17, 64, 257, 1024, 4099)
+OVERALL_LIMIT = 5e-3
+ROW_LIMIT = 1e-2
+# Relative error of a tail matrix, by its bits. Unrelated weights give 1.4.
+TAIL_LIMITS = {2: 0.7, 3: 0.45, 4: 0.3}
+
+
+@dataclass(frozen=True)
+class Check:
+    layer: int
+    subject: str
+    passed: bool | None  # `None`: it could not be made
+    detail: str
+
+    def __str__(self) -> str:
+        verdict = {True: "ok", False: "MISMATCH", None: "skipped"}[self.passed]
+        return f"{verdict:8}  layer {self.layer}, {self.subject}: {self.detail}"
+
+
+def verify(
+    model: str,
+    layers: Sequence[int] = (),
+    device: str = "cuda",
+    dtype: torch.dtype = torch.bfloat16,
+    tp_size: int = 1,
+) -> Iterator[Check]:
+    """On the CPU there are no kernels to check, so only the tail is compared with the base."""
+    target, shard = _device(device), Shard(tp_size - 1, tp_size)
+    checkpoint = open_checkpoint(model)
+    chosen = list(dict.fromkeys(layers)) or default_layers(checkpoint)
+    for layer in chosen:
+        checkpoint.layer_bytes(layer, shard)  # refuses a bad layer or TP size before any work
+    for layer in chosen:
+        if target.type == "cuda":
+            weights = checkpoint.read_layer(layer, shard).to(target)
+            with torch.cuda.device(target):
+                yield from _check_kernels(layer, weights, checkpoint.spec.top_k, target, dtype)
+        else:
+            checkpoint.check_scales(layer)
+            yield Check(layer, "CUDA path", None, "the device is the CPU")
+        if checkpoint.hybrid_plan(layer).tail:
+            yield _check_tail(checkpoint, layer, target)
+
+
+def default_layers(checkpoint: Checkpoint) -> list[int]:
+    """The first, a middle and the last layer, and one for each other width of tail."""
+    plans = checkpoint.tier_map.layers
+    layers = list(plans)
+    chosen = {layers[0], layers[len(layers) // 2], layers[-1]}
+    for layer, plan in plans.items():
+        if plan.tail and all(plans[at].bits != plan.bits or not plans[at].tail for at in chosen):
+            chosen.add(layer)
+    return sorted(chosen)
+
+
+def compare(layer: int, subject: str, out: torch.Tensor, expected: torch.Tensor) -> Check:
+    errors, norms = (out.double() - expected).norm(dim=-1), expected.double().norm(dim=-1)
+    tiny = torch.finfo(torch.float64).tiny
+    overall = (errors.norm() / norms.norm().clamp(min=tiny)).item()
+    worst = (errors / norms.clamp(min=tiny)).max().item()
+    detail = (
+        f"error {overall:.1e} (limit {OVERALL_LIMIT:.0e}), "
+        f"worst row {worst:.1e} (limit {ROW_LIMIT:.0e})"
+    )
+    return Check(layer, subject, overall <= OVERALL_LIMIT and worst <= ROW_LIMIT, detail)
+
+
+def _device(name: str) -> torch.device:
+    kind, _, index = name.partition(":")
+    if name == "cpu":
+        return torch.device(name)
+    if kind != "cuda" or not (name == kind or index.isdecimal()):
+        raise LagunaError(f"--device is {name!r}, but must be cuda, cuda:N or cpu.")
+    if int(index or 0) >= torch.cuda.device_count():
+        raise LagunaError(
+            f"There is no CUDA GPU {name!r}; --device cpu compares only the tail with the base."
+        )
+    return torch.device(kind, int(index or 0))
+
+
+def _check_kernels(
+    index: int, weights: LayerWeights, top_k: int, device: torch.device, dtype: torch.dtype
+) -> Iterator[Check]:
+    rng, most = torch.Generator(device).manual_seed(index), max(ROW_COUNTS)
+    x = torch.randn(most, weights.hidden, generator=rng, device=device).to(dtype)
+    scores = torch.rand(most, weights.num_experts, generator=rng, device=device)
+    topk_weights, topk_ids = scores.topk(top_k)
+    inputs = x, topk_weights / topk_weights.sum(-1, keepdim=True), topk_ids.int()
+    expected = reference_moe(*inputs, weights)
+    layer = prepare_layer(weights, device)
+    path = build_kernels(layer, dtype)
+    workspace = Workspace([layer], most, top_k)
+    for rows in ROW_COUNTS:
+        x, topk_weights, topk_ids = batch = [tensor[:rows] for tensor in inputs]
+        eager = hybrid_moe(x, topk_weights, topk_ids, layer, workspace)
+        yield compare(index, f"{path} path, {rows} rows, eager", eager, expected[:rows])
+        replayed = _replay(batch, layer, workspace)
+        yield compare(index, f"{path} path, {rows} rows, graph", replayed, expected[:rows])
+
+
+def _replay(batch: list[torch.Tensor], layer: HybridLayer, workspace: Workspace) -> torch.Tensor:
+    """Capture on zeros and replay on `batch`, so that routes frozen into the graph would show."""
+    x, topk_weights, topk_ids = buffers = [torch.zeros_like(tensor) for tensor in batch]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = hybrid_moe(x, topk_weights, topk_ids, layer, workspace)
+    for buffer, tensor in zip(buffers, batch, strict=True):
+        buffer.copy_(tensor)
+    graph.replay()
+    torch.cuda.synchronize()
+    return out.clone()
+
+
+def _check_tail(checkpoint: Checkpoint, layer: int, device: torch.device) -> Check:
+    subject, base = "tail against base", checkpoint.require_base()
+    held = checkpoint.tail_in_base(layer)
+    tail = checkpoint.read_tail(layer, Shard()) if held else None
+    if tail is None:
+        return Check(layer, subject, None, "the base does not hold the tail's experts")
+    tail, errors = tail.to(device), {}
+    for expert in held:
+        decoded = tail.dequantize(tail.ids.index(expert))
+        for projection, matrix in zip(PROJECTIONS, decoded, strict=True):
+            stored = base.read_nvfp4(checkpoint.spec, checkpoint.flavour, layer, expert, projection)
+            original = stored.to(device).dequantize()
+            error = (matrix - original).norm() / original.norm().clamp(min=1e-30)
+            errors[expert, projection] = error.nan_to_num(torch.inf).item()
+    (expert, projection), worst = max(errors.items(), key=lambda item: item[1])
+    limit = TAIL_LIMITS[tail.gate.bits]
+    detail = f"worst error {worst:.2f} (limit {limit}), in expert {expert}'s {projection} matrix"
+    if worst > limit:
+        detail += "; was the tail made from another revision?"
+    return Check(layer, subject, worst <= limit, detail)

@@ -1,0 +1,163 @@
+"""Hub ids, through the real client against a hub on the loopback interface."""
+
+import hashlib
+import json
+import socket
+import threading
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import pytest
+import torch
+from huggingface_hub import constants
+
+from sglang_laguna.checkpoint.hub import fetch_model
+from sglang_laguna.checkpoint.hybrid import open_checkpoint
+from sglang_laguna.checkpoint.settings import TAIL_DIR, TIER
+from sglang_laguna.checkpoint.synthetic_writer import write_hybrid
+
+REPO = "owner/hybrid"
+OLD, NEW = "a" * 40, "b" * 40
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        api = path.startswith("/api/models/")
+        owner, name, *rest = path.removeprefix("/api/models").strip("/").split("/", 4)
+        revision = rest[1] if rest else "main"
+        commit = hub.main if revision == "main" else revision
+        if f"{owner}/{name}" != REPO or commit not in hub.commits:
+            return self.reply(b"{}", 404, {"X-Error-Code": "RepoNotFound"})
+        files = hub.commits[commit]
+        if not api:
+            if self.command == "GET":
+                hub.downloads.append((commit, rest[2]))
+            headers = {"X-Repo-Commit": commit, "ETag": f'"{digest(files[rest[2]])}"'}
+            return self.reply(files[rest[2]], 200, headers)
+        if rest[:1] == ["tree"]:
+            answer = [
+                {"type": "file", "path": file, "size": len(data), "oid": digest(data)}
+                for file, data in files.items()
+            ]
+        else:
+            answer = {"id": REPO, "sha": commit, "siblings": [{"rfilename": f} for f in files]}
+            hub.main = hub.next_main or hub.main
+        return self.reply(json.dumps(answer).encode(), 200, {})
+
+    do_HEAD = do_GET
+
+    def reply(self, body, status, headers):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **headers}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+def digest(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+@pytest.fixture(scope="module")
+def commits(model, tmp_path_factory):
+    """Two revisions with different weights, each with both tiers over a full base."""
+    commits = {}
+    for seed, commit in enumerate((OLD, NEW)):
+        folder = tmp_path_factory.mktemp("repo")
+        for tier in ("TR2", "TR3"):
+            write_hybrid(replace(model, tier=tier, seed=seed), folder, compact=False)
+        files = [path for path in folder.rglob("*") if path.is_file()]
+        commits[commit] = {str(path.relative_to(folder)): path.read_bytes() for path in files}
+    return commits
+
+
+@pytest.fixture
+def hub(commits, tmp_path, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.socket.listen(64)
+    server.commits, server.main, server.next_main, server.downloads = commits, OLD, None, []
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    overrides = {
+        "ENDPOINT": endpoint,
+        "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+    }
+    for name, value in overrides.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv(TIER, "TR3")
+    resolve = socket.getaddrinfo
+
+    def only_the_mock(host, port, *arguments):
+        assert (host, port) == server.server_address
+        return resolve(host, port, *arguments)
+
+    monkeypatch.setattr(socket, "getaddrinfo", only_the_mock)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def downloaded(hub, part):
+    return [name for _, name in hub.downloads if part in name]
+
+
+def test_only_the_chosen_tier_is_fetched_at_one_commit_while_main_moves(hub, model):
+    hub.next_main = NEW
+    checkpoint = open_checkpoint(REPO)
+    assert hub.main == NEW
+    assert {commit for commit, _ in hub.downloads} == {OLD} == {checkpoint.commit}
+    assert (len(downloaded(hub, "/tr3/")), downloaded(hub, "/tr2/")) == (12, [])
+    found, expected = checkpoint.read_layer(1).tail, model.layer_weights(1).tail
+    assert torch.equal(found.up.trellis[found.ids.index(expected.ids[0])], expected.up.trellis[0])
+
+
+def test_a_second_start_fetches_only_what_is_missing_and_a_third_works_offline(hub, monkeypatch):
+    checkpoint = open_checkpoint(REPO)
+    lost = max(checkpoint.tail_dir.rglob("expert-*"))
+    lost.resolve().unlink()
+    lost.unlink()
+    hub.downloads.clear()
+    open_checkpoint(REPO)
+    assert hub.downloads == [(OLD, str(lost.relative_to(checkpoint.model_dir)))]
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert open_checkpoint(REPO).commit == OLD
+
+
+def test_dummy_weights_fetch_no_tensors_and_follow_revision_and_cache_dir(hub, tmp_path):
+    checkpoint = open_checkpoint(REPO, revision=NEW, cache_dir=str(tmp_path / "x"), weights=False)
+    assert checkpoint.commit == NEW and checkpoint.model_dir.is_relative_to(tmp_path / "x")
+    assert downloaded(hub, "safetensors") == []
+
+
+def test_a_local_tail_serves_a_base_from_the_hub(hub, pristine, monkeypatch):
+    monkeypatch.setenv(TAIL_DIR, str(pristine / "tail"))
+    assert open_checkpoint(REPO).tail_dir == pristine / "tail"
+    assert (len(downloaded(hub, "model-")), downloaded(hub, "expert-")) == (3, [])
+
+
+def test_several_maps_are_refused_before_any_weights_are_fetched(hub, monkeypatch, refused):
+    monkeypatch.delenv(TIER)
+    with refused("several tier maps", TIER):
+        open_checkpoint(REPO)
+    assert downloaded(hub, "safetensors") == []
+
+
+def test_an_unknown_repository_is_refused(hub, refused):
+    with refused("owner/typo: there is no such folder", "404"):
+        open_checkpoint("owner/typo")
+
+
+def test_a_source_model_comes_with_its_tokenizer_and_without_subfolders(hub, commits):
+    folder = fetch_model(REPO)
+    assert {path.name for path in folder.iterdir()} == {n for n in commits[OLD] if "/" not in n}

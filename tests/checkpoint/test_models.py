@@ -1,0 +1,45 @@
+import pytest
+
+from sglang_laguna.checkpoint.models import model_spec
+
+SIZES = {"num_hidden_layers": 4, "hidden_size": 1024, "num_experts_per_tok": 8}
+LAGUNA = SIZES | {"model_type": "laguna", "num_experts": 32, "moe_intermediate_size": 512}
+QWEN = LAGUNA | {"model_type": "qwen3_moe", "intermediate_size": 6144}
+GRANITE = SIZES | {"model_type": "granitemoe", "num_local_experts": 32, "intermediate_size": 512}
+
+
+@pytest.mark.parametrize(
+    ("config", "sparse", "block"),
+    [
+        (LAGUNA, (1, 2, 3), "mlp"),
+        (LAGUNA | {"mlp_layer_types": ["dense", "sparse", "dense", "sparse"]}, (1, 3), "mlp"),
+        (QWEN, (0, 1, 2, 3), "mlp"),
+        (QWEN | {"decoder_sparse_step": 2, "mlp_only_layers": [1]}, (3,), "mlp"),
+        (GRANITE, (0, 1, 2, 3), "block_sparse_moe"),
+    ],
+)
+def test_sizes_and_names(config, sparse, block):
+    spec = model_spec(config)
+    assert (spec.num_experts, spec.hidden, spec.width) == (32, 1024, 512)
+    assert spec.sparse_layers == sparse
+    prefix = f"model.layers.3.{block}.experts.17.up_proj"
+    assert spec.matrix_name(3, 17, "up") == prefix
+    assert spec.parse(f"{prefix}.weight_scale_2") == (3, 17, "up", "weight_scale_2")
+    for other in ("shared_expert.up_proj.weight", "experts.e_score_correction_bias"):
+        assert spec.parse(f"model.layers.3.{block}.{other}") is None
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"model_type": "mixtral"}, "one of laguna, qwen3_moe, granitemoe"),
+        ({"hidden_act": "gelu"}, "only silu"),
+        ({"moe_intermediate_size": 704}, "a multiple of 128"),
+        ({"num_experts": 10**12}, "num_experts is 1000000000000"),
+        ({"num_hidden_layers": 10**12}, "num_hidden_layers"),
+        ({"hidden_size": None}, "hidden_size is missing"),
+    ],
+)
+def test_a_model_that_we_cannot_serve_is_refused(refused, change, cause):
+    with refused(cause):
+        model_spec(LAGUNA | change)

@@ -1,0 +1,87 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from sglang_laguna import verify
+from sglang_laguna.checkpoint.hybrid import open_checkpoint
+from sglang_laguna.checkpoint.synthetic_writer import write_hybrid
+from sglang_laguna.cli.verify import command
+
+
+@pytest.fixture
+def full(model, tmp_path):
+    write_hybrid(model, tmp_path, compact=False)
+    return tmp_path
+
+
+def test_a_tail_that_approximates_its_base_passes(full, run_command):
+    result = run_command(command, full, "--device", "cpu")
+    assert result.exit_code == 0
+    assert result.stdout.splitlines()[-1] == "2 passed, 0 failed, 2 skipped."
+
+
+def test_one_foreign_matrix_fails(full, edit_tensors, run_command):
+    path = max(full.rglob("expert-*"))
+    with edit_tensors(path) as (tensors, _):
+        tensors["down_proj.rank1.trellis"] ^= 0x1234
+    result = run_command(command, full, "--device", "cpu")
+    assert result.exit_code == 1
+    assert "MISMATCH  layer 2" in result.stdout
+    assert f"expert {int(path.stem[-3:])}'s down matrix" in result.stdout
+    assert run_command(command, full, "--device", "cpu", "--layer", 1).exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--device", "cpu"], "Nothing was compared"),
+        (["--device", "cuda:99"], "no CUDA GPU"),
+        (["--device", "gpu"], "must be cuda, cuda:N or cpu"),
+        (["--device", "cpu", "--layer", 0], "no entry for layer 0"),
+        (["--device", "cpu", "--tp-size", 4], "the TP sizes that work are 1, 2"),
+    ],
+)
+def test_it_never_passes_without_checking(pristine, run_command, refused, arguments, cause):
+    with refused(cause):
+        run_command(command, pristine, *arguments)
+
+
+def test_the_default_layers_cover_every_bit_width(model, tmp_path):
+    custom = replace(model, sparse_layers=9, custom={2: (1, 2), 3: (1, 2), 7: (0, 4), 9: (8, 4)})
+    write_hybrid(custom, tmp_path, weights=False)
+    assert verify.default_layers(open_checkpoint(tmp_path, weights=False)) == [1, 2, 5, 7, 9]
+
+
+@pytest.mark.parametrize(
+    ("rows", "factor", "passed"),
+    [
+        (slice(None), 1.004, True),
+        (slice(None), 1.006, False),
+        (7, 1.02, False),
+        (7, torch.nan, False),
+    ],
+)
+def test_the_limits_hold_overall_and_by_row(rows, factor, passed):
+    out = torch.ones(1000, 8)
+    out[rows] *= factor
+    assert verify.compare(1, "", out, torch.ones(1000, 8)).passed is passed
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("arguments", [[], ["--dtype", "float16", "--tp-size", 2]])
+def test_the_cuda_path_passes(full, run_command, arguments):
+    result = run_command(command, full, *arguments)
+    assert result.exit_code == 0, result.stdout
+    assert result.stdout.splitlines()[-1] == "30 passed, 0 failed, 0 skipped."
+
+
+@pytest.mark.gpu
+def test_a_cuda_path_that_drops_the_tail_fails(pristine, run_command, monkeypatch):
+    prepare = verify.prepare_layer
+    monkeypatch.setattr(verify, "prepare_layer", lambda w, to: prepare(replace(w, tail=None), to))
+    result = run_command(command, pristine, "--layer", 1)
+    assert result.exit_code == 1
+    assert "4099 rows, graph" in next(
+        line for line in reversed(result.stdout.splitlines()) if line.startswith("MISMATCH")
+    )
