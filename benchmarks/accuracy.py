@@ -1,0 +1,58 @@
+"""The check that every output passes before it is timed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from benchmarks.inputs import Batch
+from sglang_laguna.formats.experts import LayerWeights
+from sglang_laguna.ops.reference import reference_moe
+
+# Enough that every expert is almost surely among the checked routes.
+_CHECKED_ROWS = 256
+
+
+class WrongOutput(Exception):
+    pass
+
+
+def expected_rows(weights: LayerWeights, groups: Sequence[list[Batch]]) -> list[torch.Tensor]:
+    """For each group of batches, the reference's answer at the rows that `check` looks at."""
+    samples = [
+        Batch(_sample(batch.x), _sample(batch.weights), _sample(batch.ids))
+        for group in groups
+        for batch in group
+    ]
+    # One call for all groups, since the reference spends its time on decoding the experts.
+    answer = reference_moe(
+        torch.cat([sample.x for sample in samples]),
+        torch.cat([sample.weights for sample in samples]),
+        torch.cat([sample.ids for sample in samples]),
+        weights,
+    )
+    sizes = [sum(min(len(batch.x), _CHECKED_ROWS) for batch in group) for group in groups]
+    return list(answer.split(sizes))
+
+
+def check(outputs: Sequence[torch.Tensor], expected: torch.Tensor, tolerance: float) -> float:
+    """The relative L2 error. It may be `tolerance` overall, and twice that in any row."""
+    if any(out.dtype != torch.bfloat16 for out in outputs):
+        raise WrongOutput("the output is not bfloat16")
+    if not torch.stack([out.isfinite().all() for out in outputs]).all():
+        raise WrongOutput("the output is not finite")
+    difference = torch.cat([_sample(out) for out in outputs]).float() - expected
+    overall = (difference.norm() / expected.norm()).item()
+    worst_row = (difference.norm(dim=1) / expected.norm(dim=1)).max().item()
+    if not (overall <= tolerance and worst_row <= 2 * tolerance):
+        raise WrongOutput(f"relative error {overall:.2g} overall, {worst_row:.2g} in the worst row")
+    return overall
+
+
+def _sample(rows: torch.Tensor) -> torch.Tensor:
+    """Evenly spaced rows, the first and the last among them."""
+    if len(rows) <= _CHECKED_ROWS:
+        return rows
+    steps = torch.arange(_CHECKED_ROWS, device=rows.device)
+    return rows[steps * (len(rows) - 1) // (_CHECKED_ROWS - 1)]

@@ -1,0 +1,148 @@
+"""The measuring loop: build each runner, check each of its variants, then time it."""
+
+from __future__ import annotations
+
+import importlib
+import math
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import cycle
+
+import torch
+
+from benchmarks import accuracy
+from benchmarks.cases import MODELS, Case
+from benchmarks.events import (
+    Absent,
+    Event,
+    Failed,
+    Fatal,
+    Finished,
+    Floors,
+    Machine,
+    Started,
+    Step,
+    Task,
+    Timed,
+)
+from benchmarks.gpu import Gpu
+from benchmarks.inputs import (
+    Batch,
+    batch_count,
+    clone_weights,
+    expert_bytes,
+    make_batches,
+    make_weights,
+)
+from benchmarks.provenance import versions
+from benchmarks.runners import RUNNERS
+from benchmarks.runners.base import Adapter, Variant
+from sglang_laguna.formats.experts import LayerWeights
+
+
+class Harness:
+    def __init__(self, gpu: Gpu, emit: Callable[[Event], None], fatal: Fatal) -> None:
+        self._gpu, self._emit, self._fatal = gpu, emit, fatal
+        self._shape: tuple[str, int] | None = None
+        # By format: a tier's name, or "nvfp4" for the layer that has no tail.
+        self._weights: dict[str, LayerWeights] = {}
+        self._expected: dict[tuple[str, str], torch.Tensor] = {}
+        self._batches: dict[str, list[Batch]] = {}
+        self._timed: dict[tuple[str, str, str, str], Timed] = {}
+        self._floored: set[Case] = set()
+
+    def run(self, tasks: Sequence[Task]) -> None:
+        gpu = self._gpu
+        self._emit(Machine(gpu.name, versions(), gpu.bytes_per_second, gpu.flops_per_second))
+        for task in tasks:
+            setup = Step(task.runner, task.cases)
+            self._attempt(setup, partial(self._run_task, task))
+            gpu.release()
+            self._emit(Finished(task))
+
+    def _run_task(self, task: Task) -> None:
+        runner, cases = RUNNERS[task.runner], task.cases
+        module, name = runner.adapter.split(":")
+        try:
+            build = getattr(importlib.import_module(module), name)
+        except ModuleNotFoundError as error:
+            if (error.name or "").split(".")[0] not in runner.packages:
+                raise
+            self._emit(Absent(task.runner, f"{error.name} is not installed"))
+            return
+        self._load_inputs(cases)
+        form = cases[0].tier if runner.hybrid else "nvfp4"
+        weights = self._layer(cases[0], runner.hybrid)
+        if new := [case for case in cases if (form, case.batch_key) not in self._expected]:
+            answers = accuracy.expected_rows(weights, [self._batches[c.batch_key] for c in new])
+            self._expected |= {(form, c.batch_key): a for c, a in zip(new, answers, strict=True)}
+        copies = (clone_weights(weights) for _ in range(self._copy_count(weights, cases)))
+        adapter: Adapter = build(copies, cases)
+        for case in cases:
+            for label, variant in adapter.variants(case).items():
+                step = Step(task.runner, (case,), label)
+                self._attempt(step, partial(self._measure, step, variant, form))
+                self._emit(Started(Step(task.runner, cases)))
+
+    def _measure(self, step: Step, variant: Variant, form: str) -> None:
+        (case,) = step.cases
+        # An all-NVFP4 layer on uniform routes is the same work in both tiers' rows.
+        work = (step.runner, str(step.variant), form, case.batch_key)
+        if work not in self._timed:
+            pairs = zip(cycle(variant.calls), self._batches[case.batch_key])
+            outputs = self._gpu.capture([partial(call, batch) for call, batch in pairs])
+            expected = self._expected[form, case.batch_key]
+            error = accuracy.check(outputs, expected, RUNNERS[step.runner].tolerance)
+            self._timed[work] = Timed(step, self._gpu.time(), error, variant.workspace_bytes)
+        self._emit(replace(self._timed[work], step=step))
+
+    def _attempt(self, step: Step, action: Callable[[], None]) -> None:
+        if reason := self._fatal.get((step.runner, step.variant)):
+            self._emit(Failed(step, reason))
+            return
+        self._emit(Started(step))
+        try:
+            action()
+        except Exception as error:
+            if not isinstance(error, accuracy.WrongOutput):
+                traceback.print_exc()
+            self._gpu.raise_if_broken()
+            self._emit(Failed(step, f"{type(error).__name__}: {error}".splitlines()[0]))
+
+    def _load_inputs(self, cases: Sequence[Case]) -> None:
+        if (shape := (cases[0].model, cases[0].tp)) != self._shape:
+            self._shape, self._weights, self._expected, self._batches = shape, {}, {}, {}
+        for case in cases:
+            if case.batch_key not in self._batches:
+                self._batches[case.batch_key] = make_batches(case, self._gpu.device)
+            if case not in self._floored:
+                self._floored.add(case)
+                self._emit(self._floors(case))
+
+    def _layer(self, case: Case, hybrid: bool) -> LayerWeights:
+        form = case.tier if hybrid else "nvfp4"
+        if form not in self._weights:
+            self._weights[form] = make_weights(case, hybrid, self._gpu.device)
+        return self._weights[form]
+
+    def _copy_count(self, weights: LayerWeights, cases: Sequence[Case]) -> int:
+        """Enough that twice the size of L2 is read between two uses of one copy."""
+        fewest_tokens = min(case.tokens for case in cases)
+        bytes_a_call = MODELS[cases[0].model].top_k * expert_bytes(weights).double().mean().item()
+        needed = 1 + math.ceil(2 * self._gpu.l2_bytes / bytes_a_call)
+        # A power of two divides the number of batches, so the rotation carries over replays.
+        return min(1 << (needed - 1).bit_length(), batch_count(fewest_tokens))
+
+    def _floors(self, case: Case) -> Floors:
+        """Reading the routed experts and the input once, and writing the output; or the MMAs."""
+        layer, batches = self._layer(case, hybrid=True), self._batches[case.batch_key]
+        sizes = expert_bytes(layer)
+        read = sum(sizes[batch.ids.cpu().unique()].sum().item() for batch in batches) / len(batches)
+        traffic = read + 2 * batches[0].x.nbytes
+        flops = 2 * 3 * case.routes * layer.hidden * layer.width
+        gpu = self._gpu
+        return Floors(
+            case, 1e6 * traffic / gpu.bytes_per_second, 1e6 * flops / gpu.flops_per_second
+        )

@@ -1,0 +1,106 @@
+"""Time one MoE layer, ours and its peers side by side on the same routes."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import time
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from pathlib import Path
+
+from benchmarks.cases import MODELS, ROUTINGS, TIERS, TP_SIZES, Case, select_cases
+from benchmarks.events import Absent, Event, Failed, Fatal, Finished, Task, Timed
+from benchmarks.provenance import RESULTS, current_commit
+from benchmarks.results import Results
+from benchmarks.runners import DEFAULT_RUNNERS, RUNNERS
+from benchmarks.supervisor import supervise
+from benchmarks.tables import layer_tables
+from sglang_laguna.errors import LagunaError
+
+_SAVE_INTERVAL = 1.0
+
+
+def plan_tasks(cases: Sequence[Case], runners: Sequence[str]) -> list[Task]:
+    tasks = []
+    for _, group in groupby(cases, lambda case: (case.model, case.tp, case.tier)):
+        alike = list(group)
+        for runner in dict.fromkeys(runners):
+            if chosen := tuple(case for case in alike if RUNNERS[runner].takes(case)):
+                tasks.append(Task(runner, chosen))
+    return tasks
+
+
+def measure(tasks: Sequence[Task], fatal: Fatal, emit: Callable[[Event], None]) -> None:
+    # Imported here because the supervising process must stay clear of CUDA.
+    from benchmarks.gpu import Gpu
+    from benchmarks.harness import Harness
+
+    Harness(Gpu(), emit, fatal).run(tasks)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    if args.tokens and min(args.tokens) < 1:
+        parser.error("--tokens must be at least 1")
+    commit = args.commit or current_commit()
+    if commit is None:
+        parser.error("this is not a git checkout: name the code with --commit")
+    cases = select_cases(args.models, args.tiers, args.tp, args.routings, args.tokens)
+    tasks = plan_tasks(cases, [*args.runners, *["deterministic"] * args.deterministic])
+    if not tasks:
+        parser.error("none of these runners takes any of these token counts")
+
+    results = Results(args.out, commit, args.update)
+    failed, began, saved = False, time.monotonic(), 0.0
+    try:
+        for event in supervise(measure, tasks, args.patience):
+            results.add(event)
+            failed |= isinstance(event, Failed)
+            now = time.monotonic()
+            if line := _describe(event):
+                print(f"{now - began:5.0f} s  {line}", file=sys.stderr, flush=True)
+            if isinstance(event, Finished) or now - saved > _SAVE_INTERVAL:
+                results.save()
+                saved = now
+    except LagunaError as error:
+        print(error, file=sys.stderr)
+        return 1
+    finally:
+        results.save()
+    print(f"{layer_tables(results.data)}\nWrote {results.path}")
+    return int(failed)
+
+
+def _describe(event: Event) -> str | None:
+    if isinstance(event, Absent):
+        return f"{event.runner} is absent: {event.reason}"
+    if not isinstance(event, Timed | Failed):
+        return None
+    step = event.step
+    where = f"{step.cases[0]}: {step.runner} ({step.variant or 'set-up'})"
+    if isinstance(event, Failed):
+        return f"{where} FAILED: {event.reason}"
+    return f"{where} {event.us:.1f} us, error {event.error:.1e}"
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.layer", description=__doc__)
+    add = parser.add_argument
+    add("--models", nargs="+", choices=MODELS, default=list(MODELS), type=str.lower)
+    add("--tiers", nargs="+", choices=TIERS, default=list(TIERS), type=str.upper)
+    add("--tp", nargs="+", choices=TP_SIZES, default=TP_SIZES, type=int)
+    add("--routings", nargs="+", choices=ROUTINGS, default=ROUTINGS)
+    add("--tokens", nargs="+", type=int, help="default: all for whole Laguna-S, else a few")
+    add("--runners", nargs="+", choices=RUNNERS, default=DEFAULT_RUNNERS)
+    add("--deterministic", action="store_true", help="also time ours in deterministic mode")
+    add("--out", type=Path, default=RESULTS, help="the folder for <card>.json")
+    add("--update", action="store_true", help="keep the file's other timings")
+    add("--commit", help="the code's commit, where git cannot tell")
+    add("--patience", type=float, default=900, help="seconds until a silent step counts as hung")
+    return parser
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,154 @@
+"""Serve random Laguna-S layers with real SGLang, as stock NVFP4 and on laguna_hybrid."""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+import os
+import shutil
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.cases import TIERS
+from benchmarks.load import Workload, decode_figures, distinct_experts, prefill_figures
+from benchmarks.provenance import RESULTS, current_commit, file_stem, versions, write_json
+from benchmarks.tables import serve_table
+from sglang_laguna.backend import NAME
+from sglang_laguna.checkpoint.synthetic import LAGUNA_S, RandomLaguna
+from sglang_laguna.checkpoint.synthetic_writer import write_hybrid, write_stock
+from sglang_laguna.demo.network import HOST, loopback_only
+from sglang_laguna.demo.server import start_server
+
+_WRITERS: dict[str, Callable[[RandomLaguna, Path], None]] = {
+    "stock": write_stock,
+    "ours": write_hybrid,
+}
+# Both checkpoints of Laguna-S together, rounded up.
+_DISK_GB, _DISK_GB_A_LAYER = 4, 2.8
+_KV_TOKENS = 32768
+_BEGAN = time.monotonic()
+
+
+def write_checkpoints(model: RandomLaguna, scratch: Path) -> None:
+    """In other processes, whose GPU memory is gone before a server measures its own."""
+    with ProcessPoolExecutor(len(_WRITERS), multiprocessing.get_context("spawn")) as pool:
+        jobs = [pool.submit(write, model, scratch / name) for name, write in _WRITERS.items()]
+        for job in jobs:
+            job.result()
+
+
+def server_arguments(workload: Workload) -> list[str]:
+    return [
+        *("--max-total-tokens", str(_KV_TOKENS)),
+        *("--max-running-requests", str(max(workload.concurrency))),
+        *("--cuda-graph-max-bs-decode", str(max(workload.concurrency))),
+        *("--cuda-graph-bs-decode", *map(str, workload.concurrency)),
+        *("--chunked-prefill-size", str(workload.long_prompt_tokens)),
+        "--disable-prefill-cuda-graph",
+        "--disable-radix-cache",
+        "--enable-return-routed-experts",
+    ]
+
+
+def measure_server(
+    model: RandomLaguna,
+    folder: Path,
+    arguments: Sequence[str],
+    workload: Workload,
+    log: Path,
+    figures: dict[str, Any],
+) -> None:
+    """Fills `figures` as it goes, so that a failure keeps what came before it."""
+    with loopback_only(), start_server(folder, model.device, log, arguments) as server:
+        server.wait_for()
+        _say(f"{folder.name}: the server is ready")
+        rates = figures.setdefault("tokens_per_second", {})
+        experts = figures.setdefault("distinct_experts", {})
+        for level in workload.concurrency:
+            experts[str(level)] = round(distinct_experts(server, model, workload, level), 1)
+            report = decode_figures(server, workload, level)
+            rates[str(level)] = round(report["output_throughput"], 1)
+            state = report["server_info"]["internal_states"][0]
+            figures["weight_gib"] = state["memory_usage"]["weight"]
+            _say(f"{folder.name}: {rates[str(level)]} tokens a second at concurrency {level}")
+        figures["first_token_ms"] = round(prefill_figures(server, workload)["median_ttft_ms"], 2)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    commit = args.commit or current_commit()
+    if commit is None:
+        parser.error("this is not a git checkout: name the code with --commit")
+    if args.sparse_layers < 1:
+        parser.error("--sparse-layers must be at least 1")
+    needed = _DISK_GB + _DISK_GB_A_LAYER * args.sparse_layers
+    if not args.scratch.is_dir() or shutil.disk_usage(args.scratch).free < needed * 1e9:
+        parser.error(f"--scratch must be a folder with {needed:.0f} GB free, unlike {args.scratch}")
+    if not torch.cuda.is_available():
+        parser.error("this benchmark needs a CUDA GPU")
+
+    os.environ["no_proxy"] = HOST  # for the client
+    model = replace(LAGUNA_S, sparse_layers=args.sparse_layers, tier=args.tier, device="cuda")
+    workload, card = Workload(), torch.cuda.get_device_name()
+    shared = [*server_arguments(workload), *args.server_arguments]
+    data: dict[str, Any] = {
+        "card": card,
+        "versions": versions(),
+        "commit": commit,
+        "tier": args.tier,
+        "sparse_layers": args.sparse_layers,
+        "workload": asdict(workload),
+        "server_arguments": shared,
+        "servers": {},
+    }
+    path = args.out / f"{file_stem(card)}-serve-{args.tier.lower()}.json"
+    logs = args.logs or Path(tempfile.mkdtemp(prefix="laguna-serve-logs-"))
+    logs.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
+        _say(f"writing two checkpoints in {scratch}; logs go to {logs}")
+        write_checkpoints(model, Path(scratch))
+        for name, backend in (("ours", NAME), ("stock", args.stock_backend)):
+            _say(f"{name}: starting the server")
+            figures = data["servers"][name] = {"backend": backend}
+            arguments = [*shared, "--moe-runner-backend", backend]
+            log = logs / f"{name}.log"
+            try:
+                measure_server(model, Path(scratch, name), arguments, workload, log, figures)
+            except (Exception, SystemExit) as error:  # the client exits on some faults
+                traceback.print_exc()
+                figures["failure"] = f"{type(error).__name__}: {error}".splitlines()[0]
+            write_json(path, data)
+    print(f"{serve_table(data)}\nWrote {path}")
+    return int(any("failure" in figures for figures in data["servers"].values()))
+
+
+def _say(text: str) -> None:
+    print(f"{time.monotonic() - _BEGAN:5.0f} s  {text}", file=sys.stderr, flush=True)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.serve", description=__doc__)
+    add = parser.add_argument
+    add("--tier", choices=TIERS, default="TR3", type=str.upper)
+    add("--sparse-layers", type=int, default=8)
+    add("--stock-backend", default="auto", help="the stock server's --moe-runner-backend")
+    add("--scratch", type=Path, default=Path(tempfile.gettempdir()), help="for the checkpoints")
+    add("--out", type=Path, default=RESULTS, help="the folder for <card>-serve-<tier>.json")
+    add("--logs", type=Path, help="the folder for the servers' and the client's logs")
+    add("--commit", help="the code's commit, where git cannot tell")
+    add("server_arguments", nargs="*", help="after --: more arguments for both servers")
+    return parser
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,110 @@
+"""Results as Markdown tables."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from benchmarks.results import Row, best_nvfp4, case_of, failures, series
+from benchmarks.runners import RUNNERS
+
+_MISSING = "-"
+
+
+def markdown(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+    rule = ["---", *["--:"] * (len(header) - 1)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *lines)) + "\n"
+
+
+def layer_tables(data: dict[str, Any]) -> str:
+    blocks = [f"{data['card']}, microseconds a layer.\n", *map(_describe_run, data["runs"])]
+    for (model, tp, tier, routing), rows in series(data).items():
+        shard = f", one rank of TP{tp}" if tp > 1 else ""
+        blocks += [f"**{model}{shard}, {tier}, {routing} routing**\n", _table(rows)]
+    notes = [f"- {runner} is absent: {reason}.\n" for runner, reason in data["absent"].items()]
+    notes += [
+        f"- {runner} ({variant}) failed at {case_of(row)}: {reason}.\n"
+        for row in data["rows"]
+        for runner in row["variants"]
+        for variant, reason in failures(row, runner).items()
+    ]
+    return "\n".join([*blocks, "".join(notes)]).rstrip() + "\n"
+
+
+def serve_table(data: dict[str, Any]) -> str:
+    stock, ours = (data["servers"].get(name, {}) for name in ("stock", "ours"))
+
+    def line(title: str, key: str, digits: int, concurrency: str | None = None) -> list[str]:
+        values = [server.get(key) for server in (stock, ours)]
+        if concurrency:
+            values = [(value or {}).get(concurrency) for value in values]
+        cells = [_number(value, digits) for value in values]
+        return [title, *cells, _number(_ratio(values[1], values[0]), 2)]
+
+    lines = [line("Weight memory, GiB", "weight_gib", 2)]
+    for level in map(str, data["workload"]["concurrency"]):
+        lines += [
+            line(f"Output tokens a second, concurrency {level}", "tokens_per_second", 0, level),
+            line(f"Distinct experts a step, concurrency {level}", "distinct_experts", 1, level),
+        ]
+    long_prompt = data["workload"]["long_prompt_tokens"]
+    lines.append(line(f"First token after {long_prompt} tokens, ms", "first_token_ms", 1))
+    title = (
+        f"{data['card']}, {data['tier']}, {data['sparse_layers']} sparse layers of random weights. "
+        f"Commit {data['commit']}; {_versions(data['versions'])}.\n\n"
+    )
+    notes = [
+        f"\n- {name} failed: {server['failure']}\n"
+        for name, server in data["servers"].items()
+        if "failure" in server
+    ]
+    return title + markdown(["", "Stock NVFP4", "Ours", "Ours / stock"], lines) + "".join(notes)
+
+
+def _table(rows: list[Row]) -> str:
+    lines = [
+        [runner.title, *(_time_cell(row, name) for row in rows)]
+        for name, runner in RUNNERS.items()
+        if any(name in row["variants"] for row in rows)
+    ]
+    for title, key in (("Byte floor", "bytes"), ("FLOP floor", "flops")):
+        lines.append([title, *(_us(row.get("floors_us", {}).get(key)) for row in rows)])
+    ours = [row["us"].get("ours") for row in rows]
+    parts = [row["us"].get("best_hybrid_parts") for row in rows]
+    derived = {
+        "Best hybrid parts / ours": list(map(_ratio, parts, ours)),
+        "Ours / best NVFP4": list(map(_ratio, ours, map(best_nvfp4, rows))),
+        "Workspace, MiB": [_ratio(row["workspace_bytes"], 2**20) for row in rows],
+    }
+    for title, values in derived.items():
+        if any(value is not None for value in values):
+            lines.append([title, *(_number(value, 1 if "MiB" in title else 2) for value in values)])
+    return markdown(["Tokens", *(str(row["tokens"]) for row in rows)], lines)
+
+
+def _time_cell(row: Row, runner: str) -> str:
+    if runner not in row["us"] and failures(row, runner):
+        return "failed"
+    return _us(row["us"].get(runner))
+
+
+def _describe_run(run: dict[str, Any]) -> str:
+    bandwidth, flops = run["bytes_per_second"] / 1e12, run["flops_per_second"] / 1e12
+    floors = f"floors from {bandwidth:.2f} TB/s and {flops:.0f} TFLOP/s"
+    return f"Commit {run['commit']}; {_versions(run['versions'])}; {floors}.\n"
+
+
+def _versions(versions: dict[str, str]) -> str:
+    return ", ".join(f"{name} {version}" for name, version in versions.items())
+
+
+def _us(value: float | None) -> str:
+    return _number(value, 1 if value is not None and value < 10 else 0)
+
+
+def _number(value: float | None, digits: int) -> str:
+    return _MISSING if value is None else f"{value:.{digits}f}"
+
+
+def _ratio(top: float | None, bottom: float | None) -> float | None:
+    return top / bottom if top is not None and bottom else None

@@ -1,0 +1,214 @@
+import os
+import sys
+import time
+import types
+from dataclasses import replace
+
+import pytest
+import torch
+
+from benchmarks import accuracy, cases, gpu, layer
+from benchmarks.cases import Case, Model
+from benchmarks.events import Timed
+from benchmarks.harness import Harness
+from benchmarks.inputs import clone_weights, make_batches, make_weights
+from benchmarks.results import failures, read_results
+from benchmarks.runners import RUNNERS, Runner
+from benchmarks.runners.base import Variant
+from sglang_laguna.ops.reference import reference_moe
+
+CPU = torch.device("cpu")
+
+
+class CpuCard:
+    """Stands in for the GPU: it runs the calls, and each timing is one more than the last."""
+
+    device, name, l2_bytes = CPU, "NVIDIA Test Card", 100_000
+    bytes_per_second, flops_per_second = 1e9, 1e12
+    timings = 0
+
+    def capture(self, calls):
+        return [call() for call in calls]
+
+    def time(self):
+        self.timings += 1
+        return float(self.timings)
+
+    def release(self):
+        pass
+
+    def raise_if_broken(self):
+        pass
+
+
+def right(weights, batch):
+    return reference_moe(batch.x, batch.weights, batch.ids, weights).bfloat16()
+
+
+def drops_a_route(weights, batch):
+    ids = batch.ids.clone()
+    ids[-1, 0] = -1
+    return right(weights, replace(batch, ids=ids))
+
+
+def raises(weights, batch):
+    raise RuntimeError("no kernel\nfor this shape")
+
+
+def exits(weights, batch):
+    os._exit(7)
+
+
+def hangs(weights, batch):
+    time.sleep(60)
+
+
+@pytest.fixture
+def tiny(monkeypatch):
+    monkeypatch.setitem(cases.MODELS, "laguna-s", Model(8, 2, 128, 256))
+    monkeypatch.setattr("benchmarks.inputs.batch_count", lambda tokens: 2)
+    monkeypatch.setattr("benchmarks.harness.batch_count", lambda tokens: 2)
+    monkeypatch.setattr(gpu, "Gpu", CpuCard)
+    # OpenMP's threads do not survive the supervisor's fork.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def add_peer(monkeypatch):
+    def add(name, *functions, hybrid=True):
+        class Adapter:
+            def __init__(self, copies, cases):
+                self.copies = list(copies)
+
+            def variants(self, case):
+                return {
+                    f.__name__: Variant([lambda b, f=f, w=w: f(w, b) for w in self.copies])
+                    for f in functions
+                }
+
+        monkeypatch.setitem(sys.modules, f"peer_{name}", types.SimpleNamespace(Adapter=Adapter))
+        monkeypatch.setitem(RUNNERS, name, Runner(name, f"peer_{name}:Adapter", hybrid, (name,)))
+
+    return add
+
+
+def run(folder, *runners, extra=""):
+    flags = f"--models laguna-s --tp 1 --tiers tr3 --routings uniform --tokens 1 3 {extra}".split()
+    status = layer.main([*flags, "--commit", "abc", "--out", str(folder), "--runners", *runners])
+    return status, read_results(folder / "test-card.json", "rows")
+
+
+def test_a_run_writes_the_documented_file(tiny, tmp_path, capsys):
+    status, data = run(tmp_path, "ours", "portable", extra="--deterministic")
+    assert status == 0
+    assert (data["card"], data["commit"]) == ("NVIDIA Test Card", "abc")
+    assert "torch" in data["versions"]
+    row = data["rows"][0]
+    key = [row[name] for name in ("model", "tier", "tp", "routing", "tokens")]
+    assert key == ["laguna-s", "TR3", 1, "uniform", 1]
+    assert list(row["us"]) == ["ours", "portable", "deterministic"]
+    assert isinstance(row["workspace_bytes"], int)
+    assert row["floors_us"]["flops"] == pytest.approx(2 * 3 * 2 * 128 * 256 / 1e6, abs=0.01)
+    # Two experts of 3 x 128 x 256 weights, at between 3 and 4.5 bits each.
+    assert 2 * 98304 * 3 / 8e3 < row["floors_us"]["bytes"] < 2 * 98304 * 4.6 / 8e3
+    assert "| Ours, portable | 3.0 | 4.0 |" in capsys.readouterr().out
+
+
+def test_only_right_variants_are_timed_and_the_fastest_counts(tiny, add_peer, tmp_path):
+    def right_again(weights, batch):
+        return right(weights, batch)
+
+    add_peer("peer", drops_a_route, raises, right, right_again)
+    status, data = run(tmp_path, "peer")
+    row = data["rows"][0]
+    assert status == 1
+    assert row["us"] == {"peer": 1.0}
+    assert row["variants"]["peer"]["right_again"]["us"] == 2.0
+    assert "relative error" in failures(row, "peer")["drops_a_route"]
+    assert failures(row, "peer")["raises"] == "RuntimeError: no kernel"
+
+
+@pytest.mark.parametrize(("fault", "cause"), [(exits, "status 7"), (hangs, "hung for 2 s")])
+def test_a_peer_that_kills_the_process_loses_nothing_else(tiny, add_peer, tmp_path, fault, cause):
+    add_peer("peer", fault, right)
+    status, data = run(tmp_path, "ours", "peer", "portable", extra="--patience 2")
+    assert status == 1
+    for row in data["rows"]:
+        assert set(row["us"]) == {"ours", "peer", "portable"}
+        assert cause in failures(row, "peer")[fault.__name__]
+
+
+def test_a_missing_peer_is_absent_but_a_broken_import_is_a_failure(tiny, monkeypatch, tmp_path):
+    monkeypatch.setitem(RUNNERS, "gone", Runner("", "no_such_peer:A", True, ("no_such_peer",)))
+    monkeypatch.setitem(RUNNERS, "broken", Runner("", "no_such_helper:A", True, ("torch",)))
+    status, data = run(tmp_path, "gone", "ours")
+    assert (status, data["absent"]) == (0, {"gone": "no_such_peer is not installed"})
+    status, data = run(tmp_path, "broken")
+    assert (status, data["absent"]) == (1, {})
+    assert "no_such_helper" in failures(data["rows"][0], "broken")["set-up"]
+
+
+def test_update_keeps_other_timings_and_says_which_run_made_each(tiny, tmp_path):
+    run(tmp_path, "ours")
+    _, data = run(tmp_path, "portable", extra="--update")
+    variants = data["rows"][0]["variants"]
+    assert [variants[name]["fused"]["run"] for name in ("ours", "portable")] == [0, 1]
+    _, data = run(tmp_path, "portable")
+    assert list(data["rows"][0]["us"]) == ["portable"]
+
+
+def test_tiers_share_a_timing_only_where_the_work_is_the_same(tiny, add_peer):
+    add_peer("nvfp4", right, hybrid=False)
+    add_peer("hybrid", right)
+    chosen = cases.select_cases(["laguna-s"], ["TR3", "TR2"], [1], ["uniform", "skewed"], [2])
+    events = []
+    Harness(CpuCard(), events.append, {}).run(layer.plan_tasks(chosen, ["nvfp4", "hybrid"]))
+    times = {}
+    for event in events:
+        if isinstance(event, Timed):
+            times.setdefault((event.step.runner, event.step.cases[0].routing), set()).add(event.us)
+    assert {key: len(values) for key, values in times.items()} == {
+        ("nvfp4", "uniform"): 1,
+        ("nvfp4", "skewed"): 2,
+        ("hybrid", "uniform"): 2,
+        ("hybrid", "skewed"): 2,
+    }
+
+
+def test_only_our_runners_get_the_oversized_batch():
+    chosen = cases.select_cases(["laguna-s"], ["TR3"], [1], ["uniform"], None)
+    ours, marlin = layer.plan_tasks(chosen, ["ours", "marlin"])
+    assert (ours.cases[-1].tokens, marlin.cases[-1].tokens) == (81920, 8192)
+
+
+@pytest.mark.parametrize(("tier", "hot_count", "share"), [("TR3", 64, 0.43), ("TR2", 96, 0.59)])
+def test_skewed_routes_favour_the_layers_own_hot_experts(monkeypatch, tier, hot_count, share):
+    monkeypatch.setitem(cases.MODELS, "laguna-s", Model(256, 10, 128, 256))
+    case = Case("laguna-s", tier, 1, "skewed", 1024)
+    hot = list(make_weights(case, True, CPU).hot.ids)
+    ids = torch.cat([batch.ids for batch in make_batches(case, CPU)])
+    counts = ids.flatten().bincount(minlength=256)
+    assert len(hot) == hot_count
+    assert counts[hot].sum() / ids.numel() == pytest.approx(share, abs=0.01)
+    assert counts[hot].max() > 5 * counts[hot].min()
+    assert ids.sort().values.diff().min() > 0
+
+
+def test_copies_share_no_memory(tiny):
+    weights = make_weights(Case("laguna-s", "TR3", 1, "uniform", 1), True, CPU)
+    copy = clone_weights(weights)
+    assert copy.tail.up.trellis.data_ptr() != weights.tail.up.trellis.data_ptr()
+    assert copy.hot.down.codes.data_ptr() != weights.hot.down.codes.data_ptr()
+
+
+@pytest.mark.parametrize(("row", "factor"), [(999, 1.05), (0, 0.0), (1, torch.nan)])
+def test_the_check_notices_one_bad_row_of_a_large_batch(row, factor):
+    out = torch.randn(1000, 128).bfloat16()
+    expected = out[torch.arange(256) * 999 // 255].float()
+    assert accuracy.check([out], expected, 5e-3) == 0
+    out[row] *= factor
+    with pytest.raises(accuracy.WrongOutput):
+        accuracy.check([out], expected, 5e-3)
