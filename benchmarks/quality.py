@@ -1,0 +1,220 @@
+"""What encoding costs one real layer, on held-out text.
+
+    python -m benchmarks.quality prepare OUT --original MODEL --source NVFP4_MODEL
+    python -m benchmarks.quality measure OUT --layer 12 --json FILE
+
+OUT is a conversion of NVFP4_MODEL that has been calibrated and planned. `prepare` runs on the CPU.
+`measure` needs CUDA, but nothing beyond OUT/work's JSON files and that layer's folder.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import time
+from collections.abc import Iterable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sglang_laguna.checkpoint.files import save_tensors
+from sglang_laguna.checkpoint.tail import read_tail_expert, tail_path
+from sglang_laguna.convert import trellis
+from sglang_laguna.convert.encode import encode_experts, encode_layer
+from sglang_laguna.convert.expert import DenseExpert
+from sglang_laguna.convert.work import RoutedInputs, Work, read_experts, read_tensors, write_experts
+from sglang_laguna.formats.experts import Experts, LayerWeights
+from sglang_laguna.ops.layer import prepare_layer
+from sglang_laguna.ops.moe import build_kernels, hybrid_moe
+from sglang_laguna.ops.options import MoeOptions
+from sglang_laguna.ops.reference import reference_moe
+
+HELD_OUT, HOT_WEIGHTS = "held-out.safetensors", "hot-weights.safetensors"
+RANDOM_HOT_SETS = 100
+OVERALL_TOLERANCE, ROW_TOLERANCE = 5e-3, 1e-2
+ROW_COUNTS = (1, 7, 64, 333, 2048)
+
+Matrices = dict[int, tuple[Any, ...]]  # gate, up and down, by expert
+
+
+def prepare(work: Work, original: str, source: str, tokens: int) -> None:
+    """Save the original's inputs, routes and outputs on held-out text, and the hot experts."""
+    from sglang_laguna.checkpoint.hub import fetch_model
+    from sglang_laguna.convert.calibrate import record_layer
+    from sglang_laguna.convert.source import Source
+    from sglang_laguna.convert.stream import RoutedExperts, StreamedModel, compute_device
+    from sglang_laguna.convert.text import default_documents
+    from sglang_laguna.convert.tokens import token_rows
+
+    plain, quantized = Source(fetch_model(original)), Source(fetch_model(source))
+    layers, device = work.plan().split_layers(plain.spec), compute_device()
+    model = StreamedModel(plain, device)
+    hidden = model.embed(token_rows(plain, default_documents(held_out=True), tokens))
+    for layer in range(max(layers) + 1):
+        if layer not in layers:
+            model.advance(hidden, layer)
+            continue
+        files, inputs = work.layer(layer), record_layer(model, plain, hidden, layer)[0].to(device)
+        experts = RoutedExperts(plain.dense_experts(layer, device))
+        output = experts(inputs.x.float(), inputs.ids.long(), inputs.weights)
+        save_tensors(files.folder / HELD_OUT, vars(inputs) | {"output": output.bfloat16()})
+        hot = files.split().hot
+        stored = zip(hot, quantized.read_experts(layer, hot), strict=True)
+        write_experts(files.folder / HOT_WEIGHTS, dict(stored))
+
+
+class Study:
+    def __init__(self, out: Path, layer: int) -> None:
+        self.work, self.tail_dir, self.layer = Work(out / "work"), out / "tail", layer
+        self.encoder = trellis.load_encoder()
+        self.files, self.settings = self.work.layer(layer), self.work.plan()
+        self.split = self.files.split()
+        held_out = read_tensors(self.files.folder / HELD_OUT, "prepare")
+        self.original = held_out.pop("output").to(self.encoder.device).double()
+        self.inputs = RoutedInputs(**held_out).to(self.encoder.device)
+        self.stored = self.files.tail_weights() | read_experts(self.files.folder / HOT_WEIGHTS)
+        self.nvfp4 = {
+            expert: tuple(m[p] for p in DenseExpert._fields) for expert, m in self.stored.items()
+        }
+
+    def encode(self) -> dict[str, Any]:
+        """Run the converter's own encode stage."""
+        start, done = time.perf_counter(), []
+        encode_layer(self.encoder, self.work, self.tail_dir, self.layer, lambda: done.append(1))
+        return {"experts": len(done), "seconds": time.perf_counter() - start}
+
+    def errors(self) -> dict[str, Any]:
+        """Relative L2 errors of the layer's output against the original's."""
+        hot, everyone = self.split.hot, list(self.nvfp4)
+        exact = self._terms(_stack(self.nvfp4, everyone))
+        tail = self._written() | self._encoded(hot, calibrated=True)
+        coded = self._terms(_stack(tail, everyone))
+        plain = self._terms(
+            _stack(self._encoded(self.split.tail, calibrated=False), self.split.tail)
+        )
+
+        def error(hot_set: Iterable[int], tail_terms: torch.Tensor) -> float:
+            is_hot = torch.isin(self.inputs.ids, self.inputs.ids.new_tensor(list(hot_set)))
+            return _relative(
+                torch.where(is_hot[..., None], exact, tail_terms).sum(1), self.original
+            )
+
+        rng = torch.Generator().manual_seed(0)
+        draws = (torch.randperm(len(everyone), generator=rng) for _ in range(RANDOM_HOT_SETS))
+        chance = [error(draw[: len(hot)].tolist(), coded) for draw in draws]
+        return {
+            "all_nvfp4": error(everyone, coded),
+            "hybrid": error(hot, coded),
+            "hybrid_without_hessians": error(hot, plain),
+            "random_hot_mean": sum(chance) / len(chance),
+            "random_hot_best": min(chance),
+        }
+
+    def kernels(self) -> dict[str, Any]:
+        """The CUDA path on the written files, against their dequantized weights in float64."""
+        spec, device = self.work.spec(), self.encoder.device
+        tiers = _stack(self.nvfp4, self.split.hot), _stack(self._written(), self.split.tail)
+        weights = LayerWeights(spec.num_experts, spec.hidden, spec.width, *tiers).to(device)
+        layer = prepare_layer(weights, device)
+        x, ids, routing = self.inputs.x, self.inputs.ids.int(), self.inputs.weights
+        expected = reference_moe(x, routing, ids, weights, dtype=torch.float64)
+        path, cases = build_kernels(layer, x.dtype), []
+        for rows in sorted({min(rows, len(x)) for rows in (*ROW_COUNTS, len(x))}):
+            out, wanted = (
+                hybrid_moe(x[:rows], routing[:rows], ids[:rows], layer).double(),
+                expected[:rows],
+            )
+            worst = ((out - wanted).norm(dim=1) / wanted.norm(dim=1)).max().item()
+            cases.append({"rows": rows, "overall": _relative(out, wanted), "worst_row": worst})
+        passed = all(
+            c["overall"] <= OVERALL_TOLERANCE and c["worst_row"] <= ROW_TOLERANCE for c in cases
+        )
+        against_original = _relative(out, self.original)
+        return {
+            "path": path,
+            "cases": cases,
+            "passed": passed,
+            "against_original": against_original,
+        }
+
+    def _written(self) -> Matrices:
+        spec, tier, bits = self.work.spec(), self.settings.map_tier, self.settings.bits
+        paths = {e: tail_path(self.tail_dir, tier, self.layer, e) for e in self.split.tail}
+        return {e: read_tail_expert(path, spec, self.layer, e, bits) for e, path in paths.items()}
+
+    def _encoded(self, ids: list[int], calibrated: bool) -> Matrices:
+        experts, inputs = {expert: self.stored[expert] for expert in ids}, self.files.inputs()
+        results = encode_experts(
+            self.encoder, self.layer, experts, inputs, [] if calibrated else ids, self.settings.bits
+        )
+        return {expert: (result.gate, result.up, result.down) for expert, result in results}
+
+    def _terms(self, tier: Experts[Any]) -> torch.Tensor:
+        """Each route's share of the output, `[rows, top_k, hidden]`."""
+        spec, inputs = self.work.spec(), self.inputs
+        weights = LayerWeights(
+            spec.num_experts, spec.hidden, spec.width, tier.to(inputs.x.device), None
+        )
+        return reference_moe(
+            inputs.x, inputs.weights, inputs.ids, weights, MoeOptions(no_combine=True)
+        )
+
+
+def measure(out: Path, layer: int, report: Path) -> bool:
+    study = Study(out, layer)
+    stats, device = study.files.stats(), study.encoder.device
+    results: dict[str, Any] = {
+        "layer": layer,
+        "card": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        "torch": torch.__version__,
+        "bits": study.settings.bits,
+        "calibration_tokens": study.work.calibration().tokens,
+        "held_out_tokens": len(study.original),
+        "hot": study.split.hot,
+        "uncalibrated": study.split.uncalibrated,
+        "fewest_routed_tokens": min(stats.routed_tokens[expert] for expert in study.split.tail),
+    }
+    # The report is saved after each step, so that a later failure loses nothing.
+    for step in (study.encode, study.errors, study.kernels):
+        results[step.__name__] = step()
+        print(step.__name__, json.dumps(results[step.__name__]), flush=True)
+        report.write_text(json.dumps(results, indent=1) + "\n")
+    return results["kernels"]["passed"]
+
+
+def _stack(matrices: Matrices, ids: list[int]) -> Experts[Any]:
+    def stack(parts: tuple[Any, ...]) -> Any:
+        names = [field.name for field in fields(parts[0])]
+        return type(parts[0])(*(torch.stack([getattr(part, n) for part in parts]) for n in names))
+
+    return Experts(tuple(ids), *map(stack, zip(*(matrices[expert] for expert in ids), strict=True)))
+
+
+def _relative(found: torch.Tensor, wanted: torch.Tensor) -> float:
+    return ((found - wanted).norm() / wanted.norm()).item()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    steps = parser.add_subparsers(dest="step", required=True)
+    first, second = steps.add_parser("prepare"), steps.add_parser("measure")
+    for step in (first, second):
+        step.add_argument("out", type=Path)
+    first.add_argument("--original", required=True)
+    first.add_argument("--source", required=True)
+    first.add_argument("--tokens", type=int, default=2048)
+    second.add_argument("--layer", type=int, required=True)
+    second.add_argument("--json", type=Path, required=True)
+    args = parser.parse_args()
+    if args.step == "prepare":
+        prepare(Work(args.out / "work"), args.original, args.source, args.tokens)
+    elif not measure(args.out, args.layer, args.json):
+        raise SystemExit("the CUDA path missed its tolerance")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,101 @@
+"""`sglang-laguna convert`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from sglang_laguna.convert.options import (
+    DEFAULT_MIN_ROUTED_TOKENS,
+    DEFAULT_TOKENS,
+    Stage,
+)
+
+
+def _option(panel: str, text: str, metavar: str | None = None, *names: str) -> Any:
+    return typer.Option(
+        *names, help=text, metavar=metavar, rich_help_panel=panel, show_default=False
+    )
+
+
+def command(
+    source: Annotated[str, typer.Argument(metavar="SRC", help="A model folder or a hub id.")],
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="A new or unfinished folder.")],
+    tier: Annotated[str | None, _option("Plan", "TR3 (the default) or TR2.", "TIER")] = None,
+    expert_gib: Annotated[
+        float | None,
+        _option("Plan", "Fill this much memory with routed experts, instead of a tier.", "GIB"),
+    ] = None,
+    bits: Annotated[
+        int | None,
+        _option("Plan", "The tail's bits with --expert-gib: 2, 3 (the default) or 4.", "BITS"),
+    ] = None,
+    hot_layers: Annotated[
+        str | None,
+        _option("Plan", "Keep every expert of these layers in NVFP4, as in 1,40-47.", "LAYERS"),
+    ] = None,
+    keep_layers: Annotated[
+        str | None, _option("Plan", "Leave these layers as they are in SRC.", "LAYERS")
+    ] = None,
+    min_routed_tokens: Annotated[
+        int | None,
+        _option(
+            "Plan",
+            f"Calibration tokens that a tail expert needs (default {DEFAULT_MIN_ROUTED_TOKENS}).",
+            "N",
+        ),
+    ] = None,
+    accept_uncalibrated: Annotated[
+        bool,
+        _option(
+            "Plan",
+            "Encode experts that got too few tokens without Hessians.",
+            None,
+            "--accept-uncalibrated",
+        ),
+    ] = False,
+    calibration: Annotated[
+        Path | None,
+        _option(
+            "Calibration",
+            "Plain text, or JSON with text or messages (default: exllamav3's corpus).",
+            "FILE",
+        ),
+    ] = None,
+    tokens: Annotated[
+        int | None,
+        _option("Calibration", f"How many tokens to use (default {DEFAULT_TOKENS}).", "N"),
+    ] = None,
+    stage: Annotated[Stage | None, _option("Splitting the work", "Run only this stage.")] = None,
+    layers: Annotated[
+        str | None,
+        _option("Splitting the work", "Work only on these layers.", "LAYERS", "--layers"),
+    ] = None,
+    work: Annotated[
+        Path | None, _option("Splitting the work", "The scratch folder (default OUT/work).", "DIR")
+    ] = None,
+    keep_work: Annotated[
+        bool,
+        _option("Splitting the work", "Keep the scratch folder at the end.", None, "--keep-work"),
+    ] = False,
+) -> None:
+    """Convert a MoE checkpoint into a hybrid one. Run it again to resume."""
+    from sglang_laguna.convert.pipeline import Request, convert
+    from sglang_laguna.convert.settings import CalibrationOptions, PlanOptions
+
+    request = Request(
+        source,
+        out,
+        CalibrationOptions(calibration, tokens),
+        PlanOptions(tier, expert_gib, bits, hot_layers, keep_layers, min_routed_tokens),
+        accept_uncalibrated,
+        stage,
+        layers,
+        work,
+        keep_work,
+    )
+    if convert(request, typer.echo):
+        path = shlex.quote(str(out))
+        typer.echo(f"{out} is finished. Serve it with:")
+        typer.echo(f"  sglang serve --model-path {path} --moe-runner-backend laguna_hybrid")

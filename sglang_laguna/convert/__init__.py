@@ -1,0 +1,1 @@
+"""Turning a MoE checkpoint into a hybrid one, and measuring what that cost."""

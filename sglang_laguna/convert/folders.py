@@ -1,0 +1,80 @@
+"""Which folders a conversion may write to, and which earlier results it may build on."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from sglang_laguna.checkpoint.files import blame, read_json, write_json
+from sglang_laguna.checkpoint.settings import UNFINISHED_MARKER
+from sglang_laguna.checkpoint.tier_map import map_name
+from sglang_laguna.convert.pack import TAIL_FOLDER
+from sglang_laguna.convert.settings import CalibrationSettings, PlanSettings, differences
+from sglang_laguna.convert.source import Source
+from sglang_laguna.convert.work import Work, write_record
+from sglang_laguna.errors import LagunaError
+
+
+def refuse_overlap(source: Path, out: Path, work: Work) -> None:
+    for folder in (out, work.folder):
+        if folder.resolve().is_relative_to(source.resolve()):
+            raise LagunaError(f"{folder} lies in the source, which is never written to")
+
+
+def finished_id(out: Path) -> str | None:
+    """The id of the finished conversion in `out`, if that is what it holds."""
+    if (out / UNFINISHED_MARKER).exists():
+        return None
+    maps = sorted((out / TAIL_FOLDER).glob(map_name("*")))
+    return read_json(maps[0]).get("conversion_id") if maps else None
+
+
+def refuse_foreign(out: Path, work: Work) -> None:
+    """Take only folders that are new, empty or ours, so that nothing is ever overwritten."""
+    if out.resolve().is_relative_to(work.folder.resolve()):
+        raise LagunaError(f"--work {work.folder} must not hold the output, since it is deleted")
+    for folder, proof in ((out, out / UNFINISHED_MARKER), (work.folder, work.config_path)):
+        with blame(folder):
+            if not folder.exists() or proof.exists():
+                continue
+            entries = (path for path in folder.iterdir() if not path.name.startswith("."))
+            if any(path != work.folder and path.name != "lost+found" for path in entries):
+                raise LagunaError("the folder is not empty; choose a new one.")
+
+
+def mark_unfinished(out: Path) -> None:
+    with blame(out):
+        out.mkdir(parents=True, exist_ok=True)
+        (out / UNFINISHED_MARKER).touch()
+
+
+def check_calibration(work: Work, given: CalibrationSettings) -> None:
+    if work.calibration_path.exists() and (changes := differences(work.calibration(), given)):
+        raise LagunaError(
+            f"{work.folder} was calibrated with other settings ({changes}); "
+            "repeat those, or delete it and the output to start again"
+        )
+
+
+def check_plan(work: Work, out: Path, given: PlanSettings) -> None:
+    """A plan may change, keeping the calibration, until something has been made from it."""
+    if not work.plan_path.exists():
+        changes = "its work folder is gone"
+    elif not (changes := differences(work.plan(), given)):
+        return
+    if any(out.glob("*.safetensors")) or any((out / TAIL_FOLDER).rglob("*.safetensors")):
+        raise LagunaError(
+            f"{out} was started with other settings ({changes}); "
+            "repeat those, or choose a new folder"
+        )
+
+
+def record_calibration(work: Work, source: Source, settings: CalibrationSettings) -> None:
+    if not work.calibration_path.exists():
+        write_json(work.config_path, source.config)
+        write_record(work.calibration_path, settings)
+
+
+def record_plan(work: Work, settings: PlanSettings) -> None:
+    if not work.plan_path.exists() or work.plan() != settings:
+        work.forget_plan()
+        write_record(work.plan_path, settings)

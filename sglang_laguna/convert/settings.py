@@ -1,0 +1,142 @@
+"""What the user asks for, and the records that tie a conversion's files to it."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from sglang_laguna.checkpoint.models import ModelSpec
+from sglang_laguna.convert.options import DEFAULT_MIN_ROUTED_TOKENS
+from sglang_laguna.errors import LagunaError
+from sglang_laguna.formats.exl3 import BIT_WIDTHS
+
+_TIERS = ("TR2", "TR3")
+
+
+@dataclass(frozen=True)
+class CalibrationOptions:
+    """As given on the command line; `None` is an option that was left out."""
+
+    file: Path | None = None
+    tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.tokens is not None and self.tokens < 1:
+            raise LagunaError(f"--tokens must be at least 1, not {self.tokens}")
+
+
+@dataclass(frozen=True)
+class PlanOptions:
+    """As given on the command line; `None` is an option that was left out."""
+
+    tier: str | None = None
+    expert_gib: float | None = None
+    bits: int | None = None
+    hot_layers: str | None = None
+    keep_layers: str | None = None
+    min_routed_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.tier is not None and self.tier.upper() not in _TIERS:
+            raise LagunaError(f"--tier must be TR2 or TR3, not {self.tier!r}")
+        if self.tier is not None and self.expert_gib is not None:
+            raise LagunaError("--tier and --expert-gib both set the hot counts; give only one")
+        if self.expert_gib is not None and not 0 < self.expert_gib < math.inf:
+            raise LagunaError(f"--expert-gib must be a positive number, not {self.expert_gib}")
+        if self.bits is not None and self.expert_gib is None:
+            raise LagunaError("--bits goes with --expert-gib; a tier has its own bit width")
+        if self.bits not in (None, *BIT_WIDTHS):
+            raise LagunaError(f"--bits must be 2, 3 or 4, not {self.bits}")
+        if self.min_routed_tokens is not None and self.min_routed_tokens < 1:
+            raise LagunaError("--min-routed-tokens must be at least 1")
+
+    def resolve(self, spec: ModelSpec) -> PlanSettings:
+        kept = parse_layers("--keep-layers", self.keep_layers, spec)
+        hot = parse_layers("--hot-layers", self.hot_layers, spec)
+        if len(kept) == len(spec.sparse_layers):
+            raise LagunaError("--keep-layers leaves no layer to convert")
+        if self.has_no_tail:
+            hot = [layer for layer in hot if layer not in kept]
+        if both := sorted(set(hot) & set(kept)):
+            raise LagunaError(f"layer {both[0]} is in both --hot-layers and --keep-layers")
+        tier = None if self.expert_gib else (self.tier or "TR3").upper()
+        bits = int(tier[-1]) if tier else self.bits or 3
+        minimum = self.min_routed_tokens or DEFAULT_MIN_ROUTED_TOKENS
+        return PlanSettings(tier, self.expert_gib, bits, hot, kept, minimum)
+
+    @property
+    def has_no_tail(self) -> bool:
+        return self.hot_layers is not None and _is_all(self.hot_layers)
+
+
+@dataclass(frozen=True)
+class CalibrationSettings:
+    source: str  # a digest of the checkpoint
+    text: str  # a digest of the tokens
+    tokens: int
+    row_length: int
+
+
+@dataclass(frozen=True)
+class PlanSettings:
+    tier: str | None
+    expert_gib: float | None
+    bits: int
+    hot_layers: list[int]
+    keep_layers: list[int]
+    min_routed_tokens: int
+
+    @property
+    def map_tier(self) -> str:
+        return "custom" if self.hot_layers or self.keep_layers else self.tier or "custom"
+
+    def converted_layers(self, spec: ModelSpec) -> list[int]:
+        return [layer for layer in spec.sparse_layers if layer not in self.keep_layers]
+
+    def split_layers(self, spec: ModelSpec) -> list[int]:
+        """The layers whose experts are divided between the tiers by saliency."""
+        return [layer for layer in self.converted_layers(spec) if layer not in self.hot_layers]
+
+
+def conversion_id(calibration: CalibrationSettings, plan: PlanSettings) -> str:
+    record = json.dumps([asdict(calibration), asdict(plan)], sort_keys=True)
+    return hashlib.sha256(record.encode()).hexdigest()[:16]
+
+
+def differences(recorded: Any, given: Any) -> str:
+    """Name the fields in which two settings of one kind differ."""
+    old, new = asdict(recorded), asdict(given)
+    return "; ".join(
+        f"{key} was {old[key]}, is now {new[key]}" for key in old if old[key] != new[key]
+    )
+
+
+def parse_layers(option: str, text: str | None, spec: ModelSpec) -> list[int]:
+    """The sparse layers in a list such as `1,4-7`, or `all`. A range may span dense layers."""
+    if text is None:
+        return []
+    if _is_all(text):
+        return list(spec.sparse_layers)
+    chosen: set[int] = set()
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*([0-9]{1,6})\s*(?:-\s*([0-9]{1,6})\s*)?", part)
+        if not match:
+            raise LagunaError(f"{option} takes layers as in 1,4-7 or `all`, not {text!r}")
+        first, last = int(match[1]), int(match[2] or match[1])
+        found = [layer for layer in spec.sparse_layers if first <= layer <= last]
+        if not found or last >= spec.num_layers:
+            raise LagunaError(
+                f"{option} {part.strip()} does not fit this model, whose routed experts are in "
+                f"layers {spec.sparse_layers[0]}-{spec.sparse_layers[-1]}"
+            )
+        chosen.update(found)
+    return sorted(chosen)
+
+
+def _is_all(text: str) -> bool:
+    return text.strip().lower() == "all"

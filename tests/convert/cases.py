@@ -1,0 +1,128 @@
+"""Small sources, and ways to convert them and to look at the result."""
+
+import hashlib
+import json
+import random
+import shutil
+from dataclasses import replace
+
+import torch
+import transformers
+
+from sglang_laguna.checkpoint.base import Base
+from sglang_laguna.checkpoint.files import save_tensors, write_json
+from sglang_laguna.checkpoint.flavours import COMPRESSED_TENSORS, MODELOPT
+from sglang_laguna.checkpoint.hybrid import open_checkpoint
+from sglang_laguna.checkpoint.models import PROJECTIONS
+from sglang_laguna.checkpoint.synthetic import RandomLaguna
+from sglang_laguna.checkpoint.synthetic_writer import write_dequantized, write_stock
+from sglang_laguna.convert import pipeline
+from sglang_laguna.convert.settings import CalibrationOptions, PlanOptions
+
+LAGUNA = RandomLaguna(hidden=128, num_experts=4, dense_width=128, max_positions=256)
+TOKENS = 600  # two whole rows and a short one
+SIZES = {
+    "vocab_size": LAGUNA.vocab,
+    "hidden_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "num_experts_per_tok": 2,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.08,
+}
+
+
+def write_source(kind, folder):
+    if kind == "granite":
+        config = transformers.GraniteMoeConfig(
+            **SIZES,
+            intermediate_size=128,
+            num_local_experts=4,
+            tie_word_embeddings=True,
+            embedding_multiplier=3.0,
+            residual_multiplier=0.5,
+            logits_scaling=2.0,
+        )
+        _write_transformers(transformers.GraniteMoeForCausalLM, config, folder)
+    elif kind == "qwen":
+        config = transformers.Qwen3MoeConfig(
+            **SIZES,
+            intermediate_size=128,
+            moe_intermediate_size=128,
+            num_experts=4,
+            mlp_only_layers=[0],
+            head_dim=64,
+        )
+        _write_transformers(transformers.Qwen3MoeForCausalLM, config, folder)
+    elif kind == "bf16":
+        write_dequantized(LAGUNA, folder, torch.bfloat16)
+    else:
+        flavour = MODELOPT if "modelopt" in kind else COMPRESSED_TENSORS
+        plain = (2,) if "mixed" in kind else ()
+        write_stock(replace(LAGUNA, flavour=flavour, bf16_layers=plain, kv_scales=(2, 3)), folder)
+
+
+def _write_transformers(model_class, config, folder):
+    torch.manual_seed(0)
+    model_class(config).bfloat16().save_pretrained(folder)
+    write_dequantized(LAGUNA, folder / "laguna")
+    for path in (folder / "laguna").glob("tokenizer*"):
+        path.rename(folder / path.name)
+    shutil.rmtree(folder / "laguna")
+
+
+def write_text(path, seed=0):
+    rng = random.Random(seed)
+    lines = ("".join(chr(rng.randrange(33, 600)) for _ in range(60)) for _ in range(60))
+    path.write_text("\n".join(lines), encoding="utf-8")
+    return path
+
+
+def request(source, out, text, tokens=TOKENS, **options):
+    options.setdefault("min_routed_tokens", 8)
+    plan = {key: options.pop(key) for key in PlanOptions.__annotations__ if key in options}
+    calibration = CalibrationOptions(text, tokens if text else None)
+    return pipeline.Request(str(source), out, calibration, PlanOptions(**plan), **options)
+
+
+def convert(*arguments, **options):
+    return pipeline.convert(request(*arguments, **options))
+
+
+def contents(folder):
+    """Each file's digest. safetensors orders its metadata at random, so headers are parsed."""
+    digests = {}
+    for path in filter(lambda path: path.is_file(), folder.rglob("*")):
+        data, header = path.read_bytes(), None
+        if path.suffix == ".safetensors":
+            end = 8 + int.from_bytes(data[:8], "little")
+            data, header = data[end:], json.loads(data[8:end])
+        digests[str(path.relative_to(folder))] = header, hashlib.sha256(data).hexdigest()
+    return digests
+
+
+def write_dequantized_copy(out, folder):
+    """A converted model as a plain checkpoint, which `from_pretrained` can load."""
+    hybrid, base = open_checkpoint(out), Base(out)
+    spec, tensors = hybrid.spec, {}
+    for name in base.names:
+        tensor = spec.parse(name)
+        if not name.endswith("_scale") and not (tensor and tensor.layer in hybrid.tier_map.layers):
+            tensors[name] = base.read(name).float()
+    for layer in hybrid.tier_map.layers:
+        weights = hybrid.read_layer(layer)
+        for tier in filter(None, (weights.hot, weights.tail)):
+            for slot, expert in enumerate(tier.ids):
+                for projection, matrix in zip(PROJECTIONS, tier.dequantize(slot), strict=True):
+                    tensors[f"{spec.matrix_name(layer, expert, projection)}.weight"] = matrix
+    save_tensors(folder / "model.safetensors", tensors)
+    write_json(
+        folder / "config.json",
+        {k: v for k, v in hybrid.config.items() if k != "quantization_config"},
+    )
+    return folder
+
+
+def whole_model(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()

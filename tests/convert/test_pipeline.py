@@ -1,0 +1,186 @@
+import os
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from sglang_laguna.checkpoint.hybrid import open_checkpoint
+from sglang_laguna.convert import disk, encode, pipeline
+from sglang_laguna.convert.options import Stage
+from sglang_laguna.convert.stream import StreamedModel
+from sglang_laguna.errors import LagunaError
+from tests.convert.cases import contents, convert, write_text
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.fixture
+def expected(encoder, sources, text, tmp_path):
+    """The files of an undisturbed conversion."""
+    convert(sources(), tmp_path / "undisturbed", text)
+    encoder.hessians.clear()
+    return contents(tmp_path / "undisturbed")
+
+
+def later(stage, source, out, **options):
+    """A stage run alone, with no settings on its command line."""
+    return convert(source, out, None, stage=stage, min_routed_tokens=None, **options)
+
+
+def test_killed_after_every_write_it_resumes_to_the_same_result(
+    encoder, expected, sources, text, out, monkeypatch
+):
+    monkeypatch.setattr(encode, "batch_size", lambda hidden, width: 1)
+    rename, written = os.replace, []
+
+    def rename_then_die(partial, path):
+        rename(partial, path)
+        if path not in written:
+            written.append(path)
+            path.with_name(f".{path.name}.0.partial").write_text("the next write, cut short")
+            raise Killed
+
+    monkeypatch.setattr(os, "replace", rename_then_die)
+    for _ in range(100):
+        try:
+            convert(sources(), out, text)
+            break
+        except Killed:
+            assert (out / "config.json").exists() == (written[-1].name == "config.json")
+            with pytest.raises(LagunaError, match="unfinished"):
+                open_checkpoint(out)
+    assert len(written) > 25
+    assert contents(out) == expected
+    assert encoder.experts == 6
+
+
+def test_stages_and_layers_can_be_split_between_hosts(expected, sources, text, tmp_path, out):
+    for layers in ("2", "1"):
+        assert not convert(sources(), out, text, stage=Stage.CALIBRATE, layers=layers)
+        assert not convert(sources(), out, None, stage=Stage.PLAN, layers=layers)
+    other = tmp_path / "other host"
+    shutil.copytree(
+        out / "work", other / "work", ignore=shutil.ignore_patterns("layer-01", "state*")
+    )
+    later(Stage.ENCODE, "not/here", other, layers="2")
+    later(Stage.ENCODE, sources(), out, layers="1")
+    assert not later(Stage.PACK, sources(), out, layers="1")
+    assert not later(Stage.PACK, sources(), out)
+    shutil.copytree(other / "tail", out / "tail", dirs_exist_ok=True)
+    assert later(Stage.PACK, sources(), out)
+    assert contents(out) == expected
+
+
+def test_calibration_goes_on_from_the_last_layer(sources, text, out, monkeypatch):
+    advance, layers = StreamedModel.advance, []
+
+    def counted(self, hidden, index, experts=None):
+        layers.append(index)
+        advance(self, hidden, index, experts)
+
+    monkeypatch.setattr(StreamedModel, "advance", counted)
+    for chosen in ("1", "all", "all"):
+        convert(sources(), out, text, stage=Stage.CALIBRATE, layers=chosen)
+    assert layers == [0, 1, 2]
+
+
+@pytest.mark.parametrize("finished", [False, True])
+def test_other_settings_are_refused_and_nothing_changes(
+    encoder, sources, text, tmp_path, out, finished
+):
+    convert(sources(), out, text, layers=None if finished else "1")
+    before, other_text = contents(out), write_text(tmp_path / "other.txt", seed=1)
+    for source, file, options in [
+        (sources(), text, {"tier": "TR2"}),
+        (sources(), text, {"tokens": 500}),
+        (sources(), other_text, {}),
+        (sources("mixed"), text, {}),
+        (sources("mixed"), None, {"stage": Stage.PACK}),
+        (sources(), None, {"stage": Stage.ENCODE, "tier": "TR2"}),
+    ]:
+        with pytest.raises(LagunaError, match=r"other settings|finished model"):
+            convert(source, out, file, **options)
+    assert contents(out) == before
+    assert convert(sources(), out, text)
+    assert encoder.experts == 6
+
+
+def test_the_plan_may_change_until_something_is_made_from_it(expected, sources, text, out):
+    convert(sources(), out, text, stage=Stage.CALIBRATE)
+    convert(sources(), out, text, stage=Stage.PLAN, expert_gib=1.0)
+    convert(sources(), out, text)
+    assert contents(out) == expected
+
+
+@pytest.mark.parametrize("pattern", ["tail/tr3/layer-01/*", "model-00002*"])
+@pytest.mark.parametrize("fault", ["truncated", "foreign"])
+def test_a_bad_leftover_is_named_and_can_be_redone(
+    encoder, expected, sources, text, tmp_path, out, pattern, fault
+):
+    convert(sources(), out, text, layers="1")
+    path = min(out.glob(pattern))
+    if fault == "truncated":
+        path.write_bytes(path.read_bytes()[:-100])
+    else:
+        convert(sources(), tmp_path / "foreign", text, min_routed_tokens=9)
+        shutil.copy(tmp_path / "foreign" / path.relative_to(out), path)
+    with pytest.raises(LagunaError, match=f"{path.name}: .* Delete it"):
+        convert(sources(), out, text)
+    path.unlink()
+    convert(sources(), out, text)
+    assert contents(out) == expected
+
+
+def test_no_gpu_is_reported_before_anything_is_fetched_or_written(out, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(pipeline, "fetch_model", pytest.fail)
+    with pytest.raises(LagunaError, match="needs a CUDA GPU"):
+        convert("some/model", out, None)
+    assert not out.exists()
+
+
+def test_disk_space_is_checked_first_and_closely(
+    encoder, sources, text, tmp_path, out, monkeypatch
+):
+    convert(sources(), tmp_path / "measured", text, keep_work=True)
+    used = sum(path.stat().st_size for path in (tmp_path / "measured").rglob("*.safetensors"))
+    space = SimpleNamespace(free=used)
+    monkeypatch.setattr(disk.shutil, "disk_usage", lambda path: space)
+    with pytest.raises(LagunaError, match="GiB free, and this needs"):
+        convert(sources(), out, text)
+    assert not out.exists()
+    space.free = int(1.5 * used)
+    assert convert(sources(), out, text)
+
+
+def test_it_never_writes_into_the_source_or_among_other_files(
+    encoder, sources, text, tmp_path, out
+):
+    (tmp_path / "link").symlink_to(sources())
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine" / "config.json").write_text("mine")
+    before = contents(sources())
+    for target, work, message in [
+        (sources(), None, "lies in the source"),
+        (tmp_path / "link" / "out", None, "lies in the source"),
+        (out, sources() / "work", "lies in the source"),
+        (tmp_path / "mine", None, "not empty"),
+        (out, tmp_path / "mine", "not empty"),
+        (out, out, "must not hold the output"),
+        (tmp_path / "mine" / "config.json", None, "Not a directory"),
+    ]:
+        with pytest.raises(LagunaError, match=message):
+            convert(sources(), target, text, work=work)
+    assert contents(sources()) == before
+    assert (tmp_path / "mine" / "config.json").read_text() == "mine"
+
+
+def test_a_stage_names_the_one_that_must_come_first(encoder, sources, text, out):
+    with pytest.raises(LagunaError, match="run --stage calibrate first"):
+        later(Stage.PLAN, sources(), out)
+    convert(sources(), out, text, stage=Stage.CALIBRATE)
+    with pytest.raises(LagunaError, match="run --stage plan first"):
+        later(Stage.ENCODE, sources(), out)

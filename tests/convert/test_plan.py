@@ -1,0 +1,101 @@
+import pytest
+
+from sglang_laguna.checkpoint.hot import hot_expert_bytes
+from sglang_laguna.checkpoint.tail import tail_expert_bytes
+from sglang_laguna.convert.disk import GIB
+from sglang_laguna.convert.plan import plan
+from sglang_laguna.convert.settings import PlanOptions, parse_layers
+from sglang_laguna.convert.source import Source
+from sglang_laguna.convert.work import LayerSplit, LayerStats, Work, write_record
+from sglang_laguna.errors import LagunaError
+from tests.convert.cases import LAGUNA
+
+SPEC = LAGUNA.spec
+HOT, TAIL = hot_expert_bytes(SPEC), tail_expert_bytes(SPEC, 2, 2)
+
+
+@pytest.fixture
+def planned(sources, tmp_path):
+    """Layer 2's outputs are far larger than layer 1's, but its experts are much alike."""
+    work = Work(tmp_path)
+    write_record(
+        work.layer(1).stats_path, LayerStats([1, 90, 2, 50], [900, 5, 30, 900], 1, [1] * 4)
+    )
+    write_record(work.layer(2).stats_path, LayerStats([5e9, 4e9, 6e9, 3e9], [900] * 4, 1, [1] * 4))
+
+    def run(accept=False, min_routed_tokens=10, **options):
+        settings = PlanOptions(min_routed_tokens=min_routed_tokens, **options).resolve(SPEC)
+        plan(Source(sources()), work, settings, [1, 2], accept)
+        return [work.layer(layer).split() for layer in settings.converted_layers(SPEC)]
+
+    return run
+
+
+def test_the_most_salient_experts_stay_hot_however_few_their_tokens(planned):
+    assert planned() == [LayerSplit([1], [0, 2, 3], []), LayerSplit([2], [0, 1, 3], [])]
+
+
+def test_hot_layers_have_no_tail_and_kept_layers_no_split(planned):
+    assert planned(hot_layers="1", keep_layers="2") == [LayerSplit([0, 1, 2, 3], [], [])]
+
+
+@pytest.mark.parametrize(
+    ("spare", "hot"),
+    [(0.5, [[], []]), (1.5, [[1], []]), (3.5, [[1, 3], [2]]), (99, [[0, 1, 2, 3]] * 2)],
+)
+def test_a_budget_goes_to_the_experts_that_stand_out_in_their_layer(planned, spare, hot):
+    gib = (8 * TAIL + spare * (HOT - TAIL)) / GIB
+    assert [split.hot for split in planned(True, expert_gib=gib, bits=2)] == hot
+
+
+def test_kept_layers_count_against_a_budget(planned):
+    with pytest.raises(LagunaError, match="too little: at 2 bits these experts take at least"):
+        planned(expert_gib=(8 * TAIL + 100) / GIB, bits=2, keep_layers="2")
+
+
+def test_the_gate_names_the_expert_and_the_ways_out(planned, tmp_path):
+    message = r"1 of 6 tail experts .* 31 .*expert 2 of layer 1 got 30.*--accept-uncal.*--tokens"
+    with pytest.raises(LagunaError, match=message):
+        planned(min_routed_tokens=31)
+    assert not list(tmp_path.rglob("split.json"))
+    assert planned(True, min_routed_tokens=31)[0].uncalibrated == [2]
+
+
+@pytest.mark.parametrize(
+    ("options", "tier"),
+    [
+        ({}, "TR3"),
+        ({"tier": "tr2"}, "TR2"),
+        ({"tier": "TR2", "hot_layers": "1"}, "custom"),
+        ({"keep_layers": "1"}, "custom"),
+        ({"expert_gib": 1.0}, "custom"),
+    ],
+)
+def test_only_a_plain_tier_keeps_its_name(options, tier):
+    assert PlanOptions(**options).resolve(SPEC).map_tier == tier
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tier": "TR4"}, "TR2 or TR3"),
+        ({"tier": "TR3", "expert_gib": 1.0}, "only one"),
+        ({"bits": 2}, "--bits goes with"),
+        ({"bits": 5, "expert_gib": 1.0}, "2, 3 or 4"),
+        ({"expert_gib": float("nan")}, "positive"),
+        ({"hot_layers": "1", "keep_layers": "1"}, "layer 1 is in both"),
+        ({"keep_layers": "1-2"}, "no layer to convert"),
+        ({"hot_layers": "0"}, "routed experts are in layers 1-2"),
+        ({"hot_layers": "1-3"}, "does not fit"),
+        ({"hot_layers": "2-1"}, "does not fit"),
+        ({"keep_layers": "1;2"}, "as in 1,4-7"),
+    ],
+)
+def test_bad_options_are_refused(options, message):
+    with pytest.raises(LagunaError, match=message):
+        PlanOptions(**options).resolve(SPEC)
+
+
+@pytest.mark.parametrize("text", ["1,2", " 2 , 1 ", "0-2", "ALL"])
+def test_layer_lists(text):
+    assert parse_layers("--layers", text, SPEC) == [1, 2]

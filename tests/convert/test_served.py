@@ -1,0 +1,47 @@
+"""From `convert` to a real server's answer. LAGUNA_TEST_SERVER_ARGS adds to a GPU server's."""
+
+import os
+import shlex
+from dataclasses import replace
+from importlib.util import find_spec
+
+import pytest
+
+from sglang_laguna.backend import FLAG
+from sglang_laguna.checkpoint.synthetic_writer import write_stock
+from sglang_laguna.convert.evaluate import evaluate
+from sglang_laguna.demo.check import TOLERANCE, Reference, ask
+from sglang_laguna.demo.network import loopback_only
+from sglang_laguna.demo.run import MODEL
+from sglang_laguna.demo.server import start_server
+from tests.convert.cases import convert, write_dequantized_copy
+
+pytestmark = pytest.mark.server
+
+
+def served_error(out, device, scratch, arguments=""):
+    """Against transformers, on the dequantized weights of `out`."""
+    log, arguments = scratch / "server.log", shlex.split(f"{arguments} {FLAG}")
+    with loopback_only(), start_server(out, device, log, arguments) as server:
+        server.wait_for()
+        answers = ask(server)
+    return Reference(write_dequantized_copy(out, scratch / "plain")).median_error(answers)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not find_spec("exllamav3"), reason="needs the convert extra")
+@pytest.mark.parametrize("bf16_layers", [(), (2,)], ids=["nvfp4", "mixed"])
+def test_exllamav3_to_a_gpu_server(text, tmp_path, out, bf16_layers):
+    source = tmp_path / "source"
+    write_stock(replace(MODEL, bf16_layers=bf16_layers), source)
+    assert convert(source, out, text, tokens=4096)
+    divergence = evaluate(str(out), str(source), text, 1024).kl_divergence
+    error = served_error(out, "cuda", tmp_path, os.environ.get("LAGUNA_TEST_SERVER_ARGS", ""))
+    print(f"KL from the source {divergence:.4f}, served log-probability error {error:.4f}")
+    assert 0 < divergence < 0.1
+    assert error < TOLERANCE
+
+
+def test_a_converted_qwen_on_a_cpu_server(encoder, sources, text, tmp_path, out):
+    assert convert(sources("qwen"), out, text)
+    assert served_error(out, "cpu", tmp_path) < TOLERANCE
