@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sglang.srt.arg_groups.overrides import declare_resolution, model_config_of, resolving_view
+from sglang.srt.runtime_context import moe_tp_size_of
 
 from sglang_laguna.backend import FLAG, NAME
 from sglang_laguna.backend.refusals import check_arguments, refusal
@@ -31,7 +32,7 @@ def resolve_arguments(original: Callable[[Any], None], server_args: Any) -> None
     if arguments.speculative_moe_runner_backend is None:
         declare_resolution(server_args, NAME, speculative_moe_runner_backend="auto")
     # For a hub id this is the download, done once here and not in each worker.
-    open_served_checkpoint(arguments)
+    checkpoint = open_served_checkpoint(arguments)
 
     original(server_args)
     check_arguments(arguments)  # some flags switch others on
@@ -40,6 +41,7 @@ def resolve_arguments(original: Callable[[Any], None], server_args: Any) -> None
             f"settings that make SGLang choose {arguments.moe_runner_backend}",
             "remove --quantization and the other MoE flags",
         )
+    _check_tp_size(checkpoint, moe_tp_size_of(arguments))
 
 
 def open_served_checkpoint(arguments: Any) -> Checkpoint:
@@ -52,6 +54,12 @@ def open_served_checkpoint(arguments: Any) -> Checkpoint:
         cache_dir=arguments.download_dir,
         weights=arguments.load_format != "dummy",
     )
+
+
+def _check_tp_size(checkpoint: Checkpoint, tp_size: int) -> None:
+    from sglang_laguna.checkpoint.sharding import Shard
+
+    Shard(tp_size=tp_size).channels(checkpoint.spec.width)
 
 
 def _refuse_hybrid_checkpoint(server_args: Any) -> None:

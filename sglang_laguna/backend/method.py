@@ -37,7 +37,6 @@ class HybridMoeMethod(FusedMoEMethodBase):
         self.shard = Shard(
             layer.moe_tp_rank, layer.moe_tp_size, layer.moe_ep_rank, layer.moe_ep_size
         )
-        self.shard.channels(self.source.checkpoint.spec.width)  # refuses before any loading
         for stack in ("w13", "w2"):
             parameter: Any = torch.nn.Parameter(torch.empty(0, dtype=torch.uint8), False)
             parameter.weight_loader = _ignore_placeholder

@@ -30,7 +30,8 @@ class ExpertSource:
 
     def read(self, index: int, shard: Shard, device: torch.device) -> LayerWeights:
         if self.dummy:
-            return self.checkpoint.dummy_layer(index, shard, device)
+            # Drawn where that is fast, then held on the host as real weights are.
+            return self.checkpoint.dummy_layer(index, shard, device).to("cpu")
         if self._progress is None:
             self._progress = self.checkpoint.tail_progress(shard)
         return self.checkpoint.read_layer(index, shard, self._progress)

@@ -106,8 +106,7 @@ class Worker:
     def list_shards(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         """SGLang would refuse an index that still lists shards which held only tail experts."""
         if self.building == "target":
-            base = self.checkpoint.require_base()
-            return sorted({str(base.path(name)) for name in base.names})
+            return [str(path) for path in self.checkpoint.require_base().shards]
         return original(*args, **kwargs)
 
     def load_base(

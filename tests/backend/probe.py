@@ -1,0 +1,51 @@
+"""An SGLang plugin that lets a test look inside a worker, and damage it.
+
+It logs the GPU memory in use. When the cache is flushed, it applies the sabotage that
+the file named by LAGUNA_PROBE_SABOTAGE asks for.
+"""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+SABOTAGES = {
+    "none": lambda layer: layer.tail,
+    "drop": lambda layer: None,
+    "shift": lambda layer: replace(layer.tail, ids=layer.tail.ids[1:] + layer.tail.ids[:1]),
+}
+intact_layers = {}
+
+
+def register():
+    runner = "sglang.srt.model_executor.model_runner.ModelRunner"
+    scheduler = "sglang.srt.managers.scheduler.Scheduler"
+    HookRegistry.register(f"{runner}.load_model", lambda *_: log_memory("loaded"))
+    post_load = "sglang.srt.model_loader.loader.post_load_weights"  # called for dummy weights
+    HookRegistry.register(post_load, lambda *_: log_memory("experts-next"))
+    HookRegistry.register(f"{scheduler}.flush_cache", on_flush, HookType.BEFORE)
+    if "LAGUNA_PROBE_CPU_TRANSFER" in os.environ:
+        from sglang.srt.disaggregation.mooncake.conn import MooncakeKVSender
+
+        # That path pins memory, which needs CUDA.
+        MooncakeKVSender.supports_host_tensor_indices = False
+
+
+def log_memory(moment):
+    if torch.cuda.is_available():
+        now, peak = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
+        print(f"probe: {moment} allocated={now} peak={peak}", flush=True)
+
+
+def on_flush(scheduler, *args, **kwargs):
+    log_memory("flushed")
+    if "LAGUNA_PROBE_SABOTAGE" not in os.environ:
+        return
+    order = Path(os.environ["LAGUNA_PROBE_SABOTAGE"])
+    sabotage = SABOTAGES[order.read_text() if order.exists() else "none"]
+    for module in scheduler.tp_worker.model_runner.model.modules():
+        if info := getattr(getattr(module, "quant_method", None), "quant_info", None):
+            layer = intact_layers.setdefault(module.layer_id, info.layer)
+            info.layer = replace(layer, tail=sabotage(layer))

@@ -1,0 +1,138 @@
+"""What stops the launching process, before any worker starts."""
+
+import os
+import shutil
+import sys
+from unittest import mock
+
+import pytest
+import torch
+
+from sglang_laguna.backend import FLAG
+from sglang_laguna.checkpoint.files import read_json, write_json
+from sglang_laguna.checkpoint.settings import UNFINISHED_MARKER
+from sglang_laguna.checkpoint.synthetic_writer import write_dequantized
+from sglang_laguna.checkpoint.tail import tail_path
+from sglang_laguna.demo.run import MODEL
+from sglang_laguna.errors import LagunaError
+from tests.backend.in_process import load_model, publish, resolve
+
+pytestmark = pytest.mark.in_sglang
+
+REFUSED = {
+    "--enable-eplb": "EPLB",
+    "--init-expert-location places.json": "EPLB",
+    "--ep-dispatch-algorithm fake": "EPLB",
+    "--elastic-ep-backend mooncake": "EPLB",
+    "--ep-num-redundant-experts 2": "redundant experts",
+    "--moe-a2a-backend deepep": "all-to-all",
+    "--moe-a2a-backend flashinfer": "all-to-all",
+    "--dwdp-size 2": "other ranks' experts",
+    "--lora-target-modules q_proj down_proj": "LoRA on experts",
+    "--lora-target-modules all": "LoRA on experts",
+    "--enforce-shared-experts-fusion": "fused shared experts",
+    "--enable-waterfill": "fused shared experts",
+    "--cpu-offload-gb 4": "offloading",
+    "--offload-group-size 2": "offloading",
+    "--enable-paged-experts": "offloading",
+    "--kt-weight-path experts": "offloading",
+    "--checkpoint-engine-wait-weights-before-ready": "weight updates",
+    "--custom-weight-loader my.loader": "weight updates",
+    "--enable-memory-saver": "weight updates",
+    "--startup-weight-load-mode overlap": "after graph capture",
+    "--weight-cache-mode daemon": "weight cache",
+    "--load-format sharded_state": "load format",
+    "--model-impl transformers": "model implementations",
+    "--enable-torch-compile": "torch.compile",
+    "--enable-nvidia-megakernel": "whole-model",
+    "--enable-two-batch-overlap": "two batches",
+    "--enable-pdmux": "two batches",
+    "--device xpu": "this device",
+    "--speculative-moe-runner-backend laguna_hybrid": "draft",
+}
+
+
+def test_unsupported_flags_are_refused_by_name(folder):
+    resolve(folder)
+    for arguments, feature in REFUSED.items():
+        flag = arguments.split()[0]
+        with pytest.raises(LagunaError, match=f"does not support .*{feature}.*: .*{flag}"):
+            resolve(folder, arguments)
+
+
+def test_rocm_is_refused(folder):
+    with (
+        mock.patch.object(torch.version, "hip", "6.4"),
+        pytest.raises(LagunaError, match="ROCm"),
+    ):
+        resolve(folder)
+
+
+def test_a_tp_size_that_splits_a_rotation_is_refused(folder):
+    resolve(folder, "--tp-size 4 --ep-size 2")
+    with pytest.raises(LagunaError, match=r"\b1\b.*\b2\b"):
+        resolve(folder, "--tp-size 4")
+
+
+def change_json(path, change):
+    document = read_json(path)
+    change(document)
+    write_json(path, document)
+
+
+def test_a_faulty_checkpoint_stops_the_launch_with_its_file_and_cause(folder, tmp_path):
+    tier_map = "tail/laguna-tr3-tier-map.json"
+    tail = tail_path(folder / "tail", "TR3", 1, MODEL.tier_map().layers[1].tail[0])
+    tail = str(tail.relative_to(folder))
+
+    def edit(change):
+        return lambda path: change_json(path, change)
+
+    faults = [
+        (tier_map, "coverage", edit(lambda it: it["coverage_gate"].update(passed=False))),
+        (tier_map, "budget", edit(lambda it: it["bit_budget"].update(tail_weight_bits=2))),
+        (tier_map, "layer 2", edit(lambda it: it["layers"].pop("2"))),
+        ("config.json", "gelu", edit(lambda it: it.update(hidden_act="gelu"))),
+        (
+            "config.json",
+            "transform_config",
+            edit(lambda it: it["quantization_config"].update(transform_config={"groups": 1})),
+        ),
+        (tail, "missing", os.remove),
+        (tail, "truncated", lambda path: os.truncate(path, 5000)),
+        ("", "unfinished", lambda path: (path / UNFINISHED_MARKER).touch()),
+    ]
+    for number, (name, cause, damage) in enumerate(faults):
+        copy = shutil.copytree(folder, tmp_path / str(number))
+        damage(copy / name)
+        with pytest.raises(LagunaError, match=f"^{copy / name}: .*{cause}") as caught:
+            resolve(copy)
+        assert "\n" not in str(caught.value)
+
+
+def test_a_compacted_base_on_another_backend_names_the_flag(folder):
+    for flag in ("", "--moe-runner-backend triton"):
+        with pytest.raises(LagunaError, match=f"config.json .* add {FLAG}"):
+            resolve(folder, flag=flag)
+
+
+def test_a_home_relative_path_is_expanded(folder):
+    from sglang.srt.arg_groups.overrides import resolving_view
+
+    os.environ["HOME"] = str(folder.parent)
+    assert resolving_view(resolve(f"~/{folder.name}")).model_path == str(folder)
+
+
+def test_another_backend_gets_an_unpatched_sglang(tmp_path):
+    from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+
+    write_dequantized(MODEL, tmp_path, torch.bfloat16)
+    build_layer = FusedMoE.__init__
+    server_args = resolve(tmp_path, flag="")
+    publish(server_args)
+    experts = load_model(server_args).model.model.layers[1].mlp.experts
+
+    assert type(experts.quant_method).__name__ == "UnquantizedFusedMoEMethod"
+    assert FusedMoE.__init__ is build_layer
+    assert "sglang_laguna.backend.worker" not in sys.modules
+    assert not torch.cuda.is_initialized()
