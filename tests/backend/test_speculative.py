@@ -41,6 +41,7 @@ def test_dflash_with_a_random_draft(checkpoint, serve, tmp_path):
         "num_hidden_layers": 1,
         "layer_types": ["sliding_attention"],
         "mlp_layer_types": ["dense"],
+        "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0},
         "num_attention_heads_per_layer": [MODEL.heads[0]],
         "dflash_config": {
             "block_size": DRAFT_TOKENS,
