@@ -7,12 +7,16 @@ import torch
 from sglang_laguna.convert.expert import DenseExpert
 
 _ROWS_AT_ONCE = 16384
+# The search pushes its error into directions that the tokens did not show. With few tokens for each
+# channel those are an accident of the sample, and new text fares worse than with no Hessian at all.
+# So damping grows with channels over tokens, and faster for the heavy-tailed activations.
+_INPUT_DAMPING, _ACTIVATION_DAMPING = 1.0, 4.0
 
 
 def routed_hessians(
     expert: DenseExpert, inputs: torch.Tensor, router_weights: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The second moments of what gate and up see, and of what down sees."""
+    """The damped second moments of what gate and up see, and of what down sees."""
     width, hidden = expert.gate.shape
     outer, inner = expert.gate.new_zeros(hidden, hidden), expert.gate.new_zeros(width, width)
     chunks = zip(inputs.split(_ROWS_AT_ONCE), router_weights.split(_ROWS_AT_ONCE), strict=True)
@@ -22,7 +26,10 @@ def routed_hessians(
         for hessian, seen in ((outer, x), (inner, expert.activation(x))):
             weighted = seen * weights.to(outer)[:, None]
             hessian.addmm_(weighted.mT, weighted)
-    return _normalized(outer), _normalized(inner)
+    return (
+        _damped(outer, _INPUT_DAMPING * hidden / len(inputs)),
+        _damped(inner, _ACTIVATION_DAMPING * width / len(inputs)),
+    )
 
 
 def plain_hessians(expert: DenseExpert) -> tuple[torch.Tensor, torch.Tensor]:
@@ -32,7 +39,9 @@ def plain_hessians(expert: DenseExpert) -> tuple[torch.Tensor, torch.Tensor]:
     return torch.eye(hidden, device=device), torch.eye(width, device=device)
 
 
-def _normalized(hessian: torch.Tensor) -> torch.Tensor:
-    """Scale the mean diagonal to one: exllamav3 quietly ignores a Hessian that is very small."""
+def _damped(hessian: torch.Tensor, damping: float) -> torch.Tensor:
+    """Scale the mean diagonal to one, since exllamav3 ignores a very small Hessian, and damp it."""
     mean = hessian.diagonal().mean()
-    return torch.eye(len(hessian), device=hessian.device) if mean == 0 else hessian / mean
+    scaled = hessian if mean == 0 else hessian / mean
+    scaled.diagonal().add_(damping)
+    return scaled

@@ -33,16 +33,18 @@ def relative(found, wanted):
     return ((found - wanted).norm() / wanted.norm()).item()
 
 
+def moments(x, damping):
+    return x.mT @ x / x.square().sum(0).mean() + damping * torch.eye(x.shape[1])
+
+
 @pytest.mark.parametrize("scale", [1e-6, 1.0, 1e4])
 def test_hessians_hold_activations_far_outside_fp16s_range(scale):
     expert = random_expert(128, 256)
     x, weights = (scale * torch.randn(300, 128)).bfloat16(), torch.rand(300)
     activation = DenseExpert(*(matrix.double() for matrix in expert)).activation(x.double())
-    for found, seen in zip(
-        routed_hessians(expert, x, weights), (x.double(), activation), strict=True
-    ):
-        wanted = seen.mT @ (seen * weights[:, None] ** 2)
-        assert relative(found, wanted / wanted.diagonal().mean()) < 1e-5
+    outer, inner = routed_hessians(expert, x, weights)
+    assert relative(outer, moments(x.double() * weights[:, None], 128 / 300)) < 1e-5
+    assert relative(inner, moments(activation * weights[:, None], 4 * 256 / 300)) < 1e-5
 
 
 @pytest.mark.parametrize(("bits", "slices"), [(2, 1), (3, 2), (4, 2)])
@@ -62,7 +64,7 @@ def test_each_expert_gets_the_hessian_of_its_own_tokens(encoder, sources, text, 
     inputs, tail = files.inputs(), files.split().tail
     for expert, hessian in zip(tail, encoder.hessians[: len(tail)], strict=True):
         x = inputs.x.float() * (inputs.weights * (inputs.ids == expert)).sum(1, keepdim=True)
-        assert relative(hessian, x.mT @ x / x.square().sum(0).mean()) < 1e-5
+        assert relative(hessian, moments(x, 128 / (inputs.ids == expert).sum())) < 1e-5
 
 
 def test_accepted_experts_are_encoded_without_hessians_and_say_so(encoder, sources, text, out):
