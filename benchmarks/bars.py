@@ -28,7 +28,7 @@ _H100_LIMITS_US = {
     "TR3": {1: 48, 4: 114, 16: 318, 64: 599, 256: 728},
     "TR2": {1: 48, 4: 101, 16: 310, 64: 599, 256: 728},
 }
-# Twice the rows may take twice the time; beyond this margin it is a cliff.
+# Twice the rows take between one and two times as long; beyond this margin it is a cliff.
 _CLIFF = 1.15
 
 
@@ -89,10 +89,11 @@ class _Figures:
         return self.us(case, "ours") / min(self.us(case, "marlin"), self.us(case, "humming"))
 
     def growth(self, case: Case) -> float:
-        """The time a row takes, over what it took at the count before."""
+        """How much slower than the count before a row is, or how much quicker the whole batch."""
         if (before := self._earlier.get(case)) is None:
             raise NotMeasured
-        return self.us(case, "ours") / self.us(before, "ours") * before.tokens / case.tokens
+        step = self.us(case, "ours") / self.us(before, "ours")
+        return max(step * before.tokens / case.tokens, 1 / step)
 
     def workspace_mib(self, case: Case) -> float:
         if (size := self._rows.get(case, {}).get("workspace_bytes")) is None:
@@ -128,7 +129,7 @@ def layer_verdicts(data: dict[str, Any]) -> list[Verdict]:
         bar(f"Decode, portable: {over_parts}", decode, portable, limit=2, goal=3, at_least=True),
         nvfp4,
         bar(f"Laguna-XS, TP2, skewed decode: {over_parts}", others, ours, limit=1, at_least=True),
-        bar("No cliff: time a row over the count before", steps, figures.growth, limit=_CLIFF),
+        bar("No cliff between neighbouring counts", steps, figures.growth, limit=_CLIFF),
         bar(f"Prefill: {over_parts}", prefill, ours, limit=2, goal=3, at_least=True),
         bar(
             "Prefill, 512 to 2048 rows: time over best NVFP4",

@@ -51,7 +51,8 @@ def test_the_report_passes_only_when_every_target_is_met(tmp_path, capsys):
         ("humming", 2048, 0.66, "Prefill, 512 to 2048 rows: time over best NVFP4"),
         ("humming", 4096, 0.76, "Prefill, 4096 and 8192 rows: time over best NVFP4"),
         ("portable", 512, 1.13, "Prefill, portable: time over Marlin"),
-        ("ours", 1024, 0.8, "No cliff: time a row over the count before"),
+        ("ours", 1024, 0.8, "No cliff between neighbouring counts"),
+        ("ours", 4, 0.8, "No cliff between neighbouring counts"),
         ("ours", 81920, 1.11, "Time at 81920 rows over that at 8192"),
     ],
 )
