@@ -106,5 +106,6 @@ def server_environment(device: str) -> dict[str, str]:
     env["PATH"] = os.pathsep.join([env.get("PATH", os.defpath), str(Path(sys.executable).parent)])
     if device == "cpu":
         env |= {"SGLANG_USE_CPU_ENGINE": "1", "CUDA_VISIBLE_DEVICES": ""}
+        env["TORCHDYNAMO_DISABLE"] = "1"  # compiling SGLang's small helpers outlasts the trial
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(CPU_SHIM), env.get("PYTHONPATH")]))
     return env
