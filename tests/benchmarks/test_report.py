@@ -67,7 +67,7 @@ def test_a_peer_that_was_not_seen_at_its_best_proves_nothing(tmp_path):
 
 def test_an_h200_is_held_to_the_h100s_times(tmp_path):
     assert unmet(invent(tmp_path, {("marlin", 1): 0.5}, "NVIDIA H200")) == {}
-    slow = {(runner, 1): 1.2 for runner in RELATIVE}
+    slow = {(runner, tokens): 1.2 for runner in RELATIVE for tokens in (1, 2, 4, 8)}
     assert list(unmet(invent(tmp_path, slow, "NVIDIA H200"))) == [
         "Decode: time over the H100's limit"
     ]
