@@ -33,16 +33,12 @@ class Base:
         # The index only chooses among the files that are here: its strings never become paths.
         shards = sorted(model_dir.glob("[!.]*.safetensors"))
         listed = _read_index(model_dir / INDEX_NAME) if use_index else {}
-        wanted, present = set(listed.values()), {path.name for path in shards}
+        wanted = set(listed.values())
         self.shards = [path for path in shards if not listed or path.name in wanted]
         for path in self.shards:
             self._add_shard(path)
-        # Tensors that the index places in an absent shard.
-        self.absent = {
-            name: shard
-            for name, shard in listed.items()
-            if shard not in present and name not in self._tensors
-        }
+        # What the index promises in vain, each with its shard's name.
+        self.absent = {name: shard for name, shard in listed.items() if name not in self}
         if not self._tensors:
             raise LagunaError(f"{model_dir}: the folder holds no safetensors weights.")
 
@@ -58,13 +54,13 @@ class Base:
         return self._tensors[name][0] if name in self else self.model_dir
 
     def info(self, name: str) -> TensorInfo:
-        if name in self.absent:
+        if name in self.absent and all(path.name != self.absent[name] for path in self.shards):
             raise LagunaError(
                 f"{self.model_dir}: the shard {shown(self.absent[name])} is missing, "
                 f"and the index says that it holds {shown(name)}."
             )
         if name not in self:
-            raise LagunaError(f"{self.model_dir}: the tensor {name} is missing.")
+            raise LagunaError(f"{self.model_dir}: the tensor {shown(name)} is missing.")
         return self._tensors[name][1]
 
     def read(self, name: str) -> torch.Tensor:

@@ -21,7 +21,7 @@ def check_base(
     for name in base.absent:
         tensor = spec.parse(name)
         if tensor is None or tensor.expert not in tails.get(tensor.layer, ()):
-            base.info(name)  # refuses, naming the shard
+            base.info(name)  # refuses, naming the tensor or its shard
     hots = {layer: set(tier_map.layers[layer].hot) for layer in layers}
     for name in base.names:
         tensor = spec.parse(name)

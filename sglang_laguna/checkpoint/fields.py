@@ -10,7 +10,7 @@ from typing import Any
 from sglang_laguna.errors import LagunaError
 
 _SHORT = reprlib.Repr()
-_SHORT.maxlevel, _SHORT.maxstring = 2, 80
+_SHORT.maxlevel, _SHORT.maxstring = 2, 120
 
 
 def shown(value: object) -> str:

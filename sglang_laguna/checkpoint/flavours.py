@@ -126,7 +126,7 @@ MODELOPT = Flavour(
 @dataclass(frozen=True)
 class Quantization:
     flavour: Flavour
-    raw: dict[str, Any]
+    raw: dict[str, Any]  # the description as the checkpoint has it
     ignore: tuple[str, ...]
 
     def excludes(self, module: str) -> bool:

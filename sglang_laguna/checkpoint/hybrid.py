@@ -40,7 +40,6 @@ class Checkpoint:
     map_path: Path
     tail_dir: Path
     base: Base | None  # `None` when opened without weights
-    commit: str | None  # of a hub id
 
     @property
     def flavour(self) -> Flavour:
@@ -178,7 +177,7 @@ def open_checkpoint(
     if model_dir is None:
         snapshot = Snapshot.open(str(model_path), revision, cache_dir)
         model_dir = snapshot.folder
-    checkpoint = _describe(model_dir, settings, snapshot.commit if snapshot else None)
+    checkpoint = _describe(model_dir, settings)
     if not weights:
         return checkpoint
     spec, tier_map = checkpoint.spec, checkpoint.tier_map
@@ -194,7 +193,7 @@ def open_checkpoint(
     return replace(checkpoint, base=base)
 
 
-def _describe(model_dir: Path, settings: Settings, commit: str | None) -> Checkpoint:
+def _describe(model_dir: Path, settings: Settings) -> Checkpoint:
     refuse_unfinished(model_dir)
     config_path = model_dir / "config.json"
     config = read_json(config_path)
@@ -212,6 +211,4 @@ def _describe(model_dir: Path, settings: Settings, commit: str | None) -> Checkp
     tier_map = read_tier_map(map_path, spec)
     if settings.tier not in (None, tier_map.tier):
         raise LagunaError(f"{map_path}: the map is {tier_map.tier}, but {TIER} is {settings.tier}.")
-    return Checkpoint(
-        model_dir, config, spec, quantization, tier_map, map_path, tail_dir, None, commit
-    )
+    return Checkpoint(model_dir, config, spec, quantization, tier_map, map_path, tail_dir, None)

@@ -134,7 +134,7 @@ def model_spec(config: Config) -> ModelSpec:
         return size(key, _MAX_CHANNELS)
 
     num_layers = size("num_hidden_layers", _MAX_LAYERS)
-    experts_key = "num_local_experts" if "num_local_experts" in config else "num_experts"
+    experts_key = "num_local_experts" if config.get("num_local_experts") else "num_experts"
     num_experts = size(experts_key, _MAX_EXPERTS)
     return ModelSpec(
         family,

@@ -84,7 +84,8 @@ class TensorFile:
 
     def read(self, info: TensorInfo) -> torch.Tensor:
         tensor = torch.empty(info.shape, dtype=info.dtype, device="cpu")
-        self.read_bytes(info.offset, tensor.view(-1).view(torch.uint8).numpy())
+        if info.nbytes:
+            self.read_bytes(info.offset, tensor.view(-1).view(torch.uint8).numpy())
         return tensor
 
     def read_bytes(self, offset: int, out: np.ndarray) -> None:

@@ -165,6 +165,20 @@ def test_the_index_may_list_absent_shards_of_tail_experts_only(folder, model, ed
         open_checkpoint(folder)
 
 
+def test_a_dense_tensor_that_its_shard_lacks_is_refused(folder, edit_tensors, refused):
+    with edit_tensors(folder / SHARD) as (tensors, _):
+        del tensors[name := "model.layers.1.self_attn.q_proj.weight"]
+    with refused(folder, f"{name}' is missing"):
+        open_checkpoint(folder)
+
+
+def test_empty_and_scalar_tensors_are_read(folder, edit_tensors):
+    odd = {"empty": torch.ones(0, 4), "scalar": torch.tensor(2.5).bfloat16()}
+    with edit_tensors(folder / SHARD) as (tensors, _):
+        tensors.update(odd)
+    torch.testing.assert_close({name: Base(folder).read(name) for name in odd}, odd)
+
+
 def test_a_name_in_the_index_never_leads_out_of_the_folder(folder, edit_json, refused):
     shutil.move(folder / SHARD, folder.parent / SHARD)
     with edit_json(folder / INDEX_NAME) as index:

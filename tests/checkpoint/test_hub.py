@@ -116,7 +116,7 @@ def test_only_the_chosen_tier_is_fetched_at_one_commit_while_main_moves(hub, mod
     hub.next_main = NEW
     checkpoint = open_checkpoint(REPO)
     assert hub.main == NEW
-    assert {commit for commit, _ in hub.downloads} == {OLD} == {checkpoint.commit}
+    assert {commit for commit, _ in hub.downloads} == {OLD} == {checkpoint.model_dir.name}
     assert (len(downloaded(hub, "/tr3/")), downloaded(hub, "/tr2/")) == (12, [])
     found, expected = checkpoint.read_layer(1).tail, model.layer_weights(1).tail
     assert torch.equal(found.up.trellis[found.ids.index(expected.ids[0])], expected.up.trellis[0])
@@ -131,12 +131,12 @@ def test_a_second_start_fetches_only_what_is_missing_and_a_third_works_offline(h
     open_checkpoint(REPO)
     assert hub.downloads == [(OLD, str(lost.relative_to(checkpoint.model_dir)))]
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert open_checkpoint(REPO).commit == OLD
+    assert open_checkpoint(REPO).model_dir.name == OLD
 
 
 def test_dummy_weights_fetch_no_tensors_and_follow_revision_and_cache_dir(hub, tmp_path):
     checkpoint = open_checkpoint(REPO, revision=NEW, cache_dir=str(tmp_path / "x"), weights=False)
-    assert checkpoint.commit == NEW and checkpoint.model_dir.is_relative_to(tmp_path / "x")
+    assert checkpoint.model_dir.name == NEW and checkpoint.model_dir.is_relative_to(tmp_path / "x")
     assert downloaded(hub, "safetensors") == []
 
 

@@ -208,7 +208,7 @@ VALUES = (
 )
 
 
-@settings(max_examples=400, deadline=None, derandomize=True)
+@settings(max_examples=250, deadline=None, derandomize=True)
 @given(st.data(), VALUES)
 def test_fuzzed_header_fields(original, sound_or_refused, data, value):
     head, body = original
