@@ -32,12 +32,14 @@ def refuse_foreign(out: Path, work: Work) -> None:
     """Take only folders that are new, empty or ours, so that nothing is ever overwritten."""
     if out.resolve().is_relative_to(work.folder.resolve()):
         raise LagunaError(f"--work {work.folder} must not hold the output, since it is deleted")
+    # Both may have been copied here from another host.
+    ours = [work.folder, out / TAIL_FOLDER] if work.plan_path.exists() else [work.folder]
     for folder, proof in ((out, out / UNFINISHED_MARKER), (work.folder, work.config_path)):
         with blame(folder):
             if not folder.exists() or proof.exists():
                 continue
             entries = (path for path in folder.iterdir() if not path.name.startswith("."))
-            if any(path != work.folder and path.name != "lost+found" for path in entries):
+            if any(path not in ours and path.name != "lost+found" for path in entries):
                 raise LagunaError("the folder is not empty; choose a new one.")
 
 
@@ -57,11 +59,14 @@ def check_calibration(work: Work, given: CalibrationSettings) -> None:
 
 def check_plan(work: Work, out: Path, given: PlanSettings) -> None:
     """A plan may change, keeping the calibration, until something has been made from it."""
-    if not work.plan_path.exists():
-        changes = "its work folder is gone"
-    elif not (changes := differences(work.plan(), given)):
+    if not (any(out.glob("*.safetensors")) or any((out / TAIL_FOLDER).rglob("*.safetensors"))):
         return
-    if any(out.glob("*.safetensors")) or any((out / TAIL_FOLDER).rglob("*.safetensors")):
+    if not work.plan_path.exists():
+        raise LagunaError(
+            f"{out} was started with a work folder that is not at {work.folder}; "
+            "name it with --work, or choose a new output folder"
+        )
+    if changes := differences(work.plan(), given):
         raise LagunaError(
             f"{out} was started with other settings ({changes}); "
             "repeat those, or choose a new folder"
@@ -69,12 +74,13 @@ def check_plan(work: Work, out: Path, given: PlanSettings) -> None:
 
 
 def record_calibration(work: Work, source: Source, settings: CalibrationSettings) -> None:
-    if not work.calibration_path.exists():
-        write_json(work.config_path, source.config)
-        write_record(work.calibration_path, settings)
+    write_json(work.config_path, source.config)
+    write_record(work.calibration_path, settings)
 
 
 def record_plan(work: Work, settings: PlanSettings) -> None:
-    if not work.plan_path.exists() or work.plan() != settings:
+    if work.plan_path.exists():
+        if work.plan() == settings:
+            return
         work.forget_plan()
-        write_record(work.plan_path, settings)
+    write_record(work.plan_path, settings)

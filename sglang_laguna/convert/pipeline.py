@@ -73,12 +73,13 @@ class _Run:
             folders.refuse_overlap(user_path(self.request.source), self.out, self.work)
         folders.refuse_foreign(self.out, self.work)
         folders.check_calibration(self.work, self.calibration)
-        if self.request.stage != Stage.CALIBRATE:
-            folders.check_plan(self.work, self.out, self.settings)
+        folders.check_plan(self.work, self.out, self.settings)
         disk.require_space(self._space_needed())
         folders.mark_unfinished(self.out)
-        if Stage.CALIBRATE in self.stages:
+        if not self.work.calibration_path.exists():
             folders.record_calibration(self.work, self.source, self.calibration)
+        folders.record_plan(self.work, self.settings)
+        if Stage.CALIBRATE in self.stages:
             calibrate(self.source, self.work, self.rows, self.layers, self.split_layers)
         if Stage.PLAN in self.stages:
             self._plan()
@@ -99,10 +100,8 @@ class _Run:
 
     @cached_property
     def rows(self) -> list[torch.Tensor]:
-        file, wanted = (
-            self.request.calibration.file,
-            self.request.calibration.tokens or DEFAULT_TOKENS,
-        )
+        file = self.request.calibration.file
+        wanted = self.request.calibration.tokens or DEFAULT_TOKENS
         documents = read_documents(user_path(file)) if file else default_documents(held_out=False)
         rows = token_rows(self.source, documents, wanted)
         if (count := sum(map(len, rows))) < wanted:
@@ -114,9 +113,10 @@ class _Run:
         """A later stage that is run alone takes the recorded settings, unless it is given any."""
         if Stage.CALIBRATE not in self.stages:
             recorded = self.work.calibration()
-            if self.request.stage == Stage.ENCODE and not self._has_source():
+            given = self.request.calibration != CalibrationOptions()
+            if self.request.stage == Stage.ENCODE and not (given and self._has_source()):
                 return recorded
-            if self.request.calibration == CalibrationOptions():
+            if not given:
                 return replace(recorded, source=self.source.identity())
         rows = self.rows
         text = hashlib.sha256(torch.cat(rows).numpy().tobytes()).hexdigest()[:16]
@@ -124,18 +124,18 @@ class _Run:
 
     @cached_property
     def settings(self) -> PlanSettings:
-        options = self.request.plan
-        if Stage.PLAN in self.stages or self.request.stage == Stage.CALIBRATE:
-            return options.resolve(self.spec)
-        recorded = self.work.plan()
-        if options != PlanOptions() and (
-            changes := differences(recorded, options.resolve(self.spec))
+        options, stage = self.request.plan, self.request.stage
+        if stage and options == PlanOptions() and self.work.plan_path.exists():
+            return self.work.plan()
+        given = options.resolve(self.spec)
+        if stage in (Stage.ENCODE, Stage.PACK) and (
+            changes := differences(self.work.plan(), given)
         ):
             raise LagunaError(
                 f"{self.work.folder} was planned with other settings ({changes}); "
                 "repeat those, or leave them all out"
             )
-        return recorded
+        return given
 
     @cached_property
     def chosen(self) -> list[int]:
@@ -165,10 +165,13 @@ class _Run:
             raise LagunaError(
                 f"{self.out} already holds a finished model{made}; choose a new folder"
             )
-        return self._clean_up()
+        # A run that was killed while cleaning up left scratch, unless that now serves another.
+        planned = self.work.plan_path.exists()
+        if planned and conversion_id(self.work.calibration(), self.work.plan()) == identity:
+            self._clean_up()
+        return True
 
     def _plan(self) -> None:
-        folders.record_plan(self.work, self.settings)
         if missing := pending_layers(self.work, self.layers, ()):
             raise LagunaError(f"layer {missing[0]} is not calibrated; run --stage calibrate first")
         plan(self.source, self.work, self.settings, self.layers, self.request.accept_uncalibrated)
@@ -198,18 +201,17 @@ class _Run:
         if lacking := pack(self.shards, self.chosen):
             self.say(f"{self.out} is not finished yet: {lacking}.")
             return False
-        return self._clean_up()
+        self._clean_up()
+        return True
 
-    def _clean_up(self) -> bool:
+    def _clean_up(self) -> None:
         if not self.request.keep_work:
             self.work.remove()
-        return True
 
     def _space_needed(self) -> list[tuple[Path, int]]:
         spec, stages, scratch, output = self.spec, self.stages, 0, 0
-        if Stage.CALIBRATE in stages and (
-            pending := pending_layers(self.work, self.layers, self.split_layers)
-        ):
+        pending = pending_layers(self.work, self.layers, self.split_layers)
+        if Stage.CALIBRATE in stages and pending:
             tokens = self.calibration.tokens
             scratch += disk.state_bytes(spec, tokens)
             scratch += len(set(pending) & set(self.split_layers)) * disk.input_bytes(spec, tokens)

@@ -41,7 +41,8 @@ class Source:
 
     def require_every_expert(self) -> None:
         """Refuse a compacted or partly downloaded checkpoint before any work is spent on it."""
-        for name, shard in self.base.absent.items():
+        if self.base.absent:
+            name, shard = min(self.base.absent.items())
             raise LagunaError(f"{self.folder} lacks the shard {shard!r}, which holds {name!r}")
         for layer in self.spec.sparse_layers:
             for name in self._expert_weights(layer):

@@ -17,8 +17,9 @@ from sglang_laguna.errors import LagunaError
 _PASSAGE = re.compile(r".{1,2000}(?:\n|\Z)|.{2000}", re.DOTALL)
 _HELD_OUT_SHARE = 0.1
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+_JSON_START = re.compile(r'\s*(\[\s*\{?|\{)\s*"')
 _SPACE = re.compile(r"[\s\ufeff]*")  # joined files keep their byte-order marks
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _ENCODINGS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -45,7 +46,7 @@ def read_documents(path: Path) -> list[Document]:
         records = (_document(record, f"{path}, line {line}") for line, record in _json(text, path))
         documents += filter(None, records)
     else:
-        documents += _passages("\n".join(line for line in text.split("\n") if line.strip()))
+        documents += _passages("\n".join(filter(None, map(str.rstrip, text.split("\n")))))
     if not documents:
         raise LagunaError(f"{path} holds no text")
     return documents
@@ -152,7 +153,9 @@ def _chat(record: dict[str, Any], origin: str) -> Chat:
         where = f"{origin}, message {number}"
         if not isinstance(message, dict) or not isinstance(message.get("role"), str):
             raise LagunaError(f"{where}: a message needs a 'role' and a 'content'")
-        content = message.get("content")
+        role, content = message["role"].strip().lower(), message.get("content")
+        if role not in _ROLES:  # templates skip such a message without a word
+            raise LagunaError(f"{where}: the role {role!r} is not one of {', '.join(_ROLES)}")
         if content is None and message.get("tool_calls"):
             content = ""
         if isinstance(content, list):
@@ -160,7 +163,7 @@ def _chat(record: dict[str, Any], origin: str) -> Chat:
             content = "".join(parts) if all(isinstance(p, str) for p in parts) else None  # type: ignore[arg-type]
         if not isinstance(content, str):
             raise LagunaError(f"{where}: 'content' must be text, or a list of text parts")
-        cleaned.append({**message, "content": _clean(content, where)})
+        cleaned.append({**message, "role": role, "content": _clean(content, where)})
     return Chat(cleaned, record.get("tools"), origin)
 
 

@@ -51,7 +51,6 @@ def write_source(kind, folder):
             intermediate_size=128,
             moe_intermediate_size=128,
             num_experts=4,
-            mlp_only_layers=[0],
             head_dim=64,
         )
         _write_transformers(transformers.Qwen3MoeForCausalLM, config, folder)

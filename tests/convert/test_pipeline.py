@@ -60,7 +60,7 @@ def test_killed_after_every_write_it_resumes_to_the_same_result(
 def test_stages_and_layers_can_be_split_between_hosts(expected, sources, text, tmp_path, out):
     for layers in ("2", "1"):
         assert not convert(sources(), out, text, stage=Stage.CALIBRATE, layers=layers)
-        assert not convert(sources(), out, None, stage=Stage.PLAN, layers=layers)
+        assert not later(Stage.PLAN, sources(), out, layers=layers)
     other = tmp_path / "other host"
     shutil.copytree(
         out / "work", other / "work", ignore=shutil.ignore_patterns("layer-01", "state*")
@@ -132,6 +132,27 @@ def test_a_bad_leftover_is_named_and_can_be_redone(
     path.unlink()
     convert(sources(), out, text)
     assert contents(out) == expected
+
+
+def test_a_work_folder_elsewhere_must_be_named_again(
+    encoder, expected, sources, text, tmp_path, out
+):
+    convert(sources(), out, text, layers="1", work=tmp_path / "scratch")
+    with pytest.raises(LagunaError, match="name it with --work"):
+        convert(sources(), out, text)
+    convert(sources(), out, text, work=tmp_path / "scratch")
+    assert contents(out) == expected
+    assert not (tmp_path / "scratch").exists()
+
+
+def test_one_calibration_serves_two_outputs(encoder, sources, text, tmp_path, out, monkeypatch):
+    work = tmp_path / "scratch"
+    convert(sources(), out, text, work=work, keep_work=True)
+    monkeypatch.setattr(StreamedModel, "advance", pytest.fail)
+    convert(sources(), tmp_path / "second", text, work=work, hot_layers="2", layers="1")
+    convert(sources(), out, text, work=work)  # finished, and the scratch is no longer its own
+    assert convert(sources(), tmp_path / "second", text, work=work, hot_layers="2")
+    assert not open_checkpoint(tmp_path / "second").plan(2).tail
 
 
 def test_no_gpu_is_reported_before_anything_is_fetched_or_written(out, monkeypatch):

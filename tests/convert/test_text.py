@@ -19,6 +19,7 @@ SAVES = {
     "CRLF": lambda text: (text + "\n").replace("\n", "\r\n").encode(),
     "CR": lambda text: text.replace("\n", "\r").encode(),
     "blank lines": lambda text: f"\n{text}\n".replace("\n", "\n \n\n").encode(),
+    "trailing spaces": lambda text: text.replace("\n", " \t\n").encode(),
     "UTF-16": lambda text: text.encode("utf-16"),
 }
 
@@ -49,7 +50,7 @@ def test_json_reads_the_same_however_it_was_saved(read, content, name, save):
 
 
 def test_an_array_of_strings_is_read(read):
-    assert read(json.dumps(LINES)) == LINES
+    assert read(json.dumps(LINES), "data.txt") == LINES
 
 
 def test_long_plain_text_is_cut_without_loss(read):
@@ -70,6 +71,7 @@ def test_long_plain_text_is_cut_without_loss(read):
         ('{"messages": "hello"}', "line 1: 'messages' must be a list"),
         ('\n{"messages": [{"from": "human"}]}', "line 2, message 1: .* 'role'"),
         ('{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "must be text"),
+        ('{"messages": [{"role": "gpt", "content": "a"}]}', "line 1, message 1: the role 'gpt'"),
         ('{"text": "\\ud83d"}', "line 1: .* surrogate"),
         ('{"text": "a"}\n{"text": "café"}'.encode("cp1252"), "line 2: not valid UTF-8"),
         ('{"text": "a"}'.encode("utf-16-le"), "line 1: a zero byte"),
@@ -91,7 +93,7 @@ def test_a_missing_file_is_named(tmp_path):
 
 def test_chats_go_through_the_models_template(read, sources):
     parts = [{"type": "text", "text": "h"}, {"type": "text", "text": "i"}]
-    messages = [{"role": "user", "content": parts}, {"role": "assistant", "content": "yes"}]
+    messages = [{"role": "User ", "content": parts}, {"role": "assistant", "content": "yes"}]
     source = Source(sources())
     (chat,) = token_rows(source, read(json.dumps({"messages": messages})), 100)
     (plain,) = token_rows(source, ["user: hi\nassistant: yes\n"], 100)
