@@ -6,7 +6,6 @@ import hashlib
 from collections.abc import KeysView
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from sglang_laguna.checkpoint.fields import as_object, shown
@@ -77,10 +76,9 @@ class Base:
     def sample(self, name: str) -> bytes:
         """The first bytes of a tensor."""
         info, path = self.info(name), self.path(name)
-        out = np.empty(min(info.nbytes, _SAMPLE_BYTES), np.uint8)
+        size = min(info.nbytes, _SAMPLE_BYTES)
         with blame(path), TensorFile(path) as file:
-            file.read_bytes(info.offset, out)
-        return out.tobytes()
+            return file.read(TensorInfo(torch.uint8, (size,), size, info.offset)).numpy().tobytes()
 
     def read_nvfp4(
         self, spec: ModelSpec, flavour: Flavour, layer: int, expert: int, projection: str

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import stat
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -38,10 +39,10 @@ def blame(path: Path) -> Iterator[None]:
 
 def regular_size(path: Path) -> int:
     """The size of a regular file. Opening anything else, such as a pipe, could block for ever."""
-    size = path.stat().st_size
-    if not path.is_file():
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
         raise LagunaError("this is not a regular file.")
-    return size
+    return status.st_size
 
 
 def read_json(path: Path) -> dict[str, Any]:

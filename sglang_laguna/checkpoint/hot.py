@@ -100,11 +100,13 @@ def hot_expert_bytes(spec: ModelSpec, tp_size: int = 1) -> int:
 
 
 def _empty_stack(count: int, outputs: int, inputs: int) -> Nvfp4Matrix:
-    return Nvfp4Matrix(
-        torch.empty(count, outputs, inputs // 2, dtype=torch.uint8, device="cpu"),
-        torch.empty(count, outputs, inputs // GROUP, dtype=torch.float8_e4m3fn, device="cpu"),
-        torch.empty(count, dtype=torch.float32, device="cpu"),
+    # numpy asks for huge pages, which spares most of the page faults of filling these.
+    codes, scales = (
+        torch.from_numpy(np.empty((count, outputs, inputs // packing), np.uint8))
+        for packing in (2, GROUP)
     )
+    multiplier = torch.empty(count, dtype=torch.float32, device="cpu")
+    return Nvfp4Matrix(codes, scales.view(torch.float8_e4m3fn), multiplier)
 
 
 def _as_bytes(tensor: torch.Tensor) -> np.ndarray:

@@ -74,9 +74,9 @@ class TailFile:
             check_finite(name, self.file.read(self.tensors[name]).numpy())
 
     def check_codebook(self) -> None:
-        low_word = np.empty(1, "<u4")
-        for name in self._names("mcg"):
-            self.file.read_bytes(self.tensors[name].offset, low_word)
+        low_words = {name: np.empty(1, "<u4") for name in self._names("mcg")}
+        self.file.read_into((self.tensors[name].offset, word) for name, word in low_words.items())
+        for name, low_word in low_words.items():
             if low_word[0] != MCG_MULTIPLIER:
                 raise LagunaError(
                     f"{name} names an unknown codebook, {low_word[0]:#x}; "

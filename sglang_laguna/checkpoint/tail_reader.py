@@ -36,7 +36,7 @@ Result = TypeVar("Result")
 
 # More threads than this only queue for the interpreter lock.
 _MAX_THREADS = 8
-_Stacks = dict[tuple[str, str], np.ndarray]  # by projection and field: [experts, pieces, ...]
+_Stacks = dict[tuple[str, str], np.ndarray]  # by projection and field
 
 
 def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
@@ -97,9 +97,7 @@ class LayerTail:
         def read_expert(place: tuple[int, int]) -> None:
             slot, expert = place
             with self._open(expert, slices) as file:
-                for piece, (index, start) in enumerate(pieces):
-                    for (projection, field), stack in stacks.items():
-                        _read_piece(file, projection, index, field, start, stack[slot, piece])
+                _read_pieces(file, pieces, {key: stack[slot] for key, stack in stacks.items()})
 
         for _ in in_parallel(read_expert, enumerate(ids)):
             advance()
@@ -131,19 +129,21 @@ class LayerTail:
             yield file
 
 
-def _read_piece(
-    tail_file: TailFile, projection: str, index: int, field: str, start: int, out: np.ndarray
-) -> None:
-    """Fill `out` from slice `index`, beginning at its intermediate channel `start`."""
-    file, info = tail_file.file, tail_file.tensors[tensor_name(projection, index, field)]
-    if out.shape == info.shape:
-        file.read_bytes(info.offset, out)
-    elif field != "trellis":
-        file.read_bytes(info.offset + start * out.itemsize, out)
-    elif projection == "down":
-        file.read_bytes(info.offset + start // TILE * out.strides[0], out)
-    else:  # a short run of every tile row: too many for a system call each
-        np.copyto(out, file.mapped(info).numpy()[:, start // TILE :][:, : out.shape[1]])
+def _read_pieces(tail_file: TailFile, pieces: list[tuple[int, int]], stacks: _Stacks) -> None:
+    """Fill one expert's stacks. A piece is given by its slice and its first channel in that."""
+    file, runs = tail_file.file, []
+    for (projection, field), stack in stacks.items():
+        for out, (index, start) in zip(stack, pieces, strict=True):
+            info = tail_file.tensors[tensor_name(projection, index, field)]
+            if out.shape == info.shape:
+                runs.append((info.offset, out))
+            elif field != "trellis":
+                runs.append((info.offset + start * out.itemsize, out))
+            elif projection == "down":
+                runs.append((info.offset + start // TILE * out.strides[0], out))
+            else:  # a short run of every tile row: too many for a system call each
+                np.copyto(out, file.mapped(info).numpy()[:, start // TILE :][:, : out.shape[1]])
+    file.read_into(runs)
 
 
 def _matrix(stacks: _Stacks, projection: str) -> Exl3Matrix:

@@ -9,6 +9,8 @@ from __future__ import annotations
 import math
 import mmap
 import os
+from collections.abc import Iterable
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +23,7 @@ from sglang_laguna.errors import LagunaError
 
 _LENGTH_BYTES = 8
 _MAX_AXES = 8
+_MAX_BUFFERS = 1024  # Linux's limit for one call
 _DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
@@ -85,17 +88,23 @@ class TensorFile:
     def read(self, info: TensorInfo) -> torch.Tensor:
         tensor = torch.empty(info.shape, dtype=info.dtype, device="cpu")
         if info.nbytes:
-            self.read_bytes(info.offset, tensor.view(-1).view(torch.uint8).numpy())
+            self.read_into([(info.offset, tensor.view(-1).view(torch.uint8).numpy())])
         return tensor
 
-    def read_bytes(self, offset: int, out: np.ndarray) -> None:
-        """Fill the contiguous array `out`."""
-        rest = out.data.cast("B")
-        while rest:
-            count = os.preadv(self._descriptor, [rest], offset)
-            if count == 0:
-                raise LagunaError("the file was truncated while it was being read.")
-            rest, offset = rest[count:], offset + count
+    def read_into(self, targets: Iterable[tuple[int, np.ndarray]]) -> None:
+        """Fill each contiguous array from its offset.
+
+        Neighbours share a system call, since after each one threads queue for the interpreter.
+        """
+        run: list[memoryview] = []
+        start = end = 0
+        for offset, out in sorted(targets, key=itemgetter(0)):
+            if offset != end or len(run) == _MAX_BUFFERS:
+                self._fill(run, start)
+                run, start = [], offset
+            run.append(out.data.cast("B"))
+            end = offset + out.nbytes
+        self._fill(run, start)
 
     def mapped(self, info: TensorInfo) -> torch.Tensor:
         """A non-empty tensor whose pages are read only when touched. It outlives this object."""
@@ -106,6 +115,17 @@ class TensorFile:
         except ValueError:
             raise LagunaError("the file was truncated while it was being read.") from None
         return torch.frombuffer(pages, dtype=info.dtype, offset=skip).view(info.shape)
+
+    def _fill(self, buffers: list[memoryview], offset: int) -> None:
+        while buffers:
+            count = os.preadv(self._descriptor, buffers, offset)
+            if count == 0:
+                raise LagunaError("the file was truncated while it was being read.")
+            offset += count
+            while buffers and count >= len(buffers[0]):
+                count -= len(buffers.pop(0))
+            if count:
+                buffers[0] = buffers[0][count:]
 
 
 def check_tensor(

@@ -1,5 +1,6 @@
 """The ranks' partial results add up to the whole layer."""
 
+import os
 from dataclasses import replace
 
 import pytest
@@ -12,7 +13,6 @@ from sglang_laguna.checkpoint.sharding import Shard
 from sglang_laguna.checkpoint.synthetic import RandomLaguna
 from sglang_laguna.checkpoint.synthetic_writer import write_hybrid
 from sglang_laguna.checkpoint.tail import tail_path
-from sglang_laguna.checkpoint.tensor_file import TensorFile
 from sglang_laguna.ops.layer import prepare_layer
 from sglang_laguna.ops.moe import fused_moe
 from sglang_laguna.ops.reference import reference_moe
@@ -137,13 +137,13 @@ def test_a_rank_holds_the_bytes_that_are_reported_and_so_does_a_dummy(written, s
 
 
 def test_a_tp_rank_reads_only_its_slice(written, monkeypatch):
-    checkpoint, read, counts = open_checkpoint(written(WIDE)), TensorFile.read_bytes, []
+    checkpoint, read, counts = open_checkpoint(written(WIDE)), os.preadv, []
 
-    def counted(self, offset, out):
-        counts.append(out.nbytes)
-        read(self, offset, out)
+    def counted(*arguments):
+        counts.append(count := read(*arguments))
+        return count
 
-    monkeypatch.setattr(TensorFile, "read_bytes", counted)
+    monkeypatch.setattr(os, "preadv", counted)
     checkpoint.read_tail(1, Shard(1, 2))
     whole = sum(path.stat().st_size for path in checkpoint.tail_dir.rglob("*.safetensors"))
     assert 0.49 < sum(counts) / whole < 0.5

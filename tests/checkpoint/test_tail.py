@@ -63,6 +63,25 @@ def test_the_readers_agree_with_the_safetensors_package(folder, path, model, exp
                 assert torch.equal(getattr(stacked, field), stored)
 
 
+def test_short_reads_are_continued(pristine, monkeypatch):
+    checkpoint = open_checkpoint(pristine)
+    expected = checkpoint.read_tail(1, WHOLE)
+
+    def read_a_little(descriptor, buffers, offset):
+        count = 0
+        for buffer in buffers:
+            data = os.pread(descriptor, min(len(buffer), 1001 - count), offset + count)
+            buffer[: len(data)] = data
+            count += len(data)
+        return count
+
+    monkeypatch.setattr(os, "preadv", read_a_little)
+    found = checkpoint.read_tail(1, WHOLE)
+    for name in ("gate", "up", "down"):
+        ours, theirs = vars(getattr(found, name)), vars(getattr(expected, name))
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
 def test_extras_and_other_spellings_are_accepted(folder, path, edit_tensors):
     before = open_checkpoint(folder).read_tail(1, WHOLE)
     with edit_tensors(path) as (tensors, metadata):
