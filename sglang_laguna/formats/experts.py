@@ -26,6 +26,12 @@ class Experts(Generic[Matrix]):
     up: Matrix
     down: Matrix
 
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [
+            tensor for part in (self.gate, self.up, self.down) for tensor in vars(part).values()
+        ]
+
     def to(self, device: torch.device | str) -> Experts[Matrix]:
         return Experts(self.ids, self.gate.to(device), self.up.to(device), self.down.to(device))
 

@@ -22,7 +22,9 @@ class Nvfp4Matrix:
         return Nvfp4Matrix(self.codes[index], self.scales[index], self.multiplier[index])
 
     def to(self, device: torch.device | str) -> Nvfp4Matrix:
-        return Nvfp4Matrix(self.codes.to(device), self.scales.to(device), self.multiplier.to(device))
+        return Nvfp4Matrix(
+            self.codes.to(device), self.scales.to(device), self.multiplier.to(device)
+        )
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The weights as `nn.Linear` holds them, `[..., out, in]`."""

@@ -12,7 +12,9 @@ _MCG_DEVIATION = 1.244
 _E2M1_DEVIATION = 2.93
 
 
-def random_nvfp4(stack: tuple[int, ...], inputs: int, outputs: int, rng: torch.Generator) -> Nvfp4Matrix:
+def random_nvfp4(
+    stack: tuple[int, ...], inputs: int, outputs: int, rng: torch.Generator
+) -> Nvfp4Matrix:
     codes = _random_bytes((*stack, outputs, inputs // 2), rng)
     scales = _uniform((*stack, outputs, inputs // GROUP), 60, 440, rng).to(torch.float8_e4m3fn)
     multiplier = _uniform(stack, 0.7, 1.3, rng) / (273 * _E2M1_DEVIATION * inputs**0.5)

@@ -4,11 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import torch
+
+from sglang_laguna.errors import LagunaError
 from sglang_laguna.ops.layer import HybridLayer
+from sglang_laguna.ops.schedule import MAX_PASS_ROUTES, Problem, scratch_bound
 
 
 class Workspace:
-    """Scratch that serves all `layers` on one stream. Larger batches than `max_rows` still work."""
+    """Scratch that serves all `layers` on one stream, and never moves.
+
+    A batch of more than `max_rows` rows runs in several passes.
+    """
 
     def __init__(self, layers: Sequence[HybridLayer], max_rows: int, top_k: int) -> None:
-        self.nbytes = 0
+        devices = {layer.device for layer in layers}
+        if len(devices) > 1:
+            raise LagunaError("The layers of one workspace must be on one device.")
+        if max_rows < 0 or top_k < 1:
+            raise LagunaError(f"A workspace cannot serve {max_rows} rows of {top_k} routes.")
+        self.pass_routes = max(top_k, min(max_rows * top_k, MAX_PASS_ROUTES))
+        problems = {Problem.of(layer, self.pass_routes) for layer in layers if layer.is_packed}
+        size = max(map(scratch_bound, problems), default=0)
+        self.scratch = torch.empty(size, dtype=torch.uint8, device=next(iter(devices), "cpu"))
+
+    @property
+    def nbytes(self) -> int:
+        return self.scratch.nbytes

@@ -1,0 +1,129 @@
+// Launching, and every instruction that needs PTX. Nothing here is newer than sm_80 unless guarded.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+
+namespace laguna {
+
+inline void check(cudaError_t status) {
+  if (status != cudaSuccess) throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
+}
+
+struct Grid {
+  dim3 blocks;
+  int threads;
+  int shared_bytes = 0;
+  // The kernel may start while its predecessor runs, and must call `await_predecessor`.
+  bool overlaps = true;
+};
+
+template <class Kernel>
+void allow_shared_bytes(Kernel kernel, int bytes) {
+  constexpr int kAllowedByDefault = 47 * 1024;  // leaves room for static shared memory
+  if (bytes > kAllowedByDefault) check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+}
+
+template <class Kernel>
+int resident_blocks(Kernel kernel, int threads, int shared_bytes) {
+  int blocks = 0;
+  allow_shared_bytes(kernel, shared_bytes);
+  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, threads, shared_bytes));
+  return blocks;
+}
+
+template <class Kernel, class... Arguments>
+void launch(Kernel kernel, Grid grid, cudaStream_t stream, const Arguments&... arguments) {
+  allow_shared_bytes(kernel, grid.shared_bytes);
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{grid.blocks, dim3(grid.threads), size_t(grid.shared_bytes),
+                                  stream,      &overlap,           LAGUNA_ARCH >= 90 && grid.overlaps};
+  check(cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+// Returns once the previous kernel has finished and its writes are visible.
+__device__ __forceinline__ void await_predecessor() {
+#if LAGUNA_ARCH >= 90
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void release_successor() {
+#if LAGUNA_ARCH >= 90
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ uint8_t* shared_memory() {
+  extern __shared__ __align__(128) uint8_t bytes[];
+  return bytes;
+}
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// (value & mask) ^ flip. Left to itself the compiler spends two instructions on two constants.
+__device__ __forceinline__ uint32_t mask_and_flip(uint32_t value, uint32_t mask, uint32_t flip) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6A;" : "=r"(result) : "r"(value), "r"(mask), "r"(flip));
+  return result;
+}
+
+// sums += a (16 x 16) times b (16 x 8), fp16 operands.
+__device__ __forceinline__ void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// Four 8 x 8 fp16 matrices; lane l names row l % 8 of matrix l / 8.
+__device__ __forceinline__ void load_matrices(uint32_t (&matrices)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+// Starts a 16-byte copy into shared memory.
+__device__ __forceinline__ void copy_async(void* target, const void* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target)), "l"(source) : "memory");
+}
+
+// The same for bytes that are read once, and should not push others out of L2.
+__device__ __forceinline__ void copy_async_once(void* target, const void* source) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(target)),
+               "l"(source), "l"(policy)
+               : "memory");
+}
+
+__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kPending>
+__device__ __forceinline__ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+__device__ __forceinline__ void add_to_global(float* target, float4 values) {
+#if LAGUNA_ARCH >= 90
+  asm volatile("red.global.add.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(target), "f"(values.x), "f"(values.y),
+               "f"(values.z), "f"(values.w)
+               : "memory");
+#else
+  atomicAdd(target, values.x);
+  atomicAdd(target + 1, values.y);
+  atomicAdd(target + 2, values.z);
+  atomicAdd(target + 3, values.w);
+#endif
+}
+
+}  // namespace laguna

@@ -1,0 +1,144 @@
+// kernels/platform/device.cuh and CUDA's own intrinsics, for the host, from the PTX manual.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime_api.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "../threads.h"
+
+#undef __shared__
+#undef __launch_bounds__
+#undef __grid_constant__
+#undef __forceinline__
+#define __shared__ static
+#define __launch_bounds__(...)
+#define __grid_constant__
+#define __forceinline__ inline
+#define __expf expf
+
+inline int min(int a, int b) { return std::min(a, b); }
+inline int max(int a, int b) { return std::max(a, b); }
+inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
+inline float __fdividef(float a, float b) { return a / b; }
+inline int atomicAdd(int* target, int value) { return (*target += value) - value; }
+inline void __syncthreads() { emulator::meet(emulator::block, blockDim.x); }
+inline void __syncwarp() { emulator::exchange(0); }
+
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
+  const uint64_t bytes = uint64_t(high) << 32 | low;
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xFF) << 8 * i;
+  return result;
+}
+
+template <class Value>
+Value __shfl_sync(uint32_t, Value value, int lane) {
+  return emulator::exchange(value)[lane % 32];
+}
+
+inline int __shfl_up_sync(uint32_t mask, int value, int distance) {
+  const int lane = threadIdx.x % 32;
+  return __shfl_sync(mask, value, lane >= distance ? lane - distance : lane);
+}
+
+inline uint32_t __reduce_max_sync(uint32_t, uint32_t value) {
+  const uint32_t* values = emulator::exchange(value);
+  return *std::max_element(values, values + 32);
+}
+
+template <class Value>
+Value __reduce_add_sync(uint32_t, Value value) {
+  const Value* values = emulator::exchange(value);
+  Value sum = 0;
+  for (int lane = 0; lane < 32; ++lane) sum += values[lane];
+  return sum;
+}
+
+inline uint32_t __ballot_sync(uint32_t mask, bool vote) { return __reduce_add_sync(mask, uint32_t(vote) << threadIdx.x % 32); }
+
+namespace laguna {
+
+struct Grid {
+  dim3 blocks;
+  int threads;
+  int shared_bytes = 0;
+  bool overlaps = true;
+};
+
+template <class Kernel>
+int resident_blocks(Kernel, int, int) {
+  return 2;
+}
+
+template <class Kernel, class... Arguments>
+void launch(Kernel kernel, Grid grid, cudaStream_t, const Arguments&... arguments) {
+  emulator::run_grid(grid.blocks, grid.threads, grid.shared_bytes, [&] { kernel(arguments...); });
+}
+
+inline void await_predecessor() {}
+inline void release_successor() {}
+inline uint8_t* shared_memory() { return emulator::shared; }
+inline uint32_t shared_address(const void* pointer) { return static_cast<const uint8_t*>(pointer) - emulator::shared; }
+inline uint32_t mask_and_flip(uint32_t value, uint32_t mask, uint32_t flip) { return (value & mask) ^ flip; }
+
+inline float half_value(uint16_t bits) {
+  static const std::vector<float> values = [] {
+    std::vector<float> all;
+    for (int i = 0; i < 1 << 16; ++i) all.push_back(__half2float(__half_raw{uint16_t(i)}));
+    return all;
+  }();
+  return values[bits];
+}
+
+struct Fragments {
+  uint32_t a[4], b[2];
+};
+
+// The two rows of a warp's A operand that this lane's sums belong to.
+inline void operand_rows(float (&rows)[2][16], const Fragments* lanes) {
+  for (int i = 0; i < 32; ++i) {
+    const int row = i / 16, k = i % 16;
+    rows[row][k] = half_value(lanes[threadIdx.x % 32 / 4 * 4 + k % 8 / 2].a[row + k / 8 * 2] >> k % 2 * 16);
+  }
+}
+
+inline void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  const Fragments* lanes = emulator::exchange(Fragments{{a[0], a[1], a[2], a[3]}, {b0, b1}});
+  float rows[2][16];
+  operand_rows(rows, lanes);
+  for (int i = 0; i < 32; ++i) {
+    const int odd = i / 16, k = i % 16, column = threadIdx.x % 4 * 2 + odd;
+    const float b = half_value(lanes[4 * column + k % 8 / 2].b[k / 8] >> k % 2 * 16);
+    sums[odd] += rows[0][k] * b;
+    sums[2 + odd] += rows[1][k] * b;
+  }
+}
+
+inline void load_matrices(uint32_t (&matrices)[4], const void* row) {
+  const auto* rows = emulator::exchange(static_cast<const uint32_t*>(row));
+  for (int i = 0; i < 4; ++i) matrices[i] = rows[8 * i + threadIdx.x % 32 / 4][threadIdx.x % 4];
+}
+
+// The target is spoiled at once and filled at the last moment, so a read on either side is caught.
+inline void copy_async(void* target, const void* source) {
+  memset(target, 0xFF, 16);
+  emulator::self().copies.open.push_back([=] { memcpy(target, source, 16); });
+}
+
+inline void copy_async_once(void* target, const void* source) { copy_async(target, source); }
+inline void commit_copies() { emulator::self().copies.commit(); }
+
+template <int kPending>
+void await_copies() {
+  emulator::self().copies.await(kPending);
+}
+
+inline void add_to_global(float* target, float4 values) {
+  target[0] += values.x, target[1] += values.y, target[2] += values.z, target[3] += values.w;
+}
+
+}  // namespace laguna

@@ -1,0 +1,147 @@
+"""Inputs that have broken other NVFP4 and EXL3 layers."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from sglang_laguna.formats.nvfp4 import Nvfp4Matrix
+from sglang_laguna.ops.reference import reference_moe
+from sglang_laguna.ops.workspace import Workspace
+from tests.ops.cases import assert_close, random_batch, small_layer
+
+
+def test_rows_far_above_and_below_fp16s_range(path):
+    weights = small_layer()
+    x, router, ids = random_batch(weights, 6, top_k=4)
+    x = x * torch.tensor([3e3, 1e6, 1, 1e-4, 1e-9, 0]).to(x.dtype)[:, None]
+    peaks = path.check(weights, (x, router, ids)).abs().amax(1)
+    assert peaks[0] > 1e6 and 0 < peaks[4] < 1e-15
+
+
+def test_one_channel_far_above_the_rest(path):
+    weights = small_layer()
+    x, router, ids = random_batch(weights, 2, top_k=4)
+    x[:, 5] = 3e4
+    # The model ignores that channel, so the others must keep their precision beside it.
+    for matrix in (weights.tail.gate, weights.tail.up):
+        matrix.suh[..., 5] = 0
+    for matrix in (weights.hot.gate, weights.hot.up):
+        matrix.codes[..., 2] &= 0x0F
+    path.check(weights, (x, router, ids))
+
+
+def test_the_largest_sums_stay_finite(path):
+    weights = small_layer(hot_count=4)
+    for matrix in (weights.hot.gate, weights.hot.up, weights.hot.down):
+        matrix.codes.fill_(0x77)
+        matrix.scales.view(torch.uint8).fill_(0x7E)
+    x, router, ids = random_batch(weights, 1)
+    path.check(weights, (torch.full_like(x, 1.99), router, ids))
+
+
+def test_channel_scales_at_the_ends_of_fp16(path):
+    weights = small_layer(hot_count=0)
+    for matrix, factor in ((weights.tail.gate, 2.0**-13), (weights.tail.down, 2.0**15)):
+        matrix.suh[:, 0] *= factor
+        matrix.svh[:, 0] /= factor
+    path.check(weights, random_batch(weights, 2))
+
+
+def test_ids_outside_the_experts_add_nothing(path):
+    weights = small_layer()
+    x, router, ids = random_batch(weights, 4)
+    ids = ids.long()
+    ids[0, 0], ids[1], ids[2, 1], ids[3, 0] = -1, -1, weights.num_experts, 2**32 + 1
+    assert not path.check(weights, (x, router, ids))[1].any()
+    assert not path.check(weights, (x, router, torch.full_like(ids, -1))).any()
+
+
+def test_gate_and_up_keep_their_own_global_scales(path):
+    weights = small_layer(hot_count=4)
+    weights.hot.gate.multiplier.mul_(10)
+    path.check(weights, random_batch(weights, 2))
+
+
+def test_every_finite_scale_byte_and_code(path):
+    """Down gives back one weight at each output, since gate and up pass a single channel."""
+    weights = small_layer(num_experts=1, hot_count=1, hidden=256, width=128)
+    scale_bytes = torch.arange(256, dtype=torch.uint8)
+    scale_bytes[scale_bytes & 0x7F == 0x7F] = 0
+    scales = scale_bytes[None, :, None].expand(1, 256, 8).contiguous().view(torch.float8_e4m3fn)
+    codes = torch.arange(16, dtype=torch.uint8).view(8, 2)
+    codes = (codes[:, 0] | codes[:, 1] << 4).repeat(1, 256, 8)
+    down = Nvfp4Matrix(codes, scales, torch.tensor([1 / 17024]))
+    eye = torch.eye(128, 256, dtype=torch.uint8) * 2
+    ones = torch.ones(1, 128, 16).to(torch.float8_e4m3fn)
+    identity = Nvfp4Matrix((eye[:, ::2] | eye[:, 1::2] << 4)[None], ones, torch.ones(1))
+    weights = replace(weights, hot=replace(weights.hot, gate=identity, up=identity, down=down))
+    x = 64 * torch.eye(16, 256, dtype=torch.bfloat16)
+    out = path.run(weights, (x, torch.ones(16, 1), torch.zeros(16, 1, dtype=torch.int32)))
+    expected = 64 * 64 * down.dequantize(torch.float64)[0, :, :16].mT
+    torch.testing.assert_close(out.cpu().double(), expected, rtol=1e-6, atol=0)
+
+
+def test_many_rows_on_one_expert(path):
+    weights = small_layer(width=128, slices=1)
+    x, router, ids = random_batch(weights, 512, top_k=1)
+    path.check(weights, (x, router, torch.full_like(ids, weights.tail.ids[0])))
+
+
+def test_every_row_on_the_same_ten_experts(path):
+    weights = small_layer(num_experts=12, hot_count=5, width=128, slices=1)
+    x, router, ids = random_batch(weights, 18, top_k=10)
+    path.check(weights, (x, router, ids[:1].expand_as(ids)))
+
+
+def test_more_rows_than_the_workspace_was_sized_for(scheduled_path):
+    weights = small_layer()
+    workspace = Workspace([scheduled_path.prepare(weights)], max_rows=8, top_k=2)
+    scheduled_path.check(weights, random_batch(weights, 21), workspace=workspace)
+
+
+def test_an_infinite_expert_at_weight_zero_does_no_harm(path):
+    weights = small_layer()
+    weights.hot.down.multiplier[0] = weights.tail.down.svh[0] = torch.inf
+    x, _, _ = random_batch(weights, 2)
+    (bad_hot, hot), (bad_tail, tail) = weights.hot.ids, weights.tail.ids
+    ids = torch.tensor([[bad_hot, tail, bad_hot, bad_hot], [hot, bad_tail, bad_tail, tail]])
+    router = torch.tensor([[0, 1.0, 0, 0], [0.5, 0, 0, 0.5]])
+    assert path.check(weights, (x, router, ids)).isfinite().all()
+
+
+def test_an_expert_named_twice_counts_twice(path):
+    weights = small_layer()
+    x, router, ids = random_batch(weights, 6, top_k=3)
+    path.check(weights, (x, router, ids[:, :1].expand_as(ids)))
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_poisoned_row_spoils_only_itself(path, poison):
+    weights = small_layer()
+    x, router, ids = random_batch(weights, 4, top_k=4)
+    expected = reference_moe(x, router, ids, weights, dtype=torch.float64)
+    x[1], router[2] = poison, poison
+    out = path.run(weights, (x, router, ids)).cpu()
+    assert_close(out[[0, 3]], expected[[0, 3]])
+    assert not out[1:3].isfinite().any()
+
+
+@pytest.mark.parametrize("rows", [1, 70])
+def test_no_kernel_writes_outside_its_buffers(path, rows, monkeypatch):
+    """Every buffer is cut from the middle of a larger one, and starts out as NaN."""
+    weights, guarded, guard = small_layer(hidden=384), [], 4096
+    new_empty = torch.Tensor.new_empty
+
+    def new_guarded(self, size, dtype=None):
+        plain = new_empty(self, size, dtype=dtype)
+        whole = torch.full((plain.nbytes + 2 * guard,), 0xFF, dtype=torch.uint8, device=self.device)
+        guarded.append(whole)
+        return whole[guard:-guard].view(plain.dtype).view(plain.shape)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", new_guarded)
+    path.check(weights, random_batch(weights, rows))
+    assert guarded or not path.uses_kernels
+    assert all(
+        (whole[:guard] == 0xFF).all() and (whole[-guard:] == 0xFF).all() for whole in guarded
+    )

@@ -1,0 +1,160 @@
+"""What only a GPU can show: full size, graphs, streams and long runs."""
+
+import pytest
+import torch
+
+from sglang_laguna.errors import LagunaError
+from sglang_laguna.formats.synthetic import random_layer
+from sglang_laguna.ops.layer import prepare_layer
+from sglang_laguna.ops.moe import fused_moe, hybrid_moe
+from sglang_laguna.ops.options import MoeOptions
+from sglang_laguna.ops.reference import reference_moe
+from sglang_laguna.ops.workspace import Workspace
+from tests.ops.cases import assert_close, random_batch
+
+pytestmark = pytest.mark.gpu
+
+TIERS = {"TR3": dict(hot_count=64, bits=3), "TR2": dict(hot_count=96, bits=2)}
+ROW_COUNTS = [
+    1,
+    2,
+    3,
+    7,
+    16,
+    33,
+    64,
+    127,
+    129,
+    256,
+    307,
+    308,
+    513,
+    1024,
+    1099,
+    2047,
+    4096,
+    5001,
+    8191,
+    8192,
+]
+
+
+class Case:
+    """A layer, a batch, and its float64 result. A prefix of the batch has a prefix of the result."""
+
+    def __init__(self, rows, top_k, seed=0, **sizes):
+        self.weights = random_layer(**sizes, seed=seed, device="cuda")
+        self.layer = prepare_layer(self.weights, "cuda")
+        self.batch = [tensor.cuda() for tensor in random_batch(self.weights, rows, top_k, seed)]
+        self.expected = reference_moe(*self.batch, self.weights, dtype=torch.float64)
+
+    def rows(self, count, first=0):
+        return [tensor[first : first + count] for tensor in self.batch]
+
+
+def medium_case(seed=0):
+    return Case(2048, 4, seed, num_experts=32, hot_count=8, hidden=1024, width=512, bits=3)
+
+
+@pytest.fixture(scope="module", params=TIERS)
+def laguna_s(request):
+    return Case(8192, 10, num_experts=256, hidden=3072, width=1024, **TIERS[request.param])
+
+
+@pytest.mark.parametrize("portable", ["0", "1"])
+def test_laguna_s_at_every_size(laguna_s, portable, monkeypatch):
+    monkeypatch.setenv("LAGUNA_HYBRID_PORTABLE", portable)
+    workspace = Workspace([laguna_s.layer], 8192, 10)
+    overall, by_row = 0, 0
+    for rows in ROW_COUNTS:
+        out, expected = (
+            hybrid_moe(*laguna_s.rows(rows), laguna_s.layer, workspace),
+            laguna_s.expected[:rows],
+        )
+        assert_close(out, expected)
+        overall = max(overall, (out - expected).norm() / expected.norm())
+        by_row = max(by_row, ((out - expected).norm(dim=1) / expected.norm(dim=1)).max())
+    print(
+        f"{laguna_s.layer.bits} bits, portable={portable}: {overall:.2e} overall, {by_row:.2e} by row"
+    )
+
+
+def test_laguna_s_is_deterministic_on_request(laguna_s):
+    def run(count, first=0):
+        options = MoeOptions(deterministic=True)
+        return fused_moe(*laguna_s.rows(count, first), laguna_s.layer, options=options)
+
+    whole = run(8192)
+    assert_close(whole, laguna_s.expected)
+    for count, first in [(8192, 0), (1, 0), (1, 8191), (17, 40), (256, 1000), (3000, 5000)]:
+        assert torch.equal(run(count, first), whole[first : first + count])
+
+
+def test_packed_weights_take_no_more_room_than_stored_ones(laguna_s):
+    stored = sum(
+        t.nbytes for tier in (laguna_s.weights.hot, laguna_s.weights.tail) for t in tier.tensors
+    )
+    on_host = laguna_s.weights.to("cpu")
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    layer = prepare_layer(on_host, "cuda")
+    assert layer.nbytes <= torch.cuda.memory_allocated() - before <= 1.03 * stored
+    assert torch.cuda.max_memory_allocated() - before <= 2 * stored
+
+
+@pytest.mark.parametrize("shared_workspace", [True, False])
+def test_graphs_replay_with_new_routes_after_a_larger_call(shared_workspace):
+    case = medium_case()
+    workspace = Workspace([case.layer], 512, 4) if shared_workspace else None
+    hybrid_moe(*case.rows(1), case.layer, workspace)
+    captured = []
+    for rows in (1, 2, 3, 17, 300, 700):
+        inputs, graph = [tensor.clone() for tensor in case.rows(rows)], torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            out = hybrid_moe(*inputs, case.layer, workspace)
+        captured.append((graph, inputs, out))
+    assert_close(hybrid_moe(*case.batch, case.layer, workspace), case.expected)
+    for first in (100, 1000):
+        for graph, inputs, out in captured:
+            for tensor, fresh in zip(inputs, case.rows(len(out), first), strict=True):
+                tensor.copy_(fresh)
+            graph.replay()
+            assert_close(out, case.expected[first : first + len(out)])
+
+
+def test_two_layers_on_two_streams():
+    cases = [medium_case(seed) for seed in (1, 2)]
+    lanes = [(case, Workspace([case.layer], 2048, 4), torch.cuda.Stream()) for case in cases]
+    torch.cuda.synchronize()
+    results = []
+    for rows in (1, 2048, 60, 300) * 10:
+        for case, workspace, stream in lanes:
+            with torch.cuda.stream(stream):
+                results.append((case, hybrid_moe(*case.rows(rows), case.layer, workspace)))
+    torch.cuda.synchronize()
+    for case, out in results:
+        assert_close(out, case.expected[: len(out)])
+
+
+def test_thousands_of_alternating_shapes_without_a_sync():
+    case = medium_case()
+    workspace = Workspace([case.layer], 2048, 4)
+    worst = torch.zeros((), dtype=torch.float64, device="cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for turn in range(400):
+            counts = (1, 300, 5, 80, 1500, 2, 33, 130)
+            outs = [hybrid_moe(*case.rows(rows, turn), case.layer, workspace) for rows in counts]
+            expected = torch.cat([case.expected[turn : turn + rows] for rows in counts])
+            errors = (torch.cat(outs) - expected).norm(dim=1) / expected.norm(dim=1)
+            worst = torch.maximum(worst, errors.max())
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert worst < 1e-2
+
+
+def test_float32_is_refused_rather_than_run_on_the_reference():
+    case = medium_case()
+    x, router, ids = case.rows(1)
+    with pytest.raises(LagunaError, match="bfloat16 or float16"):
+        hybrid_moe(x.float(), router, ids, case.layer)
