@@ -134,7 +134,6 @@ def test_prefill_and_decode_workers_behind_the_router(checkpoint, serve, probe, 
     command += ["--prometheus-host", HOST, "--prometheus-port", str(free_port())]
     router = Process(command, free_port(), tmp_path / "router.log", server_environment("cpu"))
     cleanup.enter_context(router)
-    print("DIRECT", reference.median_error(ask_both(workers, bootstrap_port)))
     wait_until_routing(router)
     check_workers(workers, reference.median_error(ask(router)))
 
