@@ -32,8 +32,8 @@ def source(tmp_path):
     copy = tmp_path / "source"
     for folder in ("sglang_laguna", "kernels"):
         shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__"))
-    for file in ("pyproject.toml", "README.md"):
-        shutil.copy(ROOT / file, copy)
+    for file in (ROOT / "pyproject.toml", *ROOT.glob("*.md")):
+        shutil.copy(file, copy)
     return copy
 
 
