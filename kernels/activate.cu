@@ -5,6 +5,9 @@
 #include "call.h"
 #include "rotation.cuh"
 
+#ifndef LAGUNA_X_ACT
+#define LAGUNA_X_ACT 4
+#endif
 namespace laguna {
 namespace {
 
@@ -122,7 +125,7 @@ void launch_activate(const Call& call, int chunk, cudaStream_t stream) {
 
 void activate(const Call& call, int chunk, cudaStream_t stream) {
   if (call.method == Method::kStream) launch_activate<float4, 1>(call, chunk, stream);
-  else launch_activate<uint2, 4>(call, chunk, stream);
+  else launch_activate<uint2, LAGUNA_X_ACT>(call, chunk, stream);
 }
 
 }  // namespace laguna

@@ -37,8 +37,22 @@ class ItemList {
   __device__ Item at(const Product& product, int index) const {
     const int tail_items = (first_hot_ - first_) * items_per_tile(product.tail);
     Item item{};
+#if LAGUNA_X_MIX
+    // Hot items are bound by memory and tail items by instructions, so they take turns.
+    const int hot_items = (last_ - first_hot_) * items_per_tile(product.hot);
+    const int run = max(1, tail_items / max(1, hot_items)), turns = min(hot_items, tail_items / run);
+    const int turn = index / (run + 1);
+    if (turn < turns) {
+      item.hot = index % (run + 1) == run;
+      index = item.hot ? turn : index - turn;
+    } else {
+      item.hot = index - turns >= tail_items;
+      index -= item.hot ? tail_items : turns;
+    }
+#else
     item.hot = index >= tail_items;
     if (item.hot) index -= tail_items;
+#endif
     const Matrices matrices = item.hot ? product.hot : product.tail;
     const int per_tile = items_per_tile(matrices), per_part = per_tile / matrices.parts;
     const int number = (item.hot ? first_hot_ : first_) + index / per_tile;

@@ -14,6 +14,9 @@
 #include "operands.cuh"
 #include "rotation.cuh"
 
+#ifndef LAGUNA_X_ADD
+#define LAGUNA_X_ADD 0
+#endif
 #ifndef LAGUNA_X_UNROLL
 #define LAGUNA_X_UNROLL 2
 #endif
@@ -34,10 +37,14 @@ constexpr int kWarps = 4;
 constexpr int kCopyBytes = 16 * kWarp;
 constexpr int kUnroll = LAGUNA_X_UNROLL;
 
+// A row of results on its way to a rotation. The padding avoids bank conflicts.
+constexpr int kResultRowBytes = 2 * kBlock + 16;
+
 template <class Codec, int kGroups>
 struct Ring {
   static constexpr int kStages = Codec::kHot ? 2 : LAGUNA_X_STAGES;
-  static constexpr int kStageBytes = Codec::kStepBytes + kGroups * kGroupRows * kStepRowBytes;
+  static constexpr int kRows = kGroups * kGroupRows;
+  static constexpr int kStageBytes = std::max(Codec::kStepBytes + kRows * kStepRowBytes, kRows * kResultRowBytes);
   static constexpr int kBytes = kStages * kStageBytes;
 };
 
@@ -72,7 +79,7 @@ class Loader {
   __device__ void copy_weights(uint8_t* stage) const {
     if (left_ <= 0) return;
 #pragma unroll
-    for (int i = 0; i < Codec::kStepBytes; i += kCopyBytes) copy_async_once(stage + offset() + i, weights_ + i);
+    for (int i = 0; i < Codec::kStepBytes; i += kCopyBytes) copy_async(stage + offset() + i, weights_ + i);
   }
 
   __device__ void copy_inputs(uint8_t* stage) const {
@@ -125,7 +132,7 @@ __device__ __forceinline__ void multiply_strip(StripSums<kGroups>& sums, const C
   for (int i = 0; i < 2 * kSubsteps; ++i) {
 #pragma unroll
     for (int fragment = 0; fragment < 2; ++fragment) {
-      if constexpr (!Codec::kHot) {
+      if constexpr (!Codec::kHot && !LAGUNA_X_ADD) {
         codec.decode_addends(operand, fragment, i);
 #pragma unroll
         for (int group = 0; group < kGroups; ++group) {
@@ -224,13 +231,11 @@ class AddToOutput {
         if (row < rows_) add_row(block, sums, i / 2, i % 2, row_factor, lane);
       }
     } else {
-      // A rotation needs a row spread over the warp. The padding avoids bank conflicts.
-      constexpr int kRowBytes = 2 * kBlock + 16;
-      static_assert(kGroups * kGroupRows * kRowBytes <= Ring<Codec, kGroups>::kStageBytes, "the rows must fit a stage");
+      // A rotation needs a row spread over the warp.
 #pragma unroll
       for (int i = 0; i < 2 * kGroups * kStrips; ++i) {
         const int strip = i % kStrips, odd = i / kStrips % 2, group = i / kStrips / 2;
-        store(free_stage + lane_row(lane, group, odd) * kRowBytes + 2 * (strip * kStrip + lane / 4 * 4),
+        store(free_stage + lane_row(lane, group, odd) * kResultRowBytes + 2 * (strip * kStrip + lane / 4 * 4),
               to_halves(lane_results(sums[strip], group, odd) * headroom_));
       }
       __syncwarp();
@@ -238,7 +243,7 @@ class AddToOutput {
       const float4 svh = from_halves(svh_) * kRotationPairGain;
 #pragma unroll 2
       for (int row = 0; row < rows_; ++row) {
-        const float4 rotated = rotate(load<uint2>(free_stage + row * kRowBytes + 8 * lane));
+        const float4 rotated = rotate(load<uint2>(free_stage + row * kResultRowBytes + 8 * lane));
         add_to_global(target(row) + 4 * lane, rotated * svh * factor(row));
       }
       __syncwarp();

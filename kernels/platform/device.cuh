@@ -92,18 +92,9 @@ __device__ __forceinline__ void load_matrices(uint32_t (&matrices)[4], const voi
                : "memory");
 }
 
-// Starts a 16-byte copy into shared memory.
+// Starts a 16-byte copy into shared memory. No L2 hint: ptxas 13.0 makes illegal instructions of it.
 __device__ __forceinline__ void copy_async(void* target, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target)), "l"(source) : "memory");
-}
-
-// The same for bytes that are read once, and should not push others out of L2.
-__device__ __forceinline__ void copy_async_once(void* target, const void* source) {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(target)),
-               "l"(source), "l"(policy)
-               : "memory");
 }
 
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

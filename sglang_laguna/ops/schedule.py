@@ -109,7 +109,7 @@ def choose_schedule(problem: Problem, hopper: bool, deterministic: bool = False)
 def scratch_bound(problem: Problem) -> int:
     """Bytes enough for any schedule of up to this many routes."""
     whole = stream_schedule(problem, 8)
-    kept, reused = whole.offsets[-2], whole.nbytes - whole.offsets[-2]
+    kept, reused = whole.offsets[-1], whole.nbytes - whole.offsets[-1]
     terms = 2 * problem.slices * problem.hidden * problem.routes
     overhang = max(_HOPPER_ROWS) * (problem.staged_bytes + 4 * problem.width)
     counters = 16 * _ALIGNMENT

@@ -48,10 +48,12 @@ class Path:
 
 @pytest.fixture(scope="session")
 def load_emulated(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("emulator")
+
     @cache
     def load(device, dtype, bits):
         target = jit.Target(jit.HOPPER, bits, dtype == torch.bfloat16)
-        module = build_for_host(target, tmp_path_factory.mktemp("emulator"))
+        module = build_for_host(target, folder)
         return cuda.Kernels(module, multiprocessors=2, has_hopper=True)
 
     return load

@@ -14,17 +14,22 @@ HERE = Path(__file__).parent
 
 def build_for_host(target, folder):
     toolkit = jit.toolkit_root(jit.find_nvcc()) / "include"
-    flags = ["-std=c++17", "-O1", "-fPIC", "-fvisibility=hidden", "-fno-gnu-unique"]
+    flags = ["-std=c++17", "-Og", "-fPIC", "-fvisibility=hidden", "-fno-gnu-unique"]
     # The checked longjmp refuses to change stacks.
     flags += ["-U_FORTIFY_SOURCE", "-fno-strict-aliasing", *target.defines]
     flags += [f"-I{HERE}", f"-I{toolkit}", *jit.include_flags()]
 
     def compile_one(source):
-        output = folder / f"{source.stem}.o"
-        subprocess.run(["g++", *flags, "-x", "c++", "-c", source, "-o", output], check=True)
+        # Most sources depend on neither the bit width nor the dtype, and are compiled once.
+        bits = target.bits if source.stem.startswith("product") else ""
+        dtype = target.bfloat16 if "narrow(" in source.read_text() else ""
+        output = folder / f"{source.stem}{bits}{dtype}.o"
+        if not output.exists():
+            subprocess.run(["g++", *flags, "-x", "c++", "-c", source, "-o", output], check=True)
         return output
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = list(pool.map(compile_one, target.sources))
-    subprocess.run(["g++", "-shared", *objects, "-o", folder / "host.so"], check=True)
-    return tvm_ffi.load_module(str(folder / "host.so"))
+    library = folder / f"host{target.bits}{target.bfloat16}.so"
+    subprocess.run(["g++", "-shared", *objects, "-o", library], check=True)
+    return tvm_ffi.load_module(str(library))

@@ -106,7 +106,7 @@ inline void operand_rows(float (&rows)[2][16], const Fragments* lanes) {
   }
 }
 
-inline void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+__attribute__((noinline)) inline void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   const Fragments* lanes = emulator::exchange(Fragments{{a[0], a[1], a[2], a[3]}, {b0, b1}});
   float rows[2][16];
   operand_rows(rows, lanes);
@@ -129,7 +129,6 @@ inline void copy_async(void* target, const void* source) {
   emulator::self().copies.open.push_back([=] { memcpy(target, source, 16); });
 }
 
-inline void copy_async_once(void* target, const void* source) { copy_async(target, source); }
 inline void commit_copies() { emulator::self().copies.commit(); }
 
 template <int kPending>
