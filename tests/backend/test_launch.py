@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from sglang_laguna.backend import FLAG
 from sglang_laguna.checkpoint.files import read_json, write_json
@@ -16,6 +17,7 @@ from sglang_laguna.checkpoint.tail import tail_path
 from sglang_laguna.demo.run import MODEL
 from sglang_laguna.errors import LagunaError
 from tests.backend.in_process import load_model, publish, resolve
+from tests.backend.models import write_family
 
 pytestmark = pytest.mark.in_sglang
 
@@ -136,3 +138,24 @@ def test_another_backend_gets_an_unpatched_sglang(tmp_path):
     assert FusedMoE.__init__ is build_layer
     assert "sglang_laguna.backend.worker" not in sys.modules
     assert not torch.cuda.is_initialized()
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe"])
+def test_without_the_plugin_the_stock_loader_trips_on_the_guard(family, tmp_path):
+    """These models do not notice absent experts, as the load without the guard shows."""
+    from sglang.srt.model_loader.loader import DefaultModelLoader
+
+    os.environ["SGLANG_PLUGINS"] = "none"
+    write_family(family, tmp_path / "hybrid", tmp_path / "dequantized")
+    server_args = resolve(tmp_path / "hybrid", flag="")
+    publish(server_args)
+    with (
+        mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
+        mock.patch.object(DefaultModelLoader, "postprocess_weights"),  # repacks on a GPU
+        mock.patch.object(DefaultModelLoader, "load_weights_only"),
+    ):
+        model = load_model(server_args).model
+    tensors = load_file(tmp_path / "hybrid/model.safetensors")
+    model.load_weights(item for item in tensors.items() if item[1].shape != (3,))
+    with pytest.raises((IndexError, RuntimeError, ValueError)):
+        model.load_weights(tensors.items())
