@@ -1,12 +1,10 @@
 // Turns a route's gate and up results into the staged fp16 inputs of down: silu(gate) * up, between
 // the tail's rotations, and scaled into range again. A thread block takes one position.
-#include <type_traits>
-
 #include "call.h"
 #include "rotation.cuh"
 
 #ifndef LAGUNA_X_ACT
-#define LAGUNA_X_ACT 4
+#define LAGUNA_X_ACT 2
 #endif
 namespace laguna {
 namespace {
@@ -14,31 +12,20 @@ namespace {
 constexpr int kMaxWarps = 8;
 
 // Comparisons, since fminf would turn a NaN into the limit.
-__device__ float swiglu(float gate, float up, float limit) {
-  gate = gate > limit ? limit : gate;
-  up = up > limit ? limit : up < -limit ? -limit : up;
-  return __fdividef(gate, 1 + __expf(-gate)) * up;
+__device__ float4 clamp(float4 values, float low, float high) {
+  const auto one = [&](float value) { return value > high ? high : value < low ? low : value; };
+  return {one(values.x), one(values.y), one(values.z), one(values.w)};
+}
+
+__device__ float4 silu(float4 values) {
+  const auto one = [](float value) { return __fdividef(value, 1 + __expf(-value)); };
+  return {one(values.x), one(values.y), one(values.z), one(values.w)};
 }
 
 __device__ uint2 as_halves(uint2 halves) { return halves; }
 __device__ uint2 as_halves(float4 values) { return to_halves(values); }
 __device__ float4 as_floats(uint2 halves) { return from_halves(halves); }
 __device__ float4 as_floats(float4 values) { return values; }
-
-// What one lane needs of one block besides the results: svh of gate and up, and suh of down.
-struct BlockScales {
-  uint2 gate, up, down;
-  float gate_multiplier, up_multiplier;
-};
-
-__device__ BlockScales load_scales(const Call& call, const Seat& seat, int channel) {
-  if (seat.hot) return {{}, {}, {}, call.hot.multipliers[3 * seat.slot], call.hot.multipliers[3 * seat.slot + 1]};
-  const Half* svh = call.scales.gate_up_out + int64_t(seat.slot) * 2 * call.width + channel;
-  const float* multipliers = call.tail.multipliers + 3 * seat.slot * call.slices + channel * call.slices / call.width;
-  return {load<uint2>(svh), load<uint2>(svh + call.width),
-          load<uint2>(call.scales.down_in + int64_t(seat.slot) * call.width + channel),
-          multipliers[0], multipliers[call.slices]};
-}
 
 // The streaming kernel adds into the output.
 __device__ void clear_output(const Call& call) {
@@ -47,84 +34,109 @@ __device__ void clear_output(const Call& call) {
   for (int i = threadIdx.x; i < call.hidden / 4; i += blockDim.x) row[i] = float4{};
 }
 
-// `Results` is four results. A warp loads kBatch blocks before it uses any.
+// Leaves this warp's activations in `values`, and returns this lane's largest. `Results` is four
+// results; the warp loads kBatch blocks of them before it uses any.
+template <bool kHot, class Results, int kBatch>
+__device__ __forceinline__ float compute_values(const Call& call, int slot, int position, float4* values) {
+  const unsigned lane = threadIdx.x % kWarp, quads = call.width / 4;
+  const int slices = kHot ? 1 : call.slices;
+  const float* multipliers = (kHot ? call.hot : call.tail).multipliers + 3 * slot * slices;
+  const Results* results = static_cast<const Results*>(call.projected) + int64_t(blockIdx.x) * 2 * quads;
+  const uint2* svh = reinterpret_cast<const uint2*>(call.scales.gate_up_out) + int64_t(slot) * 2 * quads;
+  const uint2* suh = reinterpret_cast<const uint2*>(call.scales.down_in) + int64_t(slot) * quads;
+  const unsigned slice_per_block = ceil_div(slices << 16, call.width / kBlock);  // in 16.16 fixed point
+  const Rotation<true> rotate(lane);
+  float peak = 0;
+  for (unsigned first = threadIdx.x; first < quads; first += kBatch * blockDim.x) {
+    struct {
+      unsigned quad;
+      Results result[2];
+      uint2 svh[2], suh;
+      float multiplier[2];
+    } batch[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      // A warp that runs out of blocks repeats its first.
+      const unsigned quad = batch[i].quad = first + i * blockDim.x < quads ? first + i * blockDim.x : first;
+      const unsigned slice = kHot ? 0 : quad / kWarp * slice_per_block >> 16;
+      batch[i].multiplier[0] = multipliers[slice], batch[i].multiplier[1] = multipliers[slices + slice];
+      if constexpr (!kHot) batch[i].svh[0] = svh[quad], batch[i].svh[1] = svh[quads + quad], batch[i].suh = suh[quad];
+    }
+    await_predecessor();
+    const float factor = call.input_factors[position] * (kHot ? 1 : kRotationPairGain);
+#pragma unroll
+    for (auto& block : batch) block.result[0] = results[block.quad], block.result[1] = results[quads + block.quad];
+#pragma unroll
+    for (const auto& block : batch) {
+      const auto true_value = [&](int matrix) {
+        if constexpr (kHot) return as_floats(block.result[matrix]) * (block.multiplier[matrix] * factor);
+        else return rotate(as_halves(block.result[matrix])) * from_halves(block.svh[matrix]) * (block.multiplier[matrix] * factor);
+      };
+      float4 gate = true_value(0), up = true_value(1);
+      if (const float limit = call.swiglu_limit; limit < INFINITY) {
+        gate = clamp(gate, -INFINITY, limit);
+        up = clamp(up, -limit, limit);
+      }
+      float4 value = silu(gate) * up;
+      if constexpr (!kHot) value = value * from_halves(block.suh);
+      peak = fmaxf(peak, peak_of(value));
+      values[block.quad] = value;
+    }
+  }
+  return peak;
+}
+
+template <bool kHot>
+__device__ __forceinline__ void stage_values(const Call& call, const Seat& seat, int position, const float* values, float scale) {
+  const Rotation<false> rotate(threadIdx.x % kWarp);
+  const int first = 4 * threadIdx.x, stride = 4 * blockDim.x;
+  const float *low = values + staged_channel(first), *high = values + staged_channel(first + 2);
+  uint8_t* target = reinterpret_cast<uint8_t*>(call.activated + int64_t(seat.first) * call.width) +
+                    staged_offset(seat.rows, position - seat.first, first);
+#pragma unroll 2
+  for (int done = 0; first + done < call.width; done += stride, target += stride * seat.rows * sizeof(Half)) {
+    const float2 a = load<float2>(low + done), b = load<float2>(high + done);
+    const uint2 halves = to_halves(float4{a.x, a.y, b.x, b.y} * scale);
+    store(target, kHot ? halves : to_halves(rotate(halves)));
+  }
+}
+
 template <class Results, int kBatch>
-__global__ void __launch_bounds__(kMaxWarps* kWarp) activate_kernel(const __grid_constant__ Call call, int chunk) {
+__global__ void __launch_bounds__(kMaxWarps* kWarp, kBatch == 4 ? 2 : 4) activate_kernel(const __grid_constant__ Call call, int chunk) {
   __shared__ float warp_peaks[kMaxWarps];
   release_successor();
   if (call.method == Method::kStream) clear_output(call);
-  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
-  const int position = chunk * call.chunk_routes + blockIdx.x, blocks = call.width / kBlock;
+  const int position = chunk * call.chunk_routes + blockIdx.x;
   const Seat seat = call.plan.seats[min(position, call.routes - 1)];
   if (position < call.plan.marks[chunk].position || position >= call.plan.marks[chunk + 1].position) {
     return await_predecessor();
   }
 
-  const Results* results = static_cast<const Results*>(call.projected) + int64_t(blockIdx.x) * (call.width / 2);
-  float* values = reinterpret_cast<float*>(shared_memory());
-  const Rotation<true> rotate_result(lane);
-  float peak = 0;
-  for (int first = warp * kBatch; first < blocks; first += warps * kBatch) {
-    const auto channel = [&](int i) { return min(first + i, blocks - 1) * kBlock + 4 * lane; };
-    BlockScales scales[kBatch];
-    Results gates[kBatch], ups[kBatch];
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) scales[i] = load_scales(call, seat, channel(i));
-    await_predecessor();
-    const float factor = call.input_factors[position];
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      gates[i] = results[channel(i) / 4];
-      ups[i] = results[(call.width + channel(i)) / 4];
-    }
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const auto true_value = [&](Results result, uint2 svh, float multiplier) {
-        if (seat.hot) return as_floats(result) * (multiplier * factor);
-        return rotate_result(as_halves(result)) * from_halves(svh) * (multiplier * factor * kRotationPairGain);
-      };
-      const float4 gate = true_value(gates[i], scales[i].gate, scales[i].gate_multiplier);
-      const float4 up = true_value(ups[i], scales[i].up, scales[i].up_multiplier);
-      const float limit = call.swiglu_limit;
-      float4 value{swiglu(gate.x, up.x, limit), swiglu(gate.y, up.y, limit), swiglu(gate.z, up.z, limit),
-                   swiglu(gate.w, up.w, limit)};
-      if (!seat.hot) value = value * from_halves(scales[i].down);
-      peak = fmaxf(peak, peak_of(value));
-      store(values + channel(i), value);
-    }
-  }
-  peak = warp_peak(peak);
-  if (lane == 0) warp_peaks[warp] = peak;
-  __syncthreads();
-
-  const RangeScale scale(warp_peak(warp_peaks[min(lane, warps - 1)]));
-  if (threadIdx.x == 0) {
-    const float weight = call.weight_on_input ? 1.0f : call.router_weights[seat.route];
-    call.output_factors[position] = scale.undo / headroom(call.width) * weight * call.routed_scale;
-  }
-  const Rotation<false> rotate_input(lane);
-  uint8_t* activated = reinterpret_cast<uint8_t*>(call.activated + int64_t(seat.first) * call.width);
-#pragma unroll kBatch
-  for (int block = warp; block < blocks; block += warps) {
-    const int first = block * kBlock + 4 * lane;
-    const float2 low = load<float2>(values + staged_channel(first)), high = load<float2>(values + staged_channel(first + 2));
-    uint2 halves = to_halves(float4{low.x, low.y, high.x, high.y} * scale.apply);
-    if (!seat.hot) halves = to_halves(rotate_input(halves));
-    store(activated + staged_offset(seat.rows, position - seat.first, first), halves);
-  }
+  const float weight = call.weight_on_input ? 1.0f : call.router_weights[seat.route];
+  float4* values = reinterpret_cast<float4*>(shared_memory());
+  const float peak = seat.hot ? compute_values<true, Results, kBatch>(call, seat.slot, position, values)
+                              : compute_values<false, Results, kBatch>(call, seat.slot, position, values);
+  const RangeScale scale(block_peak(peak, warp_peaks));
+  if (threadIdx.x == 0) call.output_factors[position] = scale.undo * inverse_headroom(call.width) * weight * call.routed_scale;
+  if (seat.hot) stage_values<true>(call, seat, position, &values->x, scale.apply);
+  else stage_values<false>(call, seat, position, &values->x, scale.apply);
 }
 
 template <class Results, int kBatch>
 void launch_activate(const Call& call, int chunk, cudaStream_t stream) {
-  const int warps = min(kMaxWarps, ceil_div(call.width / kBlock, kBatch));
-  const Grid grid{dim3(call.chunk_capacity()), warps * kWarp, call.width * int(sizeof(float))};
+  // A small batch fills the chip by sharing each row between warps. Each warp has a cost of its own.
+  const int blocks = call.width / kBlock, wanted_warps = 32 * call.multiprocessors;
+  const int warps = max(ceil_div(wanted_warps, call.chunk_capacity()), blocks / 8);
+  const Grid grid{dim3(call.chunk_capacity()), min(warps, min(kMaxWarps, ceil_div(blocks, kBatch))) * kWarp,
+                  call.width * int(sizeof(float))};
   launch(activate_kernel<Results, kBatch>, grid, stream, call, chunk);
 }
 
 }  // namespace
 
 void activate(const Call& call, int chunk, cudaStream_t stream) {
-  if (call.method == Method::kStream) launch_activate<float4, 1>(call, chunk, stream);
+  if (call.method == Method::kStream && call.routes * 8 <= 32 * call.multiprocessors) launch_activate<float4, 1>(call, chunk, stream);
+  else if (call.method == Method::kStream) launch_activate<float4, 2>(call, chunk, stream);
   else launch_activate<uint2, LAGUNA_X_ACT>(call, chunk, stream);
 }
 

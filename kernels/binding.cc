@@ -81,8 +81,8 @@ void run(TensorView x, TensorView router_weights, TensorView ids, TensorView out
   call.multiprocessors = multiprocessors;
 
   Plan& plan = call.plan;
-  carve(scratch, offsets, plan.tail_tiles, plan.tickets, plan.marks, plan.tiles, plan.seats, plan.positions,
-        call.input_factors, call.output_factors, call.activated, call.projected, call.staged, call.terms);
+  carve(scratch, offsets, plan.counts, plan.tail_tiles, plan.tickets, plan.marks, plan.tiles, plan.seats, plan.positions,
+        call.scaled, call.row_factors, call.input_factors, call.output_factors, call.activated, call.projected, call.staged, call.terms);
   run_layer(call, reinterpret_cast<cudaStream_t>(stream));
 }
 

@@ -29,6 +29,9 @@ struct alignas(8) Mark {
 
 // Routes sorted by expert, the tail before the hot tier. Routes that add nothing are left out.
 struct Plan {
+  static constexpr int kMaxPlanners = 32;
+
+  int* counts;  // [planner][expert]
   int* tail_tiles;
   int* tickets;  // one work counter for each product launch
   Mark* marks;   // [chunks + 1]
@@ -75,6 +78,8 @@ struct Call {
   int multiprocessors;
 
   Plan plan;
+  Half* scaled;           // x, each row brought into fp16's range, in staged order
+  float* row_factors;     // undoes that
   float* input_factors;   // by position: turns a gate or up result into its true value
   float* output_factors;  // likewise for down, the router's weight included
   Half* staged;           // a chunk's inputs, one copy for each matrix that reads them
@@ -82,10 +87,16 @@ struct Call {
   Half* activated;        // all inputs of down
   Half* terms;            // a window's down results
 
+  LAGUNA_INLINE int rows() const { return routes / top_k; }
   LAGUNA_INLINE int outputs() const { return routes / routes_per_output; }
   LAGUNA_INLINE int staged_stride() const { return tail.slots ? 2 * slices * hidden : hidden; }
   // A tile belongs to the chunk in which it starts, and may reach past that chunk's end.
   LAGUNA_INLINE int chunk_capacity() const { return chunks > 1 ? chunk_routes + tile_rows : routes; }
+  // The host does not know the tiles. At worst every expert adds one that is not full.
+  LAGUNA_INLINE int most_tiles(int positions) const {
+    const int tiles = positions / tile_rows + experts;
+    return tiles < positions ? tiles : positions;
+  }
 };
 
 // One tier's weights in a product, [slot][part][block][step]. Each part has its own inputs.
@@ -108,9 +119,10 @@ struct Product {
 };
 
 // Inputs are below 2^12 and decoded weights below 23, so this keeps any sum within fp16.
-LAGUNA_INLINE float headroom(int depth) { return 0.5f / depth; }
+LAGUNA_INLINE float inverse_headroom(int depth) { return 2.0f * depth; }
 
 void plan_routes(const Call& call, cudaStream_t stream);
+void scale_rows(const Call& call, cudaStream_t stream);
 void stage_inputs(const Call& call, int chunk, cudaStream_t stream);
 void activate(const Call& call, int chunk, cudaStream_t stream);
 void combine(const Call& call, const Product& down, cudaStream_t stream);

@@ -38,12 +38,7 @@ class TrellisCodec {
     for (int i = 0; i < 4; ++i) {
       const int position = 32 * fragment + 8 * substep + 4 * (i % 2) + 2 * (i / 2);
       const __half2 a = bit_cast<__half2>(addends(position)), b = bit_cast<__half2>(addends(position + 1));
-#if LAGUNA_X_SWIZZLE
-      operand[i] = __byte_perm(bit_cast<uint32_t>(__hadd2(__low2half2(a), __high2half2(a))),
-                               bit_cast<uint32_t>(__hadd2(__low2half2(b), __high2half2(b))), 0x7610);
-#else
       operand[i] = bit_cast<uint32_t>(__hadd2(__lows2half2(a, b), __highs2half2(a, b)));
-#endif
     }
   }
 

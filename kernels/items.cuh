@@ -37,22 +37,8 @@ class ItemList {
   __device__ Item at(const Product& product, int index) const {
     const int tail_items = (first_hot_ - first_) * items_per_tile(product.tail);
     Item item{};
-#if LAGUNA_X_MIX
-    // Hot items are bound by memory and tail items by instructions, so they take turns.
-    const int hot_items = (last_ - first_hot_) * items_per_tile(product.hot);
-    const int run = max(1, tail_items / max(1, hot_items)), turns = min(hot_items, tail_items / run);
-    const int turn = index / (run + 1);
-    if (turn < turns) {
-      item.hot = index % (run + 1) == run;
-      index = item.hot ? turn : index - turn;
-    } else {
-      item.hot = index - turns >= tail_items;
-      index -= item.hot ? tail_items : turns;
-    }
-#else
     item.hot = index >= tail_items;
     if (item.hot) index -= tail_items;
-#endif
     const Matrices matrices = item.hot ? product.hot : product.tail;
     const int per_tile = items_per_tile(matrices), per_part = per_tile / matrices.parts;
     const int number = (item.hot ? first_hot_ : first_) + index / per_tile;
@@ -86,12 +72,13 @@ __device__ __forceinline__ void with_height(int rows, Body body) {
 template <int kGroups>
 __device__ __forceinline__ void store_results(const StripSums<kGroups>& sums, const Product& product, const Item& item,
                                               int warp, int lane) {
-  Half* results = item.results + warp * kStrip + lane / 4 * 4;
+  uint8_t* results = reinterpret_cast<uint8_t*>(item.results + lane_row(lane, 0, 0) * product.result_stride + warp * kStrip + lane / 4 * 4);
+  const int rows = item.rows - lane_row(lane, 0, 0);
+  const uint32_t row_bytes = product.result_stride * sizeof(Half);
 #pragma unroll
   for (int i = 0; i < 2 * kGroups; ++i) {
-    const int row = lane_row(lane, i / 2, i % 2);
-    const uint2 halves = to_halves(lane_results(sums, i / 2, i % 2) * product.headroom);
-    if (row < item.rows) store(results + row * product.result_stride, halves);
+    const int row = lane_row(0, i / 2, i % 2);
+    store_if(row < rows, results + uint64_t(row_bytes) * uint32_t(row), to_halves(lane_results(sums, i / 2, i % 2) * product.headroom));
   }
 }
 

@@ -19,7 +19,7 @@ Product gate_up_product(const Call& call, int chunk) {
   product.base_position = chunk * call.chunk_routes;
   product.first_mark = chunk;
   product.last_mark = chunk + 1;
-  product.headroom = headroom(call.hidden);
+  product.headroom = 1 / inverse_headroom(call.hidden);
   product.ticket = call.plan.tickets + chunk;
   return product;
 }
@@ -35,7 +35,7 @@ Product down_product(const Call& call, int window) {
   product.results = call.terms;
   product.result_stride = call.slices * live * kBlock;
   product.last_mark = call.chunks;
-  product.headroom = headroom(call.width);
+  product.headroom = 1 / inverse_headroom(call.width);
   product.ticket = call.plan.tickets + call.chunks + window;
   return product;
 }
@@ -51,6 +51,7 @@ void multiply_tiles(const Call& call, const Product& product, cudaStream_t strea
 
 void run_layer(const Call& call, cudaStream_t stream) {
   plan_routes(call, stream);
+  scale_rows(call, stream);
   if (call.method == Method::kStream) {
     stage_inputs(call, 0, stream);
     stream_gate_up(call, gate_up_product(call, 0), stream);

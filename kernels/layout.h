@@ -44,7 +44,7 @@ LAGUNA_INLINE constexpr int trellis_channel(int position) {
 
 // Byte offset of a position in a tile's staged inputs, [step][row][64 halves]. A step is one
 // contiguous copy, already in the 128-byte swizzle that ldmatrix and wgmma read without conflicts.
-LAGUNA_INLINE constexpr int staged_offset(int rows, int row, int position) {
+LAGUNA_INLINE constexpr unsigned staged_offset(unsigned rows, unsigned row, unsigned position) {
   return (position / kStep * rows + row) * kStepRowBytes + ((position % kStep * 2) ^ (row % 8 * 16));
 }
 

@@ -69,6 +69,15 @@ __device__ __forceinline__ float warp_peak(float magnitude) {
   return bit_cast<float>(__reduce_max_sync(kAllLanes, bit_cast<uint32_t>(magnitude)));
 }
 
+// `warp_peaks` is shared memory, one float a warp.
+__device__ __forceinline__ float block_peak(float magnitude, float* warp_peaks) {
+  const int lane = threadIdx.x % kWarp, warps = blockDim.x / kWarp;
+  magnitude = warp_peak(magnitude);
+  if (lane == 0) warp_peaks[threadIdx.x / kWarp] = magnitude;
+  __syncthreads();
+  return warp_peak(warp_peaks[min(lane, warps - 1)]);
+}
+
 // The power of two that brings `peak` into [2^11, 2^12), where a rotation cannot overflow fp16.
 struct RangeScale {
   float apply, undo;

@@ -27,6 +27,12 @@ struct Ring {
   static_assert(sizeof(Stage) % kSwizzleAlignment == 0, "every stage must start a swizzle pattern");
 };
 
+#ifndef LAGUNA_X_TURNS
+#define LAGUNA_X_TURNS 1
+#endif
+template <int kMaxRows>
+constexpr bool kTakesTurns = LAGUNA_X_TURNS == 2 || (LAGUNA_X_TURNS == 1 && kMaxRows > 48);
+
 struct Cursor {
   int stage = 0, parity = 0;
 
@@ -46,17 +52,16 @@ __device__ __forceinline__ void produce(Ring<kMaxRows>& ring, const Plan& plan, 
     ring.items[cursor.stage] = item;
     if (item.rows == 0) return ring.filled[cursor.stage].arrive();
     const int input_bytes = item.rows * kStepRowBytes, step_bytes = item.step_bytes();
+    const uint8_t *inputs = item.inputs, *weights = item.weights;
 #pragma unroll 1
-    for (int step = 0; step < item.steps; ++step, cursor.advance()) {
+    for (int step = 0; step < item.steps; ++step, cursor.advance(), inputs += input_bytes, weights += step_bytes) {
       auto& stage = ring.stages[cursor.stage];
       Barrier& filled = ring.filled[cursor.stage];
       ring.emptied[cursor.stage].await(cursor.parity ^ 1);
       filled.arrive_expecting(input_bytes + item.blocks * step_bytes);
-      copy_bulk(stage.inputs, item.inputs + step * input_bytes, input_bytes, filled);
-#pragma unroll 1
-      for (int block = 0; block < item.blocks; ++block) {
-        copy_bulk(stage.weights[block], item.weights + (block * item.steps + step) * step_bytes, step_bytes, filled);
-      }
+      copy_bulk(stage.inputs, inputs, input_bytes, filled);
+      copy_bulk(stage.weights[0], weights, step_bytes, filled);
+      if (item.blocks > 1) copy_bulk(stage.weights[1], weights + item.steps * step_bytes, step_bytes, filled);
     }
   }
 }
@@ -78,6 +83,7 @@ __device__ __forceinline__ void run_item(Ring<kMaxRows>& ring, Cursor& cursor, c
   Codec codec = strip_at(cursor.stage);
   uint32_t operand[4];
   codec.decode(operand, 0, 0);
+  const bool leads = kTakesTurns<kMaxRows> && warp < kStrips;
 #pragma unroll 1
   for (int left = item.steps; left > 0; --left) {
     const int stage = cursor.stage;
@@ -104,14 +110,18 @@ __device__ __forceinline__ void run_item(Ring<kMaxRows>& ring, Cursor& cursor, c
     // With an MMA in flight across the loop's edge, ptxas reserves its operand for the whole
     // kernel, runs out of registers, and serialises every MMA.
     await_mmas<0>();
-    if (lane == 0) ring.emptied[stage].arrive();
+    if (lane == 0 && (left > 1 || !leads)) ring.emptied[stage].arrive();
   }
-  cursor.advance();
   pin_sums(sums);
+  // The warpgroups store in turn, so that one of them can always feed the tensor cores. The first
+  // holds on to the last stage until it has stored, and the second waits for that.
+  if (kTakesTurns<kMaxRows> && !leads) ring.emptied[cursor.stage].await(cursor.parity);
   // Otherwise every row's offset is computed ahead of the item loop, in registers that the MMAs need.
   uint32_t thread = threadIdx.x;
   pin(thread);
   store_results(sums, product, item, warp, thread % kWarp);
+  if (lane == 0 && leads) ring.emptied[cursor.stage].arrive();
+  cursor.advance();
 }
 
 template <int kMaxRows>
@@ -142,7 +152,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<kMaxRows>)
   constexpr bool kShort = kResidentBlocks<kMaxRows> == 2;
   if (warp >= kItemWarps) {
     shrink_registers<kShort ? 32 : 40>();
-    if (warp == kItemWarps && lane == 0) produce(ring, plan, product);
+    if (warp == kItemWarps && elect_one()) produce(ring, plan, product);
   } else {
     grow_registers<kShort ? 104 : 232>();
     for (Cursor cursor;;) {
@@ -171,8 +181,8 @@ void launch_hopper(const Call& call, const Product& product, cudaStream_t stream
 }  // namespace
 
 void hopper_product(const Call& call, const Product& product, cudaStream_t stream) {
-  if (call.tile_rows <= 48) launch_hopper<48, 16, 32>(call, product, stream);
-  else launch_hopper<192, 48, 64, 96, 128, 144, 160, 176>(call, product, stream);
+  if (call.tile_rows <= 48) launch_hopper<48, 16, 24, 32, 40>(call, product, stream);
+  else launch_hopper<192, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 152, 160, 168, 176>(call, product, stream);
 }
 
 }  // namespace laguna

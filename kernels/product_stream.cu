@@ -14,35 +14,19 @@
 #include "operands.cuh"
 #include "rotation.cuh"
 
-#ifndef LAGUNA_X_ADD
-#define LAGUNA_X_ADD 0
-#endif
-#ifndef LAGUNA_X_UNROLL
-#define LAGUNA_X_UNROLL 2
-#endif
-#ifndef LAGUNA_X_BLOCKS
-#define LAGUNA_X_BLOCKS 4
-#endif
-#ifndef LAGUNA_X_FLAT
-#define LAGUNA_X_FLAT 8
-#endif
-#ifndef LAGUNA_X_STAGES
-#define LAGUNA_X_STAGES 3
-#endif
-
 namespace laguna {
 namespace {
 
 constexpr int kWarps = 4;
+constexpr int kFewSteps = 8;
 constexpr int kCopyBytes = 16 * kWarp;
-constexpr int kUnroll = LAGUNA_X_UNROLL;
 
 // A row of results on its way to a rotation. The padding avoids bank conflicts.
 constexpr int kResultRowBytes = 2 * kBlock + 16;
 
 template <class Codec, int kGroups>
 struct Ring {
-  static constexpr int kStages = Codec::kHot ? 2 : LAGUNA_X_STAGES;
+  static constexpr int kStages = Codec::kHot ? 2 : 3;
   static constexpr int kRows = kGroups * kGroupRows;
   static constexpr int kStageBytes = std::max(Codec::kStepBytes + kRows * kStepRowBytes, kRows * kResultRowBytes);
   static constexpr int kBytes = kStages * kStageBytes;
@@ -132,7 +116,7 @@ __device__ __forceinline__ void multiply_strip(StripSums<kGroups>& sums, const C
   for (int i = 0; i < 2 * kSubsteps; ++i) {
 #pragma unroll
     for (int fragment = 0; fragment < 2; ++fragment) {
-      if constexpr (!Codec::kHot && !LAGUNA_X_ADD) {
+      if constexpr (!Codec::kHot) {
         codec.decode_addends(operand, fragment, i);
 #pragma unroll
         for (int group = 0; group < kGroups; ++group) {
@@ -155,18 +139,8 @@ __device__ __forceinline__ void multiply_step(BlockSums<kGroups>& sums, const ui
   uint32_t inputs[kGroups][2][4];
 #pragma unroll
   for (int i = 0; i < 2 * kGroups; ++i) load_inputs(inputs[i / 2][i % 2], stage + Codec::kStepBytes, i / 2, i % 2, lane);
-#pragma unroll kUnroll
-  for (int half = 0; half < 2; ++half) {
 #pragma unroll
-    for (int strip = 0; strip < 2; ++strip) {
-      multiply_strip(sums[strip], Codec(stage + (2 * half + strip) * Codec::kStripBytes, lane), inputs);
-#pragma unroll
-      for (int i = 0; i < 8 * kGroups; ++i) {
-        float &a = sums[strip][i / 4 / kGroups][i / 4 % kGroups][i % 4], &b = sums[strip + 2][i / 4 / kGroups][i / 4 % kGroups][i % 4];
-        const float t = a; a = b; b = t;
-      }
-    }
-  }
+  for (int strip = 0; strip < kStrips; ++strip) multiply_strip(sums[strip], Codec(stage + strip * Codec::kStripBytes, lane), inputs);
 }
 
 // Adds one of a lane's rows to a block of floats.
@@ -301,7 +275,7 @@ __device__ __forceinline__ void run_share(const Call& call, const Product& produ
 }
 
 template <int kGroups, template <class, int> class Ending>
-__global__ void __launch_bounds__(kWarps* kWarp, kGroups == 1 ? LAGUNA_X_BLOCKS : 3)
+__global__ void __launch_bounds__(kWarps* kWarp, kGroups == 1 ? 4 : 3)
     stream_kernel(const __grid_constant__ Call call, const __grid_constant__ Product product) {
   release_successor();
   const int tail_tiles = *call.plan.tail_tiles, hot_tiles = call.plan.marks[1].tile - tail_tiles;
@@ -313,7 +287,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, kGroups == 1 ? LAGUNA_X_BLOCKS 
   const auto cut = [](unsigned total, unsigned block) {
     return int(total / gridDim.x * block + total % gridDim.x * block / gridDim.x);
   };
-  if (tail_steps + hot_steps < LAGUNA_X_FLAT * gridDim.x) {
+  if (tail_steps + hot_steps < kFewSteps * gridDim.x) {
     // Too little work to fill a ring twice: nearly every thread block keeps to one tier.
     const int begin = cut(tail_steps + hot_steps, blockIdx.x), end = cut(tail_steps + hot_steps, blockIdx.x + 1);
     tail.begin = begin, tail.end = end;

@@ -86,9 +86,8 @@ __global__ void __launch_bounds__(kThreads, kMaxRows <= 64 ? 2 : 1)
 template <int kMaxRows, int... kHeights>
 void launch_tiled(const Call& call, const Product& product, cudaStream_t stream) {
   static_assert(kStages * kStageBytes<kMaxRows> <= 99 * 1024, "consumer cards have 99 KB of shared memory");
-  // The host does not know the tiles. At worst every expert adds one that is not full.
   const int positions = product.last_mark - product.first_mark > 1 ? call.routes : call.chunk_capacity();
-  const int tiles = min(positions, positions / call.tile_rows + call.experts);
+  const int tiles = call.most_tiles(positions);
   const int items = tiles * max(items_per_tile(product.hot), items_per_tile(product.tail));
   const Grid grid{dim3(items), kThreads, kStages * kStageBytes<kMaxRows>};
   launch(tiled_kernel<kMaxRows, kHeights...>, grid, stream, call.plan, product);
@@ -98,7 +97,7 @@ void launch_tiled(const Call& call, const Product& product, cudaStream_t stream)
 
 void tiled_product(const Call& call, const Product& product, cudaStream_t stream) {
   if (call.tile_rows <= 64) launch_tiled<64, 16, 32, 48>(call, product, stream);
-  else launch_tiled<128, 64, 80, 96, 112>(call, product, stream);
+  else launch_tiled<192, 48, 64, 80, 96, 112, 128, 144, 160, 176>(call, product, stream);
 }
 
 }  // namespace laguna

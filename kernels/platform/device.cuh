@@ -104,6 +104,12 @@ __device__ __forceinline__ void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+// A predicated store, where the compiler would branch round each one.
+__device__ __forceinline__ void store_if(bool wanted, void* target, uint2 value) {
+  asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %3, 0; @wanted st.global.v2.u32 [%0], {%1,%2}; }" ::"l"(target),
+               "r"(value.x), "r"(value.y), "r"(uint32_t(wanted)));
+}
+
 __device__ __forceinline__ void add_to_global(float* target, float4 values) {
 #if LAGUNA_ARCH >= 90
   asm volatile("red.global.add.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(target), "f"(values.x), "f"(values.y),

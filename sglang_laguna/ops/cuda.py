@@ -34,8 +34,10 @@ class Kernels:
             raise LagunaError(f"{PORTABLE_SETTING} must be 0 or 1, not {setting!r}.")
         return self.has_hopper and setting not in ("1", "true")
 
-    def schedule(self, layer: HybridLayer, routes: int, options: MoeOptions) -> Schedule:
-        return choose_schedule(Problem.of(layer, routes), self.uses_hopper, options.deterministic)
+    def schedule(self, layer: HybridLayer, ids: torch.Tensor, options: MoeOptions) -> Schedule:
+        return choose_schedule(
+            Problem.of(layer, *ids.shape), self.uses_hopper, options.deterministic
+        )
 
     def run(
         self,
@@ -50,7 +52,7 @@ class Kernels:
     ) -> None:
         """One pass. All tensors are contiguous, and `out` is overwritten."""
         if scratch.device != layer.device or scratch.nbytes < schedule.nbytes:
-            raise LagunaError("This workspace was made for other layers, or for a smaller top_k.")
+            raise LagunaError("This workspace was made for other layers, or for another top_k.")
         tiers = [tier.tensors if tier else [] for tier in (layer.hot, layer.tail)]
         limit = math.inf if options.swiglu_limit is None else options.swiglu_limit
         self.module.run(

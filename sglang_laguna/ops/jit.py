@@ -43,6 +43,7 @@ class Target:
         return [
             "-std=c++17",
             "-O3",
+            "-ftz=true",
             "-Xcompiler=-fPIC,-fvisibility=hidden",
             generate,
             *self.defines,

@@ -11,7 +11,7 @@ from sglang_laguna.ops.layer import HybridLayer
 from sglang_laguna.ops.options import PLAIN, MoeOptions
 from sglang_laguna.ops.quant_info import PackedTier
 from sglang_laguna.ops.reference import reference_moe
-from sglang_laguna.ops.schedule import MAX_PASS_ROUTES
+from sglang_laguna.ops.schedule import most_pass_rows
 from sglang_laguna.ops.workspace import Workspace
 
 _VECTOR_BYTES = 16
@@ -39,13 +39,13 @@ def fused_moe(
     kernels = kernels_for(layer.device, x.dtype, layer.bits)
     out = x.new_empty(shape, dtype=torch.float32)
     inputs = (_aligned(x), topk_weights.detach().float().contiguous(), topk_ids.contiguous())
-    pass_rows = max(1, (workspace.pass_routes if workspace else MAX_PASS_ROUTES) // top_k)
+    pass_rows = workspace.pass_rows if workspace else most_pass_rows(top_k)
     with torch.cuda.device_of(x):
         for first in range(0, rows, pass_rows):
             x_part, weights_part, ids_part, out_part = (
                 tensor[first : first + pass_rows] for tensor in (*inputs, out)
             )
-            schedule = kernels.schedule(layer, ids_part.numel(), options)
+            schedule = kernels.schedule(layer, ids_part, options)
             scratch = (
                 workspace.scratch if workspace else x.new_empty(schedule.nbytes, dtype=torch.uint8)
             )

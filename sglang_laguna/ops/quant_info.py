@@ -74,7 +74,8 @@ def _pack_in_groups(
     for first in range(0, count, _EXPERTS_AT_ONCE):
         group = slice(first, first + _EXPERTS_AT_ONCE)
         parts = pack(*(part[group].to(device) for part in (experts.gate, experts.up, experts.down)))
-        stacks = stacks or [part.new_empty((count, *part.shape[1:])) for part in parts]
+        if not stacks:
+            stacks = [part.new_empty((count, *part.shape[1:])) for part in parts]
         for stack, part in zip(stacks, parts, strict=True):
             stack[group] = part
     return [slots.to(device), *stacks]

@@ -15,9 +15,10 @@ REUSED_BYTES = 640 << 20
 # Longer batches gain nothing more, since each expert already fills its tiles.
 MAX_PASS_ROUTES = 81920
 _ALIGNMENT = 256
+_MAX_PLANNERS = 32
 # The short and the tall tile of each kernel.
 _HOPPER_ROWS = (48, 192)
-_PORTABLE_ROWS = (64, 128)
+_PORTABLE_ROWS = (64, 192)
 
 
 class Method(IntEnum):
@@ -30,7 +31,8 @@ class Method(IntEnum):
 
 @dataclass(frozen=True)
 class Problem:
-    routes: int
+    rows: int
+    top_k: int
     experts: int
     hidden: int
     width: int
@@ -38,9 +40,13 @@ class Problem:
     has_tail: bool
 
     @classmethod
-    def of(cls, layer: HybridLayer, routes: int) -> Problem:
+    def of(cls, layer: HybridLayer, rows: int, top_k: int) -> Problem:
         sizes = layer.num_experts, layer.hidden, layer.width, layer.slices
-        return cls(routes, *sizes, has_tail=layer.tail is not None)
+        return cls(rows, top_k, *sizes, has_tail=layer.tail is not None)
+
+    @property
+    def routes(self) -> int:
+        return self.rows * self.top_k
 
     @property
     def staged_bytes(self) -> int:
@@ -73,12 +79,15 @@ class Schedule:
         capacity = self.chunk_routes + self.tile_rows if chunks > 1 else routes
         streamed = self.method is Method.STREAM
         regions = {
+            "counts": 4 * _MAX_PLANNERS * problem.experts,
             "tail_tiles": 4,
             "tickets": 4 * (chunks + windows),
             "marks": 8 * (chunks + 1),
             "tiles": 16 * (routes // self.tile_rows + problem.experts),
             "seats": 16 * routes,
             "positions": 4 * routes,
+            "scaled": 2 * problem.hidden * problem.rows,
+            "row_factors": 4 * problem.rows,
             "input_factors": 4 * routes,
             "output_factors": 4 * routes,
             "activated": 2 * problem.width * routes,
@@ -106,8 +115,12 @@ def choose_schedule(problem: Problem, hopper: bool, deterministic: bool = False)
     return tiled_schedule(problem, tiled, short if rows + rows**0.5 <= short else tall)
 
 
+def most_pass_rows(top_k: int) -> int:
+    return max(1, MAX_PASS_ROUTES // top_k)
+
+
 def scratch_bound(problem: Problem) -> int:
-    """Bytes enough for any schedule of up to this many routes."""
+    """Bytes enough for any schedule of up to this many rows."""
     whole = stream_schedule(problem, 8)
     kept, reused = whole.offsets[-1], whole.nbytes - whole.offsets[-1]
     terms = 2 * problem.slices * problem.hidden * problem.routes

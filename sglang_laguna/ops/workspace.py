@@ -8,7 +8,7 @@ import torch
 
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.ops.layer import HybridLayer
-from sglang_laguna.ops.schedule import MAX_PASS_ROUTES, Problem, scratch_bound
+from sglang_laguna.ops.schedule import Problem, most_pass_rows, scratch_bound
 
 
 class Workspace:
@@ -23,8 +23,8 @@ class Workspace:
             raise LagunaError("The layers of one workspace must be on one device.")
         if max_rows < 0 or top_k < 1:
             raise LagunaError(f"A workspace cannot serve {max_rows} rows of {top_k} routes.")
-        self.pass_routes = max(top_k, min(max_rows * top_k, MAX_PASS_ROUTES))
-        problems = {Problem.of(layer, self.pass_routes) for layer in layers if layer.is_packed}
+        self.pass_rows = max(1, min(max_rows, most_pass_rows(top_k)))
+        problems = {Problem.of(layer, self.pass_rows, top_k) for layer in layers if layer.is_packed}
         size = max(map(scratch_bound, problems), default=0)
         self.scratch = torch.empty(size, dtype=torch.uint8, device=next(iter(devices), "cpu"))
 

@@ -20,7 +20,7 @@ KERNELS = {
     "stream8": (Method.STREAM, 8),
     "stream16": (Method.STREAM, 16),
     "tiled64": (Method.TILED, 64),
-    "tiled128": (Method.TILED, 128),
+    "tiled192": (Method.TILED, 192),
     "hopper48": (Method.HOPPER, 48),
     "hopper192": (Method.HOPPER, 192),
 }

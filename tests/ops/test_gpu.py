@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+import tvm_ffi
 
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.synthetic import random_layer
+from sglang_laguna.ops import cuda, jit
 from sglang_laguna.ops.layer import prepare_layer
 from sglang_laguna.ops.moe import fused_moe, hybrid_moe
 from sglang_laguna.ops.options import MoeOptions
@@ -15,32 +17,12 @@ from tests.ops.cases import assert_close, random_batch
 pytestmark = pytest.mark.gpu
 
 TIERS = {"TR3": dict(hot_count=64, bits=3), "TR2": dict(hot_count=96, bits=2)}
-ROW_COUNTS = [
-    1,
-    2,
-    3,
-    7,
-    16,
-    33,
-    64,
-    127,
-    129,
-    256,
-    307,
-    308,
-    513,
-    1024,
-    1099,
-    2047,
-    4096,
-    5001,
-    8191,
-    8192,
-]
+DECODE_ROWS = [1, 2, 3, 7, 16, 33, 64, 127, 129, 256, 307]
+PREFILL_ROWS = [308, 513, 1024, 1099, 2047, 4096, 5001, 8191, 8192]
 
 
 class Case:
-    """A layer, a batch, and its float64 result. A prefix of the batch has a prefix of the result."""
+    """A layer, a batch, and its float64 result, which holds for any part of the batch."""
 
     def __init__(self, rows, top_k, seed=0, **sizes):
         self.weights = random_layer(**sizes, seed=seed, device="cuda")
@@ -66,17 +48,13 @@ def test_laguna_s_at_every_size(laguna_s, portable, monkeypatch):
     monkeypatch.setenv("LAGUNA_HYBRID_PORTABLE", portable)
     workspace = Workspace([laguna_s.layer], 8192, 10)
     overall, by_row = 0, 0
-    for rows in ROW_COUNTS:
-        out, expected = (
-            hybrid_moe(*laguna_s.rows(rows), laguna_s.layer, workspace),
-            laguna_s.expected[:rows],
-        )
+    for rows in DECODE_ROWS + PREFILL_ROWS:
+        out = hybrid_moe(*laguna_s.rows(rows), laguna_s.layer, workspace)
+        expected = laguna_s.expected[:rows]
         assert_close(out, expected)
         overall = max(overall, (out - expected).norm() / expected.norm())
         by_row = max(by_row, ((out - expected).norm(dim=1) / expected.norm(dim=1)).max())
-    print(
-        f"{laguna_s.layer.bits} bits, portable={portable}: {overall:.2e} overall, {by_row:.2e} by row"
-    )
+    print(f"{laguna_s.layer.bits} bits, {portable=}: {overall:.2e} overall, {by_row:.2e} by row")
 
 
 def test_laguna_s_is_deterministic_on_request(laguna_s):
@@ -151,6 +129,24 @@ def test_thousands_of_alternating_shapes_without_a_sync():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert worst < 1e-2
+
+
+class AmperePtx(jit.Target):
+    """The driver compiles PTX for whichever card it has."""
+
+    @property
+    def flags(self):
+        return [flag.replace("code=sm_", "code=compute_") for flag in super().flags]
+
+
+def test_the_branches_for_sm_80_run_on_this_card(monkeypatch):
+    module = tvm_ffi.load_module(str(jit.library_for(AmperePtx(80, 3, True))))
+    monkeypatch.setattr(cuda, "_loaded", {})
+    # A count of multiprocessors that no tile size was chosen for.
+    monkeypatch.setattr(cuda, "_load", lambda *_: cuda.Kernels(module, 47, has_hopper=False))
+    case = medium_case()
+    for rows in (1, 17, 80, 300, 2048):
+        assert_close(hybrid_moe(*case.rows(rows), case.layer), case.expected[:rows])
 
 
 def test_float32_is_refused_rather_than_run_on_the_reference():

@@ -39,13 +39,13 @@ def test_random_shapes_splits_and_routes(path, seed):
     )
 
 
-@pytest.mark.parametrize("rows", [9, 17, 33, 49, 65, 81, 97, 113, 129, 145, 161, 192, 193])
+@pytest.mark.parametrize("rows", [*range(9, 65, 8), *range(65, 145, 16), *range(145, 194, 8)])
 def test_every_tile_height(scheduled_path, rows):
     weights = small_layer(num_experts=2, hot_count=1, width=128, slices=1)
     scheduled_path.check(weights, random_batch(weights, rows))
 
 
-@pytest.mark.parametrize("rows", [65, 81, 97, 113])
+@pytest.mark.parametrize("rows", range(17, 194, 16))
 def test_every_portable_tile_height(scheduled_path, rows, monkeypatch):
     monkeypatch.setenv("LAGUNA_HYBRID_PORTABLE", "1")
     weights = small_layer(num_experts=2, hot_count=1, width=128, slices=1)
@@ -69,6 +69,13 @@ def test_options(path, options):
     out = path.check(weights, (x, router, ids), options).float()
     plain = path.run(weights, (x, router, ids)).cpu()
     assert out.shape != plain.shape or (out - plain).norm() > 0.1 * plain.norm()
+
+
+def test_enough_routes_for_several_planners(scheduled_path):
+    weights = small_layer(num_experts=600, hot_count=200, width=128, slices=1)
+    x, router, ids = random_batch(weights, 4, top_k=600)
+    # Most routes are dropped, and the rest go to a few experts from all over the range.
+    scheduled_path.check(weights, (x, router, (ids % 7 * 99).masked_fill(ids % 10 > 0, -1)))
 
 
 def test_an_empty_batch(path):

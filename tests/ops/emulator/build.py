@@ -22,7 +22,7 @@ def build_for_host(target, folder):
     def compile_one(source):
         # Most sources depend on neither the bit width nor the dtype, and are compiled once.
         bits = target.bits if source.stem.startswith("product") else ""
-        dtype = target.bfloat16 if "narrow(" in source.read_text() else ""
+        dtype = target.bfloat16 if source.stem in ("scale", "cast") else ""
         output = folder / f"{source.stem}{bits}{dtype}.o"
         if not output.exists():
             subprocess.run(["g++", *flags, "-x", "c++", "-c", source, "-o", output], check=True)

@@ -136,6 +136,10 @@ void await_copies() {
   emulator::self().copies.await(kPending);
 }
 
+inline void store_if(bool wanted, void* target, uint2 value) {
+  if (wanted) memcpy(target, &value, sizeof value);
+}
+
 inline void add_to_global(float* target, float4 values) {
   target[0] += values.x, target[1] += values.y, target[2] += values.z, target[3] += values.w;
 }

@@ -33,6 +33,8 @@ inline void copy_bulk(void* target, const void* source, int bytes, Barrier& barr
   barrier.receive(bytes);
 }
 
+inline bool elect_one() { return threadIdx.x % 32 == 0; }
+
 template <int>
 void shrink_registers() {}
 template <int>
