@@ -186,6 +186,7 @@ class _Run:
         pending = {layer: len(pending_experts(work, self.tail_dir, layer)) for layer in layers}
         if not any(pending.values()):
             return
+        self.say("Loading exllamav3. The first time, it compiles for several minutes.")
         encoder = trellis.load_encoder()
         total = sum(len(work.layer(layer).split().tail) for layer in layers)
         with progress("encode", total, "expert", done=total - sum(pending.values())) as bar:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import sysconfig
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -86,7 +88,12 @@ class Encoder:
         results = self.quantize_batch(transposed, hessians, arguments)
         if any(argument["q_fallback"] for argument in arguments):
             raise LagunaError("a Hessian is not finite, so the calibration inputs are damaged")
-        return [Exl3Matrix(t["trellis"], t["suh"], t["svh"]) for _, t in results]
+        # exllamav3 gives an input channel without weights a scale of 0.1, and so fills it with
+        # noise. NVFP4 rounds the weights of an expert's dead channels to exactly that.
+        return [
+            Exl3Matrix(t["trellis"], t["suh"] * weight.any(0), t["svh"])
+            for weight, (_, t) in zip(weights, results, strict=True)
+        ]
 
 
 def require_encoder() -> None:
@@ -102,6 +109,9 @@ def require_encoder() -> None:
 
 def load_encoder() -> Encoder:
     require_encoder()
+    # Its build calls ninja, which is not on PATH unless the virtual environment is active.
+    path = os.environ.get("PATH", os.defpath)
+    os.environ["PATH"] = os.pathsep.join([path, sysconfig.get_path("scripts")])
     try:
         from exllamav3.modules.quant.exl3_lib.quantize import quantize_exl3_batch
     except (ImportError, OSError, RuntimeError) as error:

@@ -1,3 +1,4 @@
+import sys
 from importlib.util import find_spec
 
 import pytest
@@ -58,6 +59,14 @@ def test_slices_join_into_the_expert_and_the_reported_error_is_true(encoder, bit
     assert 2**-bits < result.error < 0.4
 
 
+def test_dead_channels_stay_zero(encoder):
+    expert, live = random_expert(128, 128), torch.arange(128) % 4 > 0
+    expert = expert._replace(down=expert.down * live)
+    task = trellis.Task(expert, plain_hessians(expert), seed=0)
+    (result,) = trellis.load_encoder().encode([task], bits=3, slices=1)
+    assert torch.equal(decoded(result).down.any(0), live)
+
+
 def test_each_expert_gets_the_hessian_of_its_own_tokens(encoder, sources, text, out):
     convert(sources(), out, text, hot_layers="1", keep_work=True)
     files = Work(out / "work").layer(2)
@@ -95,6 +104,21 @@ def test_an_expert_that_decodes_wrongly_is_not_written(encoder, sources, text, o
     with pytest.raises(LagunaError, match=r"in layer 1, .* were not written"):
         convert(sources(), out, text)
     assert len(list(out.glob("tail/tr3/layer-01/*"))) == 2
+
+
+def test_exllamav3s_build_finds_ninja_and_its_failure_is_one_line(tmp_path, monkeypatch):
+    (tmp_path / "exllamav3.py").write_text(
+        "from torch.utils.cpp_extension import verify_ninja_availability\n"
+        "verify_ninja_availability()\n"
+        "raise RuntimeError('no compiler\\nits log')"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in [name for name in sys.modules if name.partition(".")[0] == "exllamav3"]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(trellis, "require_encoder", lambda: None)
+    with pytest.raises(LagunaError, match=r"exllamav3 did not load .*: no compiler$"):
+        trellis.load_encoder()
 
 
 def test_nvfp4_rounds_to_the_nearest_code(sources):
