@@ -27,14 +27,22 @@ class ExpertSource:
         self.checkpoint = checkpoint
         self.dummy = dummy
         self._progress: Any = None
+        self._drawn: dict[tuple[int, int], LayerWeights] = {}
 
     def read(self, index: int, shard: Shard, device: torch.device) -> LayerWeights:
         if self.dummy:
-            # Drawn where that is fast, then held on the host as real weights are.
-            return self.checkpoint.dummy_layer(index, shard, device).to("cpu")
+            return self._draw(index, shard, device)
         if self._progress is None:
             self._progress = self.checkpoint.tail_progress(shard)
         return self.checkpoint.read_layer(index, shard, self._progress)
+
+    def _draw(self, index: int, shard: Shard, device: torch.device) -> LayerWeights:
+        """Dummy weights lie on the host, as real ones do. A run of like layers shares one draw."""
+        plan = self.checkpoint.hybrid_plan(index)
+        sizes = len(shard.owned(plan.hot, self.checkpoint.spec.num_experts)), plan.bits
+        if sizes not in self._drawn:
+            self._drawn = {sizes: self.checkpoint.dummy_layer(index, shard, device).to("cpu")}
+        return self._drawn[sizes]
 
 
 def sglang_share(checkpoint: Checkpoint, weights: Iterable[NamedTensor]) -> Iterator[NamedTensor]:

@@ -4,7 +4,7 @@ from sglang_laguna.backend import FLAG
 
 ARGUMENTS = {
     "cpu": "--device cpu --attention-backend torch_native --disable-hybrid-swa-memory",
-    "cuda": "--attention-backend triton --sampling-backend pytorch --disable-cuda-graph",
+    "cuda": "--attention-backend triton --sampling-backend pytorch",
 }
 
 

@@ -4,8 +4,10 @@ It logs the GPU memory in use. When the cache is flushed, it applies the sabotag
 the file named by LAGUNA_PROBE_SABOTAGE asks for.
 """
 
+import gc
 import os
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -31,10 +33,16 @@ def register():
 
         # That path pins memory, which needs CUDA.
         MooncakeKVSender.supports_host_tensor_indices = False
+    if "LAGUNA_PROBE_GREEDY_DFLASH" in os.environ and not find_spec("flashinfer"):
+        from sglang.srt.speculative import dflash_utils
+
+        # DFlash rehearses sampling at start-up, which needs FlashInfer. Greedy requests do not.
+        dflash_utils._DFLASH_SAMPLING_VERIFY_AVAILABLE = False
 
 
 def log_memory(moment):
     if torch.cuda.is_available():
+        gc.collect()  # so that garbage does not look like a leak
         now, peak = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
         print(f"probe: {moment} allocated={now} peak={peak}", flush=True)
 

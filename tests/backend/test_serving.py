@@ -127,9 +127,11 @@ def test_fp8_kv_cache_uses_the_checkpoints_scales(checkpoint, serve):
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe"])
-def test_other_families_with_a_kept_layer(family, serve, tmp_path):
+def test_other_families_with_a_kept_layer(family, serve, device, tmp_path):
     write_family(family, tmp_path / "hybrid", tmp_path / "dequantized")
-    server = serve(tmp_path / "hybrid", "cpu")
+    server = serve(tmp_path / "hybrid", device)
     server.wait_for()
-    assert Reference(tmp_path / "dequantized").median_error(ask(server)) < TOLERANCE
+    error = Reference(tmp_path / "dequantized").median_error(ask(server))
+    print(error)
+    assert error < TOLERANCE
     assert " layers=2 kept_layers=1 " in server.output()

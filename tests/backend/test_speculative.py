@@ -1,16 +1,17 @@
 """Speculative decoding leaves the target's output as it is, whatever the draft proposes."""
 
-from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
 from sglang_laguna.checkpoint.files import write_json
-from sglang_laguna.checkpoint.synthetic_writer import write_dequantized
+from sglang_laguna.checkpoint.synthetic import RandomLaguna
+from sglang_laguna.checkpoint.synthetic_writer import write_dequantized, write_hybrid
 from sglang_laguna.demo.check import TOLERANCE, ask
 from sglang_laguna.demo.run import MODEL
+from tests.backend.in_process import publish, resolve
 
-pytestmark = [pytest.mark.server, pytest.mark.gpu]
 DRAFT_TOKENS = 4
 
 
@@ -34,7 +35,9 @@ def check_output(server, reference):
     assert server.output().count("laguna_hybrid: tier=") == 1
 
 
-def test_dflash_with_a_random_draft(checkpoint, serve, tmp_path):
+@pytest.mark.server
+@pytest.mark.gpu
+def test_dflash_with_a_random_draft(checkpoint, serve, probe, tmp_path):
     folder, reference = checkpoint()
     draft = MODEL.config() | {
         "architectures": ["DFlashLagunaForCausalLM"],
@@ -55,17 +58,63 @@ def test_dflash_with_a_random_draft(checkpoint, serve, tmp_path):
         *(folder, "cuda", "--speculative-algorithm", "DFLASH"),
         *("--speculative-draft-model-path", tmp_path / "draft"),
         *("--speculative-draft-load-format", "dummy"),
+        path=[probe],
+        env={"LAGUNA_PROBE_GREEDY_DFLASH": "1"},
     )
     check_output(server, reference)
 
 
-def test_a_drafts_own_moe_layers_go_to_the_stock_method(checkpoint, serve, tmp_path):
-    folder, reference = checkpoint()
-    write_dequantized(replace(MODEL, seed=1), tmp_path / "draft", torch.bfloat16)
-    server = serve(
-        *(folder, "cuda", "--speculative-algorithm", "STANDALONE"),
-        *("--speculative-draft-model-path", tmp_path / "draft"),
-        *("--speculative-num-steps", DRAFT_TOKENS - 1, "--speculative-eagle-topk", 1),
-        *("--speculative-num-draft-tokens", DRAFT_TOKENS, "--disable-hybrid-swa-memory"),
+class FullAttentionLaguna(RandomLaguna):
+    """So that a draft of the same kind needs no sliding-window cache pool of its own."""
+
+    def config(self):
+        layer_types = ["full_attention"] * (self.sparse_layers + 1)
+        return super().config() | {"layer_types": layer_types, "sliding_window": 0}
+
+
+TWIN = FullAttentionLaguna(num_experts=16, top_k=4, head_dim=128, heads=(4, 4))
+
+
+def draft_is_the_twin(folder):
+    """The target's own weights in bf16, so that most proposals are accepted."""
+    write_dequantized(TWIN, folder, torch.bfloat16)
+    return (
+        f"--speculative-algorithm STANDALONE --speculative-draft-model-path {folder} "
+        f"--speculative-num-steps {DRAFT_TOKENS - 1} --speculative-eagle-topk 1 "
+        f"--speculative-num-draft-tokens {DRAFT_TOKENS}"
     )
-    check_output(server, reference)
+
+
+@pytest.mark.server
+@pytest.mark.gpu
+def test_a_draft_with_moe_layers(checkpoint, serve, tmp_path):
+    folder, reference = checkpoint(TWIN)
+    check_output(serve(folder, "cuda", *draft_is_the_twin(tmp_path / "draft").split()), reference)
+
+
+@pytest.mark.in_sglang
+def test_a_drafts_own_moe_layers_go_to_the_stock_method(tmp_path):
+    from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.server_args import PortArgs
+
+    write_hybrid(TWIN, tmp_path / "target")
+    server_args = resolve(tmp_path / "target", draft_is_the_twin(tmp_path / "draft"))
+    publish(server_args)
+    # Stop once both models are loaded: the rest of speculative decoding needs a GPU.
+    with (
+        mock.patch.object(
+            Scheduler, "init_memory_pools", autospec=True, side_effect=InterruptedError
+        ) as next_step,
+        pytest.raises(InterruptedError),
+    ):
+        Scheduler(server_args, PortArgs.init_new(server_args))
+    (scheduler,) = next_step.call_args.args
+    runners = scheduler.tp_worker.model_runner, scheduler.draft_worker.draft_worker.draft_runner
+    target, draft = (runner.model.model.layers[1].mlp for runner in runners)
+
+    assert type(target.experts.quant_method).__name__ == "HybridMoeMethod"
+    assert type(draft.experts.quant_method).__name__ == "UnquantizedFusedMoEMethod"
+    x = torch.randn(8, TWIN.hidden).bfloat16()
+    with torch.no_grad():
+        ours, stock = target(x).float(), draft(x).float()
+    assert (ours - stock).norm() < 0.02 * stock.norm()
