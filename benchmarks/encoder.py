@@ -10,10 +10,12 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.provenance import versions
 from sglang_laguna.checkpoint.files import save_tensors
 from sglang_laguna.convert import trellis
 from sglang_laguna.convert.encode import encode_layer
-from sglang_laguna.convert.expert import StoredExpert
+from sglang_laguna.convert.expert import DenseExpert, StoredExpert
+from sglang_laguna.convert.hessian import plain_hessians
 from sglang_laguna.convert.options import DEFAULT_MIN_ROUTED_TOKENS, DEFAULT_TOKENS
 from sglang_laguna.convert.settings import CalibrationSettings, PlanSettings
 from sglang_laguna.convert.work import LayerSplit, RoutedInputs, Work, write_experts, write_record
@@ -39,6 +41,12 @@ def write_layer(work: Work, count: int, bits: int, device: torch.device) -> None
     write_experts(files.weights_path, experts)
 
 
+def warm_up(encoder: trellis.Encoder, bits: int) -> None:
+    """Start CUDA's libraries, which a conversion does once, on two small experts."""
+    expert = DenseExpert(*torch.randn(3, 256, 256, device=encoder.device))
+    encoder.encode([trellis.Task(expert, plain_hessians(expert), 0)] * 2, bits, slices=2)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bits", type=int, choices=(2, 3, 4), default=3)
@@ -48,20 +56,22 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         work = Work(Path(folder))
         write_layer(work, args.batches * batch, args.bits, encoder.device)
+        warm_up(encoder, args.bits)
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         times = [time.perf_counter()]
         encode_layer(encoder, work, work.folder, 1, lambda: times.append(time.perf_counter()))
     report = {
         "card": torch.cuda.get_device_name(encoder.device),
+        "versions": versions(),
         "bits": args.bits,
         "experts": len(times) - 1,
-        # The first batch also loads the layer's inputs and starts CUDA's libraries.
+        # The first batch also loads the layer's inputs, which a whole layer does only once.
         "seconds_an_expert": (times[-1] - times[0]) / (len(times) - 1),
         "seconds_an_expert_last_batch": (times[-1] - times[-1 - batch]) / batch,
         "peak_reserved_gb": torch.cuda.max_memory_reserved() / 1e9,
     }
-    print(json.dumps(report))
+    print(json.dumps(report, indent=1))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import base64
 import json
 import random
 import sys
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +28,13 @@ class Workload:
     rounds: int = 2
     long_prompt_tokens: int = 4096
     long_prompts: int = 8
+
+
+def load_client() -> Callable[[], None]:
+    """Its first import takes longer than any of its runs, so it runs in this process."""
+    from sglang.benchmark.serving import cli_main
+
+    return cli_main
 
 
 def decode_figures(server: Process, workload: Workload, concurrency: int) -> dict[str, Any]:
@@ -71,8 +79,7 @@ def mean_distinct(routes: np.ndarray[Any, Any]) -> float:
 def _run_client(
     server: Process, requests: int, concurrency: int, lengths: tuple[int, int], extra: list[str]
 ) -> dict[str, Any]:
-    from sglang.benchmark.serving import cli_main
-
+    client = load_client()
     report: Path = server.log.with_suffix(".client.jsonl")
     report.unlink(missing_ok=True)
     arguments = {
@@ -88,13 +95,12 @@ def _run_client(
     }
     argv = [str(word) for pair in arguments.items() for word in pair]
     argv += ["--tokenize-prompt", "--disable-tqdm", *extra]
-    # In this process, because importing the client takes longer than any of its runs.
     with (
         server.log.with_suffix(".client.log").open("a") as log,
         redirect_stdout(log),
         patch.object(sys, "argv", ["sglang.benchmark.serving", *argv]),
     ):
-        cli_main()
+        client()
     figures: dict[str, Any] = json.loads(report.read_text())
     if figures["total_output_tokens"] != requests * lengths[1]:
         raise LagunaError(

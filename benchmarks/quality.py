@@ -2,23 +2,29 @@
 
     python -m benchmarks.quality prepare OUT --original MODEL --source NVFP4_MODEL
     python -m benchmarks.quality measure OUT --layer 12 --json FILE
+    python -m benchmarks.quality ask OUT --json FILE
 
 OUT is a conversion of NVFP4_MODEL that has been calibrated and planned. `prepare` runs on the CPU.
-`measure` needs CUDA, but nothing beyond OUT/work's JSON files and that layer's folder.
+`measure` needs CUDA, but nothing beyond OUT/work's JSON files and that layer's folder. `ask` serves
+the packed OUT on the CPU.
 """
 
 from __future__ import annotations
 
 import argparse
 import json
+import os
+import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
+from benchmarks.provenance import versions, write_json
 from sglang_laguna.checkpoint.files import save_tensors
 from sglang_laguna.checkpoint.tail import read_tail_expert, tail_path
 from sglang_laguna.convert import trellis
@@ -26,6 +32,7 @@ from sglang_laguna.convert.encode import encode_experts, encode_layer
 from sglang_laguna.convert.expert import DenseExpert
 from sglang_laguna.convert.work import RoutedInputs, Work, read_experts, read_tensors, write_experts
 from sglang_laguna.formats.experts import Experts, LayerWeights
+from sglang_laguna.ops.cuda import PORTABLE_SETTING
 from sglang_laguna.ops.layer import prepare_layer
 from sglang_laguna.ops.moe import build_kernels, hybrid_moe
 from sglang_laguna.ops.options import MoeOptions
@@ -35,6 +42,13 @@ HELD_OUT, HOT_WEIGHTS = "held-out.safetensors", "hot-weights.safetensors"
 RANDOM_HOT_SETS = 100
 OVERALL_TOLERANCE, ROW_TOLERANCE = 5e-3, 1e-2
 ROW_COUNTS = (1, 7, 64, 333, 2048)
+STEPS = ("encode", "errors", "kernels")
+QUESTIONS = (
+    "What is the capital of France?",
+    "What is 12 times 12?",
+    "Translate into German: The weather is nice today.",
+)
+ANSWER_TOKENS = 20
 
 Matrices = dict[int, tuple[Any, ...]]  # gate, up and down, by expert
 
@@ -113,31 +127,35 @@ class Study:
         }
 
     def kernels(self) -> dict[str, Any]:
-        """The CUDA path on the written files, against their dequantized weights in float64."""
+        """The CUDA paths on the written files, against their dequantized weights in float64."""
         spec, device = self.work.spec(), self.encoder.device
         tiers = _stack(self.nvfp4, self.split.hot), _stack(self._written(), self.split.tail)
         weights = LayerWeights(spec.num_experts, spec.hidden, spec.width, *tiers).to(device)
         layer = prepare_layer(weights, device)
         x, ids, routing = self.inputs.x, self.inputs.ids.int(), self.inputs.weights
         expected = reference_moe(x, routing, ids, weights, dtype=torch.float64)
-        path, cases = build_kernels(layer, x.dtype), []
-        for rows in sorted({min(rows, len(x)) for rows in (*ROW_COUNTS, len(x))}):
-            out, wanted = (
-                hybrid_moe(x[:rows], routing[:rows], ids[:rows], layer).double(),
-                expected[:rows],
-            )
-            worst = ((out - wanted).norm(dim=1) / wanted.norm(dim=1)).max().item()
-            cases.append({"rows": rows, "overall": _relative(out, wanted), "worst_row": worst})
+
+        def check() -> dict[str, Any]:
+            cases = []
+            for rows in sorted({min(rows, len(x)) for rows in (*ROW_COUNTS, len(x))}):
+                out = hybrid_moe(x[:rows], routing[:rows], ids[:rows], layer).double()
+                wanted = expected[:rows]
+                overall, by_row = _relative(out, wanted), (out - wanted).norm(dim=1)
+                worst = (by_row / wanted.norm(dim=1)).max().item()
+                cases.append({"rows": rows, "overall": overall, "worst_row": worst})
+            return {"cases": cases, "against_original": _relative(out, self.original)}
+
+        paths = {}
+        for portable in "01":
+            with patch.dict(os.environ, {PORTABLE_SETTING: portable}):
+                if (path := build_kernels(layer, x.dtype)) not in paths:
+                    paths[path] = check()
         passed = all(
-            c["overall"] <= OVERALL_TOLERANCE and c["worst_row"] <= ROW_TOLERANCE for c in cases
+            case["overall"] <= OVERALL_TOLERANCE and case["worst_row"] <= ROW_TOLERANCE
+            for result in paths.values()
+            for case in result["cases"]
         )
-        against_original = _relative(out, self.original)
-        return {
-            "path": path,
-            "cases": cases,
-            "passed": passed,
-            "against_original": against_original,
-        }
+        return {"paths": paths, "passed": passed}
 
     def _written(self) -> Matrices:
         spec, tier, bits = self.work.spec(), self.settings.map_tier, self.settings.bits
@@ -162,13 +180,13 @@ class Study:
         )
 
 
-def measure(out: Path, layer: int, report: Path) -> bool:
+def measure(out: Path, layer: int, report: Path, steps: Collection[str]) -> bool:
     study = Study(out, layer)
     stats, device = study.files.stats(), study.encoder.device
     results: dict[str, Any] = {
         "layer": layer,
         "card": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
-        "torch": torch.__version__,
+        "versions": versions(),
         "bits": study.settings.bits,
         "calibration_tokens": study.work.calibration().tokens,
         "held_out_tokens": len(study.original),
@@ -176,12 +194,37 @@ def measure(out: Path, layer: int, report: Path) -> bool:
         "uncalibrated": study.split.uncalibrated,
         "fewest_routed_tokens": min(stats.routed_tokens[expert] for expert in study.split.tail),
     }
+    if report.exists():
+        results = json.loads(report.read_text()) | results
     # The report is saved after each step, so that a later failure loses nothing.
-    for step in (study.encode, study.errors, study.kernels):
-        results[step.__name__] = step()
-        print(step.__name__, json.dumps(results[step.__name__]), flush=True)
-        report.write_text(json.dumps(results, indent=1) + "\n")
-    return results["kernels"]["passed"]
+    for step in steps:
+        results[step] = getattr(study, step)()
+        print(step, json.dumps(results[step]), flush=True)
+        write_json(report, results)
+    return "kernels" not in steps or results["kernels"]["passed"]
+
+
+def ask(model: Path, report: Path) -> None:
+    """Serve `model` with real SGLang on the CPU, and save its greedy answers."""
+    from sglang_laguna.backend import FLAG
+    from sglang_laguna.demo.network import loopback_only
+    from sglang_laguna.demo.server import start_server
+
+    answers, arguments = {}, [*FLAG.split(), "--skip-server-warmup"]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        loopback_only(),
+        start_server(model, "cpu", Path(folder, "server.log"), arguments) as server,
+    ):
+        server.wait_for()
+        for question in QUESTIONS:
+            messages = [{"role": "user", "content": question}]
+            body = {"messages": messages, "temperature": 0, "max_tokens": ANSWER_TOKENS}
+            reply = server.post("/v1/chat/completions", body)
+            reply.raise_for_status()
+            answers[question] = reply.json()["choices"][0]["message"]["content"]
+            print(question, repr(answers[question]), flush=True)
+    write_json(report, {"versions": versions(), "max_tokens": ANSWER_TOKENS, "answers": answers})
 
 
 def _stack(matrices: Matrices, ids: list[int]) -> Experts[Any]:
@@ -201,18 +244,22 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     steps = parser.add_subparsers(dest="step", required=True)
-    first, second = steps.add_parser("prepare"), steps.add_parser("measure")
-    for step in (first, second):
+    first, second, third = map(steps.add_parser, ("prepare", "measure", "ask"))
+    for step in (first, second, third):
         step.add_argument("out", type=Path)
     first.add_argument("--original", required=True)
     first.add_argument("--source", required=True)
     first.add_argument("--tokens", type=int, default=2048)
     second.add_argument("--layer", type=int, required=True)
-    second.add_argument("--json", type=Path, required=True)
+    second.add_argument("--only", nargs="+", choices=STEPS, default=STEPS)
+    for step in (second, third):
+        step.add_argument("--json", type=Path, required=True)
     args = parser.parse_args()
     if args.step == "prepare":
         prepare(Work(args.out / "work"), args.original, args.source, args.tokens)
-    elif not measure(args.out, args.layer, args.json):
+    elif args.step == "ask":
+        ask(args.out, args.json)
+    elif not measure(args.out, args.layer, args.json, args.only):
         raise SystemExit("the CUDA path missed its tolerance")
 
 

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from benchmarks.cases import TIERS
-from benchmarks.load import Workload, decode_figures, distinct_experts, prefill_figures
+from benchmarks.load import Workload, decode_figures, distinct_experts, load_client, prefill_figures
 from benchmarks.provenance import RESULTS, current_commit, file_stem, versions, write_json
 from benchmarks.tables import serve_table
 from sglang_laguna.backend import NAME
@@ -42,6 +42,7 @@ def write_checkpoints(model: RandomLaguna, scratch: Path) -> None:
     """In other processes, whose GPU memory is gone before a server measures its own."""
     with ProcessPoolExecutor(len(_WRITERS), multiprocessing.get_context("spawn")) as pool:
         jobs = [pool.submit(write, model, scratch / name) for name, write in _WRITERS.items()]
+        load_client()  # while this process would only wait
         for job in jobs:
             job.result()
 
