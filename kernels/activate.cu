@@ -3,9 +3,6 @@
 #include "call.h"
 #include "rotation.cuh"
 
-#ifndef LAGUNA_X_ACT
-#define LAGUNA_X_ACT 2
-#endif
 namespace laguna {
 namespace {
 
@@ -70,7 +67,7 @@ __device__ __forceinline__ float compute_values(const Call& call, int slot, int 
     for (const auto& block : batch) {
       const auto true_value = [&](int matrix) {
         if constexpr (kHot) return as_floats(block.result[matrix]) * (block.multiplier[matrix] * factor);
-        else return rotate(as_halves(block.result[matrix])) * from_halves(block.svh[matrix]) * (block.multiplier[matrix] * factor);
+        else return rotate.finely(as_halves(block.result[matrix])) * from_halves(block.svh[matrix]) * (block.multiplier[matrix] * factor);
       };
       float4 gate = true_value(0), up = true_value(1);
       if (const float limit = call.swiglu_limit; limit < INFINITY) {
@@ -102,7 +99,7 @@ __device__ __forceinline__ void stage_values(const Call& call, const Seat& seat,
 }
 
 template <class Results, int kBatch>
-__global__ void __launch_bounds__(kMaxWarps* kWarp, kBatch == 4 ? 2 : 4) activate_kernel(const __grid_constant__ Call call, int chunk) {
+__global__ void __launch_bounds__(kMaxWarps* kWarp, 4) activate_kernel(const __grid_constant__ Call call, int chunk) {
   __shared__ float warp_peaks[kMaxWarps];
   release_successor();
   if (call.method == Method::kStream) clear_output(call);
@@ -137,7 +134,7 @@ void launch_activate(const Call& call, int chunk, cudaStream_t stream) {
 void activate(const Call& call, int chunk, cudaStream_t stream) {
   if (call.method == Method::kStream && call.routes * 8 <= 32 * call.multiprocessors) launch_activate<float4, 1>(call, chunk, stream);
   else if (call.method == Method::kStream) launch_activate<float4, 2>(call, chunk, stream);
-  else launch_activate<uint2, LAGUNA_X_ACT>(call, chunk, stream);
+  else launch_activate<uint2, 2>(call, chunk, stream);
 }
 
 }  // namespace laguna

@@ -3,14 +3,11 @@
 #include "call.h"
 #include "rotation.cuh"
 
-#ifndef LAGUNA_X_COMB
-#define LAGUNA_X_COMB 6
-#endif
 namespace laguna {
 namespace {
 
 constexpr int kWarps = 4;
-constexpr int kBatch = LAGUNA_X_COMB;  // terms that a warp loads before it uses any
+constexpr int kBatch = 6;  // terms that a warp loads before it uses any
 
 // One slice of one route.
 struct Term {

@@ -27,12 +27,6 @@ struct Ring {
   static_assert(sizeof(Stage) % kSwizzleAlignment == 0, "every stage must start a swizzle pattern");
 };
 
-#ifndef LAGUNA_X_TURNS
-#define LAGUNA_X_TURNS 1
-#endif
-template <int kMaxRows>
-constexpr bool kTakesTurns = LAGUNA_X_TURNS == 2 || (LAGUNA_X_TURNS == 1 && kMaxRows > 48);
-
 struct Cursor {
   int stage = 0, parity = 0;
 
@@ -83,7 +77,7 @@ __device__ __forceinline__ void run_item(Ring<kMaxRows>& ring, Cursor& cursor, c
   Codec codec = strip_at(cursor.stage);
   uint32_t operand[4];
   codec.decode(operand, 0, 0);
-  const bool leads = kTakesTurns<kMaxRows> && warp < kStrips;
+  const bool leads = warp < kStrips;
 #pragma unroll 1
   for (int left = item.steps; left > 0; --left) {
     const int stage = cursor.stage;
@@ -115,7 +109,7 @@ __device__ __forceinline__ void run_item(Ring<kMaxRows>& ring, Cursor& cursor, c
   pin_sums(sums);
   // The warpgroups store in turn, so that one of them can always feed the tensor cores. The first
   // holds on to the last stage until it has stored, and the second waits for that.
-  if (kTakesTurns<kMaxRows> && !leads) ring.emptied[cursor.stage].await(cursor.parity);
+  if (!leads) ring.emptied[cursor.stage].await(cursor.parity);
   // Otherwise every row's offset is computed ahead of the item loop, in registers that the MMAs need.
   uint32_t thread = threadIdx.x;
   pin(thread);

@@ -28,6 +28,18 @@ class Rotation {
     return {second[0], second[1], second[2], second[3]};
   }
 
+  // The same, but what fp16 drops between the two MMAs goes through a third. This is for gate and
+  // up: an error in a gate near zero is multiplied by its up, however large that is.
+  __device__ float4 finely(uint2 halves) const {
+    float first[4] = {}, second[4] = {};
+    mma(first, low_bits_, halves.x, halves.y);
+    const float4 exact{first[0], first[1], first[2], first[3]};
+    const uint2 kept = to_halves(exact), dropped = to_halves(exact + from_halves(kept) * -1.0f);
+    mma(second, high_bits_, kept.x, kept.y);
+    mma(second, high_bits_, dropped.x, dropped.y);
+    return {second[0], second[1], second[2], second[3]};
+  }
+
  private:
   static constexpr int kHighBits = 4;
 

@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 8) stage_kernel(const __grid_co
 #pragma unroll
         for (int part = 0; part < kParts; ++part) {
           const uint2 scaled{multiply_halves(values.x, factors[part].x), multiply_halves(values.y, factors[part].y)};
-          store(targets[part] + offset(row), to_halves(rotate(scaled)));
+          store(targets[part] + offset(row), to_halves(rotate.finely(scaled)));
         }
       });
     }

@@ -11,7 +11,7 @@ from sglang_laguna.ops.layer import HybridLayer
 from sglang_laguna.ops.packing import BLOCK
 
 # Staged inputs are 24 KB a route for Laguna-S, so a large batch reuses this much in turns.
-REUSED_BYTES = 640 << 20
+REUSED_BYTES = 760 << 20
 # Longer batches gain nothing more, since each expert already fills its tiles.
 MAX_PASS_ROUTES = 81920
 _ALIGNMENT = 256
@@ -108,7 +108,7 @@ def choose_schedule(problem: Problem, hopper: bool, deterministic: bool = False)
     if deterministic:
         return tiled_schedule(problem, Method.TILED, _PORTABLE_ROWS[0])
     rows = problem.routes / problem.experts
-    if rows <= 12 and problem.routes * (problem.staged_bytes + 8 * problem.width) <= REUSED_BYTES:
+    if rows <= 8 and problem.routes * (problem.staged_bytes + 8 * problem.width) <= REUSED_BYTES:
         return stream_schedule(problem, 8 if rows <= 5 else 16)
     short, tall = _HOPPER_ROWS if hopper else _PORTABLE_ROWS
     # Counts scatter about their mean, and a second tile decodes the expert again.
