@@ -99,7 +99,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("this benchmark needs a CUDA GPU")
 
     os.environ["no_proxy"] = HOST  # for the client
-    model = replace(LAGUNA_S, sparse_layers=args.sparse_layers, tier=args.tier, device="cuda")
+    model = replace(LAGUNA_S, sparse_layers=args.sparse_layers, tier=args.tier)
+    model = replace(model, fused_global_scales=True, device="cuda")
     workload, card = Workload(), torch.cuda.get_device_name()
     shared = [*server_arguments(workload), *args.server_arguments]
     data: dict[str, Any] = {

@@ -47,6 +47,8 @@ class RandomLaguna:
     bf16_layers: tuple[int, ...] = ()
     flavour: Flavour = COMPRESSED_TENSORS
     kv_scales: tuple[float, float] | None = None
+    # One NVFP4 global scale for an expert's gate and up, which stock SGLang needs.
+    fused_global_scales: bool = False
     seed: int = 0
     device: str = "cpu"
 
@@ -112,6 +114,8 @@ class RandomLaguna:
         hot = weights.hot and Experts(
             plan.hot, *(storable(getattr(weights.hot, name)) for name in PROJECTIONS)
         )
+        if hot and self.fused_global_scales:
+            hot = replace(hot, up=replace(hot.up, multiplier=hot.gate.multiplier.clone()))
         return replace(weights, hot=hot, tail=weights.tail and replace(weights.tail, ids=plan.tail))
 
     def outer_tensors(self) -> Tensors:

@@ -120,7 +120,11 @@ def _sparse_part(model: RandomLaguna, layer: int, experts: LayerWeights, bf16: b
             add(expert, (hot.gate[slot], hot.up[slot], hot.down[slot]))
     if tail := experts.tail:
         for slot, expert in enumerate(tail.ids):
-            add(expert, map(_round_to_nvfp4, tail.dequantize(slot)))
+            matrices = tail.dequantize(slot)
+            peaks = [matrix.abs().max() for matrix in matrices]
+            if model.fused_global_scales:
+                peaks[0] = peaks[1] = torch.maximum(peaks[0], peaks[1])
+            add(expert, map(_round_to_nvfp4, matrices, peaks))
     return tensors
 
 
@@ -131,11 +135,11 @@ def _kv_scales(model: RandomLaguna, layer: int) -> Tensors:
     }
 
 
-def _round_to_nvfp4(weight: torch.Tensor) -> Nvfp4Matrix:
+def _round_to_nvfp4(weight: torch.Tensor, peak: torch.Tensor) -> Nvfp4Matrix:
     """Good for random weights only: it assumes that no group is near zero."""
     groups = weight.contiguous().unflatten(-1, (-1, GROUP))
     peaks = groups.abs().amax(-1)
-    multiplier = peaks.max() / (_E2M1_MAX * _E4M3_MAX)
+    multiplier = peak / (_E2M1_MAX * _E4M3_MAX)
     scales = (peaks / (_E2M1_MAX * multiplier)).clamp(max=_E4M3_MAX).to(torch.float8_e4m3fn)
     values = (groups / (scales.float() * multiplier)[..., None]).flatten(-2)
     codes = (values < 0).to(torch.uint8) << 3

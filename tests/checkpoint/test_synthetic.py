@@ -35,6 +35,16 @@ def test_the_stock_twin_shares_hot_experts_and_rounds_the_tail(model, tmp_path):
     assert not (tmp_path / "tail").exists()
 
 
+def test_gate_and_up_can_share_a_global_scale(model, tmp_path):
+    write_stock(replace(model, fused_global_scales=True), tmp_path)
+    base = Base(tmp_path)
+    for expert in range(model.num_experts):
+        gate, up = (
+            base.read_nvfp4(model.spec, model.flavour, 1, expert, p) for p in ("gate", "up")
+        )
+        assert gate.multiplier == up.multiplier
+
+
 def test_the_dequantized_checkpoint_holds_the_state_dict(model, tmp_path):
     write_dequantized(model, tmp_path, torch.bfloat16)
     stored = {k: v for path in tmp_path.glob("*.safetensors") for k, v in load_file(path).items()}
