@@ -104,6 +104,9 @@ __device__ __forceinline__ void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+// L2 evicts these lines first.
+__device__ __forceinline__ void store_streaming(void* target, uint2 value) { __stcs(static_cast<uint2*>(target), value); }
+
 // A predicated store, where the compiler would branch round each one.
 __device__ __forceinline__ void store_if(bool wanted, void* target, uint2 value) {
   asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %3, 0; @wanted st.global.v2.u32 [%0], {%1,%2}; }" ::"l"(target),
