@@ -15,6 +15,7 @@ from sglang_laguna.checkpoint.synthetic_writer import write_hybrid
 from sglang_laguna.checkpoint.tail import tail_path
 from sglang_laguna.ops.layer import prepare_layer
 from sglang_laguna.ops.moe import fused_moe
+from sglang_laguna.ops.options import PLAIN, MoeOptions
 from sglang_laguna.ops.reference import reference_moe
 
 WIDE = RandomLaguna(hidden=256, width=1024, sparse_layers=1, dense_width=128, head_dim=16)
@@ -44,7 +45,7 @@ def batch(model, rows=19):
     return x, weights, ids.int()
 
 
-def sum_over_ranks(model, folder, device, tp=1, ep=1):
+def sum_over_ranks(model, folder, device, tp=1, ep=1, options=PLAIN):
     checkpoint, (x, weights, ids) = open_checkpoint(folder), batch(model)
     local, total = model.num_experts // ep, 0
     for ep_rank in range(ep):
@@ -52,7 +53,7 @@ def sum_over_ranks(model, folder, device, tp=1, ep=1):
         inputs = [tensor.to(device) for tensor in (x, weights, routed)]
         for tp_rank in range(tp):
             share = checkpoint.read_layer(1, Shard(tp_rank, tp, ep_rank, ep))
-            total += fused_moe(*inputs, prepare_layer(share, device)).cpu()
+            total += fused_moe(*inputs, prepare_layer(share, device), options=options).cpu()
     return total
 
 
@@ -93,15 +94,14 @@ def test_custom_layers_add_up(written, width, hot, bits, tp, device):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_both_flavours_and_a_full_base_give_the_same_output(written, device):
-    small = replace(WIDE, width=256)
-    outputs = [
-        sum_over_ranks(small, written(replace(small, flavour=flavour), compact), device)
+    small, options = replace(WIDE, width=256), MoeOptions(deterministic=True)
+    folders = [
+        written(replace(small, flavour=flavour), compact)
         for flavour in (COMPRESSED_TENSORS, MODELOPT)
         for compact in (True, False)
     ]
-    for out in outputs[1:]:
-        # On CUDA only the order of the fp32 additions may differ.
-        assert (out - outputs[0]).norm() <= (device == "cuda") * 1e-6 * out.norm()
+    first, *others = (sum_over_ranks(small, folder, device, options=options) for folder in folders)
+    assert all(torch.equal(out, first) for out in others)
 
 
 @pytest.mark.parametrize("device", DEVICES)
