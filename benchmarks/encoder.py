@@ -11,14 +11,13 @@ from pathlib import Path
 import torch
 
 from benchmarks.provenance import versions
-from sglang_laguna.checkpoint.files import save_tensors
 from sglang_laguna.convert import trellis
 from sglang_laguna.convert.encode import encode_layer
 from sglang_laguna.convert.expert import DenseExpert, StoredExpert
 from sglang_laguna.convert.hessian import plain_hessians
 from sglang_laguna.convert.options import DEFAULT_MIN_ROUTED_TOKENS, DEFAULT_TOKENS
 from sglang_laguna.convert.settings import CalibrationSettings, PlanSettings
-from sglang_laguna.convert.work import LayerSplit, RoutedInputs, Work, write_experts, write_record
+from sglang_laguna.convert.work import LayerSplit, RoutedInputs, Work, write_record
 from sglang_laguna.formats.synthetic import random_nvfp4
 
 HIDDEN, WIDTH, EXPERTS, TOP_K = 3072, 1024, 256, 10
@@ -29,16 +28,16 @@ def write_layer(work: Work, count: int, bits: int, device: torch.device) -> None
     rng, files = torch.Generator(device).manual_seed(0), work.layer(1)
     write_record(work.calibration_path, CalibrationSettings("", "", DEFAULT_TOKENS, 2048))
     write_record(work.plan_path, PlanSettings(None, 1, bits, [], [], DEFAULT_MIN_ROUTED_TOKENS))
-    write_record(files.split_path, LayerSplit([], list(range(count)), []))
+    files.write_split(LayerSplit([], list(range(count)), []))
     x = torch.randn(DEFAULT_TOKENS, HIDDEN, generator=rng, device=device, dtype=torch.bfloat16)
     weights, ids = torch.rand(DEFAULT_TOKENS, EXPERTS, generator=rng, device=device).topk(TOP_K)
-    save_tensors(files.inputs_path, vars(RoutedInputs(x, ids.short(), weights / TOP_K)))
+    files.write_inputs(RoutedInputs(x, ids.short(), weights / TOP_K))
     shapes = {"gate": (HIDDEN, WIDTH), "up": (HIDDEN, WIDTH), "down": (WIDTH, HIDDEN)}
     experts: dict[int, StoredExpert] = {
         expert: {name: random_nvfp4((), *shape, rng) for name, shape in shapes.items()}
         for expert in range(count)
     }
-    write_experts(files.weights_path, experts)
+    files.write_tail_weights(experts)
 
 
 def warm_up(encoder: trellis.Encoder, bits: int) -> None:

@@ -25,12 +25,18 @@ from unittest.mock import patch
 import torch
 
 from benchmarks.provenance import versions, write_json
-from sglang_laguna.checkpoint.files import save_tensors
 from sglang_laguna.checkpoint.tail import read_tail_expert, tail_path
 from sglang_laguna.convert import trellis
 from sglang_laguna.convert.encode import encode_experts, encode_layer
 from sglang_laguna.convert.expert import DenseExpert
-from sglang_laguna.convert.work import RoutedInputs, Work, read_experts, read_tensors, write_experts
+from sglang_laguna.convert.work import (
+    RoutedInputs,
+    Work,
+    read_experts,
+    read_tensors,
+    write_experts,
+    write_tensors,
+)
 from sglang_laguna.formats.experts import Experts, LayerWeights
 from sglang_laguna.ops.cuda import PORTABLE_SETTING
 from sglang_laguna.ops.layer import prepare_layer
@@ -64,7 +70,7 @@ def prepare(work: Work, original: str, source: str, tokens: int) -> None:
 
     plain, quantized = Source(fetch_model(original)), Source(fetch_model(source))
     layers, device = work.plan().split_layers(plain.spec), compute_device()
-    model = StreamedModel(plain, device)
+    model, origin = StreamedModel(plain, device), work.conversion_id()
     hidden = model.embed(token_rows(plain, default_documents(held_out=True), tokens))
     for layer in range(max(layers) + 1):
         if layer not in layers:
@@ -73,10 +79,10 @@ def prepare(work: Work, original: str, source: str, tokens: int) -> None:
         files, inputs = work.layer(layer), record_layer(model, plain, hidden, layer)[0].to(device)
         experts = RoutedExperts(plain.dense_experts(layer, device))
         output = experts(inputs.x.float(), inputs.ids.long(), inputs.weights)
-        save_tensors(files.folder / HELD_OUT, vars(inputs) | {"output": output.bfloat16()})
+        write_tensors(files.folder / HELD_OUT, vars(inputs) | {"output": output.bfloat16()}, origin)
         hot = files.split().hot
         stored = zip(hot, quantized.read_experts(layer, hot), strict=True)
-        write_experts(files.folder / HOT_WEIGHTS, dict(stored))
+        write_experts(files.folder / HOT_WEIGHTS, dict(stored), origin)
 
 
 class Study:
@@ -84,11 +90,12 @@ class Study:
         self.work, self.tail_dir, self.layer = Work(out / "work"), out / "tail", layer
         self.encoder = trellis.load_encoder()
         self.files, self.settings = self.work.layer(layer), self.work.plan()
-        self.split = self.files.split()
-        held_out = read_tensors(self.files.folder / HELD_OUT, "prepare")
+        self.split, origin = self.files.split(), self.work.conversion_id()
+        held_out = read_tensors(self.files.folder / HELD_OUT, "prepare", origin)
         self.original = held_out.pop("output").to(self.encoder.device).double()
         self.inputs = RoutedInputs(**held_out).to(self.encoder.device)
-        self.stored = self.files.tail_weights() | read_experts(self.files.folder / HOT_WEIGHTS)
+        hot = read_experts(self.files.folder / HOT_WEIGHTS, origin)
+        self.stored = self.files.tail_weights() | hot
         self.nvfp4 = {
             expert: tuple(m[p] for p in DenseExpert._fields) for expert, m in self.stored.items()
         }

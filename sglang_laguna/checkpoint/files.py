@@ -72,7 +72,7 @@ def parse_json(data: bytes) -> dict[str, Any]:
 
 
 def write_json(path: Path, value: object) -> None:
-    with _replacing(path) as partial:
+    with replacing(path) as partial:
         partial.write_text(json.dumps(value, indent=1) + "\n", encoding="utf-8")
 
 
@@ -80,7 +80,7 @@ def save_tensors(
     path: Path, tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None = None
 ) -> None:
     packed = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-    with _replacing(path) as partial:
+    with replacing(path) as partial:
         try:
             save_file(packed, partial, dict(metadata or {"format": "pt"}))
         except SafetensorError as error:
@@ -88,7 +88,8 @@ def save_tensors(
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which takes the place of `path` once it is whole and on the disk."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     with blame(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -97,6 +98,8 @@ def _replacing(path: Path) -> Iterator[Path]:
             mode = partial.stat().st_mode  # safetensors would leave the file private
             yield partial
             partial.chmod(mode)
+            with partial.open("rb") as written:
+                os.fsync(written.fileno())
             os.replace(partial, path)
         finally:
             partial.unlink(missing_ok=True)

@@ -126,7 +126,6 @@ MODELOPT = Flavour(
 @dataclass(frozen=True)
 class Quantization:
     flavour: Flavour
-    raw: dict[str, Any]  # the description as the checkpoint has it
     ignore: tuple[str, ...]
 
     def excludes(self, module: str) -> bool:
@@ -161,7 +160,7 @@ def read_quantization(model_dir: Path, config: Mapping[str, Any]) -> Quantizatio
         scheme = as_object(raw.get("quantization", raw), "quantization")
         ignore = scheme.get("ignore") or scheme.get("exclude_modules") or []
         patterns = as_list(ignore, "the list of unquantized modules", _MAX_PATTERNS)
-        return Quantization(_flavour(scheme), raw, tuple(map(str, patterns)))
+        return Quantization(_flavour(scheme), tuple(map(str, patterns)))
 
 
 def _flavour(scheme: dict[str, Any]) -> Flavour:

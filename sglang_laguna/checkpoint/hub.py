@@ -12,6 +12,7 @@ from sglang_laguna.checkpoint.settings import UNFINISHED_MARKER, user_path
 from sglang_laguna.checkpoint.tier_map import map_name
 from sglang_laguna.errors import LagunaError
 
+EXTRA_TEMPLATES = "additional_chat_templates/*.jinja"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _DESCRIPTIONS = [
     "config.json",
@@ -63,7 +64,10 @@ def fetch_model(model_path: str | os.PathLike[str], revision: str | None = None)
     """The folder of an ordinary model. Of a hub id, weights in other formats are left out."""
     wanted = ["*.safetensors", "*.json", "*.jinja", "*.py", "*.txt", "*.model", "*.tiktoken"]
     wanted += ["*.md", "LICENSE*", "NOTICE*"]
-    return local_folder(model_path) or _download(str(model_path), revision, None, wanted, ["*/*"])
+    if folder := local_folder(model_path):
+        return folder
+    commit = _download(str(model_path), revision, None, wanted, ["*/*"]).name
+    return _download(str(model_path), commit, None, [EXTRA_TEMPLATES])
 
 
 def _download(

@@ -55,6 +55,12 @@ def command(
             "--accept-uncalibrated",
         ),
     ] = False,
+    accept_errors: Annotated[
+        bool,
+        _option(
+            "Plan", "Keep experts whose encoding error is over the limit.", None, "--accept-errors"
+        ),
+    ] = False,
     calibration: Annotated[
         Path | None,
         _option(
@@ -90,6 +96,7 @@ def command(
         CalibrationOptions(calibration, tokens),
         PlanOptions(tier, expert_gib, bits, hot_layers, keep_layers, min_routed_tokens),
         accept_uncalibrated,
+        accept_errors,
         stage,
         layers,
         work,

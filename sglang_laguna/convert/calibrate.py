@@ -7,12 +7,11 @@ from contextlib import suppress
 
 import torch
 
-from sglang_laguna.checkpoint.files import save_tensors
 from sglang_laguna.convert.expert import DenseExpert
 from sglang_laguna.convert.progress import progress
 from sglang_laguna.convert.source import Source
 from sglang_laguna.convert.stream import RoutedExperts, StreamedModel, compute_device
-from sglang_laguna.convert.work import LayerStats, RoutedInputs, Work, read_tensors, write_record
+from sglang_laguna.convert.work import LayerStats, RoutedInputs, Work, read_tensors, write_tensors
 from sglang_laguna.errors import LagunaError
 
 
@@ -67,12 +66,13 @@ def calibrate(
             if index in pending:
                 inputs, stats = record_layer(model, source, hidden, index)
                 if index in with_inputs:
-                    save_tensors(work.layer(index).inputs_path, vars(inputs))
-                write_record(work.layer(index).stats_path, stats)
+                    work.layer(index).write_inputs(inputs)
+                work.layer(index).write_stats(stats)
             else:
                 model.advance(hidden, index)
             if index + 1 < source.spec.num_layers:
-                save_tensors(work.state_path(index + 1), {"hidden": torch.cat(hidden)})
+                state = {"hidden": torch.cat(hidden)}
+                write_tensors(work.state_path(index + 1), state, work.calibration_id())
             work.state_path(index).unlink(missing_ok=True)
             bar.update()
 
@@ -90,7 +90,7 @@ def _resume(
 ) -> tuple[int, list[torch.Tensor]] | None:
     """The latest saved hidden states that have not passed layer `first`."""
     for layer in range(first, 0, -1):
-        with suppress(LagunaError, FileNotFoundError):  # absent, or just deleted by another run
-            hidden = read_tensors(work.state_path(layer), "calibrate")["hidden"]
-            return layer, list(hidden.split([len(row) for row in rows]))
+        with suppress(LagunaError, FileNotFoundError):  # absent, foreign or just deleted
+            state = read_tensors(work.state_path(layer), "calibrate", work.calibration_id())
+            return layer, list(state["hidden"].split([len(row) for row in rows]))
     return None

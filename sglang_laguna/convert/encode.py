@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -10,7 +11,6 @@ import torch
 from sglang_laguna.checkpoint.tail import open_tail_file, slice_count, tail_path, write_tail_expert
 from sglang_laguna.convert.expert import DenseExpert, StoredExpert
 from sglang_laguna.convert.hessian import plain_hessians, routed_hessians
-from sglang_laguna.convert.settings import conversion_id
 from sglang_laguna.convert.trellis import Encoded, Encoder, Task, batch_size, error_limit
 from sglang_laguna.convert.work import RoutedInputs, Work
 from sglang_laguna.errors import LagunaError
@@ -27,7 +27,7 @@ def pending_experts(work: Work, tail_dir: Path, layer: int) -> list[int]:
 def check_written(work: Work, tail_dir: Path, layer: int) -> None:
     """Refuse a tail file that is damaged, or that was copied in from another conversion."""
     settings, spec = work.plan(), work.spec()
-    identity = conversion_id(work.calibration(), settings)
+    identity = work.conversion_id()
     for expert in work.layer(layer).split().tail:
         if (path := tail_path(tail_dir, settings.map_tier, layer, expert)).exists():
             try:
@@ -38,20 +38,28 @@ def check_written(work: Work, tail_dir: Path, layer: int) -> None:
 
 
 def encode_layer(
-    encoder: Encoder, work: Work, tail_dir: Path, layer: int, on_expert: Callable[[], object]
-) -> None:
-    """Write the tail files that the layer lacks, each as soon as its batch is done."""
+    encoder: Encoder,
+    work: Work,
+    tail_dir: Path,
+    layer: int,
+    on_expert: Callable[[], object],
+    accept_errors: bool = False,
+) -> list[str]:
+    """Write the tail files that the layer lacks, each as soon as its batch is done.
+
+    Returns the experts, with their errors, that were written only because of `accept_errors`.
+    """
     pending = pending_experts(work, tail_dir, layer)
     if not pending:
-        return
+        return []
     settings, files = work.plan(), work.layer(layer)
-    identity = conversion_id(work.calibration(), settings)
+    identity = work.conversion_id()
     weights, uncalibrated = files.tail_weights(), files.split().uncalibrated
     chosen = {expert: weights[expert] for expert in pending}
-    limit, failures = error_limit(settings.bits), []
+    limit, accepted, failures = error_limit(settings.bits), [], []
     results = encode_experts(encoder, layer, chosen, files.inputs(), uncalibrated, settings.bits)
     for expert, result in results:
-        if result.error <= limit:
+        if result.error <= limit or (accept_errors and math.isfinite(result.error)):
             write_tail_expert(
                 tail_path(tail_dir, settings.map_tier, layer, expert),
                 layer,
@@ -62,14 +70,18 @@ def encode_layer(
                 calibrated=expert not in uncalibrated,
                 conversion_id=identity,
             )
+            if result.error > limit:
+                accepted.append(f"{expert} ({result.error:.2f})")
         else:
             failures.append(f"{expert} ({result.error:.2f})")
         on_expert()
     if failures:
         raise LagunaError(
             f"in layer {layer}, these experts decode with a relative error above {limit:g} and "
-            f"were not written: {', '.join(failures)}; convert with --hot-layers {layer} instead"
+            f"were not written: {', '.join(failures)}; add --accept-errors to keep those that are "
+            f"finite, or convert into a new folder with --hot-layers {layer}"
         )
+    return accepted
 
 
 def encode_experts(

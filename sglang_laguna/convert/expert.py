@@ -26,9 +26,6 @@ class DenseExpert(NamedTuple):
     def activation(self, x: torch.Tensor) -> torch.Tensor:
         return torch.nn.functional.silu(x @ self.gate.mT) * (x @ self.up.mT)
 
-    def output(self, x: torch.Tensor) -> torch.Tensor:
-        return self.activation(x) @ self.down.mT
-
 
 def dense(matrix: StoredMatrix, device: torch.device) -> torch.Tensor:
     moved = matrix.to(device)

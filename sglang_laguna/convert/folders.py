@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict
 from pathlib import Path
 
 from sglang_laguna.checkpoint.files import blame, read_json, write_json
@@ -43,30 +44,41 @@ def refuse_foreign(out: Path, work: Work) -> None:
                 raise LagunaError("the folder is not empty; choose a new one.")
 
 
-def mark_unfinished(out: Path) -> None:
-    with blame(out):
-        out.mkdir(parents=True, exist_ok=True)
-        (out / UNFINISHED_MARKER).touch()
+def mark_unfinished(
+    out: Path, work: Work, calibration: CalibrationSettings, plan: PlanSettings
+) -> None:
+    """The marker holds the settings too, since another output may change or delete `work`."""
+    record = {"work": str(work.folder.resolve()), "settings": asdict(calibration) | asdict(plan)}
+    write_json(out / UNFINISHED_MARKER, record)
 
 
 def check_calibration(work: Work, given: CalibrationSettings) -> None:
-    if work.calibration_path.exists() and (changes := differences(work.calibration(), given)):
+    if not work.calibration_path.exists():
+        return
+    if changes := differences(asdict(work.calibration()), asdict(given)):
         raise LagunaError(
             f"{work.folder} was calibrated with other settings ({changes}); "
             "repeat those, or delete it and the output to start again"
         )
 
 
-def check_plan(work: Work, out: Path, given: PlanSettings) -> None:
-    """A plan may change, keeping the calibration, until something has been made from it."""
+def check_output(
+    out: Path, work: Work, calibration: CalibrationSettings, plan: PlanSettings
+) -> None:
+    """Settings may change until something has been made from them."""
     if not (any(out.glob("*.safetensors")) or any((out / TAIL_FOLDER).rglob("*.safetensors"))):
         return
-    if not work.plan_path.exists():
-        raise LagunaError(
-            f"{out} was started with a work folder that is not at {work.folder}; "
-            "name it with --work, or choose a new output folder"
-        )
-    if changes := differences(work.plan(), given):
+    if (out / UNFINISHED_MARKER).exists():
+        started = read_json(out / UNFINISHED_MARKER)
+        if not work.plan_path.exists() and started.get("work") != str(work.folder.resolve()):
+            raise LagunaError(
+                f"{out} was started with the work folder {started.get('work')}; "
+                "name it with --work, or choose a new output folder"
+            )
+        recorded = started.get("settings", {})
+    else:  # the tail was copied here, with the work folder
+        recorded = asdict(work.calibration()) | asdict(work.plan())
+    if changes := differences(recorded, asdict(calibration) | asdict(plan)):
         raise LagunaError(
             f"{out} was started with other settings ({changes}); "
             "repeat those, or choose a new folder"
@@ -78,9 +90,12 @@ def record_calibration(work: Work, source: Source, settings: CalibrationSettings
     write_record(work.calibration_path, settings)
 
 
-def record_plan(work: Work, settings: PlanSettings) -> None:
+def record_plan(work: Work, settings: PlanSettings) -> str:
+    """Returns how the plan differs from the one that it replaces, if there was one."""
+    changes = ""
     if work.plan_path.exists():
-        if work.plan() == settings:
-            return
+        if not (changes := differences(asdict(work.plan()), asdict(settings))):
+            return ""
         work.forget_plan()
     write_record(work.plan_path, settings)
+    return changes

@@ -8,13 +8,13 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from sglang_laguna.checkpoint.base import CONFIG_KEY, Base, base_fingerprint, write_index
-from sglang_laguna.checkpoint.files import blame, write_json
+from sglang_laguna.checkpoint.files import replacing, write_json
+from sglang_laguna.checkpoint.hub import EXTRA_TEMPLATES
 from sglang_laguna.checkpoint.settings import UNFINISHED_MARKER
 from sglang_laguna.checkpoint.tier_map import LayerPlan, TierMap, map_name, write_tier_map
 from sglang_laguna.convert.description import config_files
 from sglang_laguna.convert.encode import check_written, pending_experts
 from sglang_laguna.convert.progress import progress
-from sglang_laguna.convert.settings import conversion_id
 from sglang_laguna.convert.shards import Shards
 from sglang_laguna.convert.work import remove_leftovers
 
@@ -93,14 +93,14 @@ def _tier_map(shards: Shards, converted: list[int]) -> TierMap:
         tuple(settings.keep_layers),
         gate,
         calibration=asdict(work.calibration()) | {"plan": asdict(settings)},
-        conversion_id=conversion_id(work.calibration(), settings),
+        conversion_id=work.conversion_id(),
     )
 
 
 def _copy_companions(folder: Path, out: Path) -> None:
-    for path in {path for pattern in _COMPANIONS for path in folder.glob(pattern)}:
+    for path in {
+        path for pattern in (*_COMPANIONS, EXTRA_TEMPLATES) for path in folder.glob(pattern)
+    }:
         if path.is_file() and not any(path.match(pattern) for pattern in _NOT_COMPANIONS):
-            partial = out / f".{path.name}.partial"
-            with blame(out / path.name):
+            with replacing(out / path.relative_to(folder)) as partial:
                 shutil.copyfile(path, partial)
-                partial.replace(out / path.name)

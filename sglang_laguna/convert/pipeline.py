@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -45,6 +45,7 @@ class Request:
     calibration: CalibrationOptions = field(default_factory=CalibrationOptions)
     plan: PlanOptions = field(default_factory=PlanOptions)
     accept_uncalibrated: bool = False
+    accept_errors: bool = False
     stage: Stage | None = None
     layers: str | None = None
     work: Path | None = None
@@ -73,12 +74,13 @@ class _Run:
             folders.refuse_overlap(user_path(self.request.source), self.out, self.work)
         folders.refuse_foreign(self.out, self.work)
         folders.check_calibration(self.work, self.calibration)
-        folders.check_plan(self.work, self.out, self.settings)
+        folders.check_output(self.out, self.work, self.calibration, self.settings)
         disk.require_space(self._space_needed())
-        folders.mark_unfinished(self.out)
+        folders.mark_unfinished(self.out, self.work, self.calibration, self.settings)
         if not self.work.calibration_path.exists():
             folders.record_calibration(self.work, self.source, self.calibration)
-        folders.record_plan(self.work, self.settings)
+        if changes := folders.record_plan(self.work, self.settings):
+            self.say(f"The plan has changed: {changes}.")
         if Stage.CALIBRATE in self.stages:
             calibrate(self.source, self.work, self.rows, self.layers, self.split_layers)
         if Stage.PLAN in self.stages:
@@ -125,11 +127,10 @@ class _Run:
     @cached_property
     def settings(self) -> PlanSettings:
         options, stage = self.request.plan, self.request.stage
-        if stage and options == PlanOptions() and self.work.plan_path.exists():
-            return self.work.plan()
-        given = options.resolve(self.spec)
+        recorded = self.work.plan() if stage and self.work.plan_path.exists() else None
+        given = options.resolve(self.spec, recorded)
         if stage in (Stage.ENCODE, Stage.PACK) and (
-            changes := differences(self.work.plan(), given)
+            changes := differences(asdict(self.work.plan()), asdict(given))
         ):
             raise LagunaError(
                 f"{self.work.folder} was planned with other settings ({changes}); "
@@ -167,7 +168,7 @@ class _Run:
             )
         # A run that was killed while cleaning up left scratch, unless that now serves another.
         planned = self.work.plan_path.exists()
-        if planned and conversion_id(self.work.calibration(), self.work.plan()) == identity:
+        if planned and self.work.conversion_id() == identity:
             self._clean_up()
         return True
 
@@ -194,7 +195,11 @@ class _Run:
                 # In one go, a layer's copy of its weights exists only while it is encoded.
                 if self.request.stage is None:
                     export_tail(self.source, work, layer)
-                encode_layer(encoder, work, self.tail_dir, layer, bar.update)
+                lenient = self.request.accept_errors
+                if accepted := encode_layer(
+                    encoder, work, self.tail_dir, layer, bar.update, lenient
+                ):
+                    self.say(f"Layer {layer} keeps experts over the limit: {', '.join(accepted)}.")
                 if self.request.stage is None:
                     work.layer(layer).weights_path.unlink()
 

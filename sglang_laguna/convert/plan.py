@@ -12,7 +12,7 @@ from sglang_laguna.checkpoint.tier_map import tier_budget
 from sglang_laguna.convert.disk import GIB
 from sglang_laguna.convert.settings import PlanSettings
 from sglang_laguna.convert.source import Source
-from sglang_laguna.convert.work import LayerSplit, LayerStats, Work, write_experts, write_record
+from sglang_laguna.convert.work import LayerSplit, LayerStats, Work
 from sglang_laguna.errors import LagunaError
 
 
@@ -40,7 +40,7 @@ def plan(
     if not accept_uncalibrated:
         _check_coverage(splits, stats, settings.min_routed_tokens, work)
     for layer, split in splits.items():
-        write_record(work.layer(layer).split_path, split)
+        work.layer(layer).write_split(split)
 
 
 def export_tail(source: Source, work: Work, layer: int) -> None:
@@ -49,7 +49,7 @@ def export_tail(source: Source, work: Work, layer: int) -> None:
     tail = files.split().tail
     if tail and not files.weights_path.exists():
         experts = zip(tail, source.read_experts(layer, tail), strict=True)
-        write_experts(files.weights_path, dict(experts))
+        files.write_tail_weights(dict(experts))
 
 
 def hot_total(source: Source, settings: PlanSettings) -> int:
@@ -110,6 +110,6 @@ def _check_coverage(
         raise LagunaError(
             f"the coverage gate failed: {len(starved)} of {total} tail experts got fewer than "
             f"{minimum} calibration tokens (expert {expert} of layer {layer} got {tokens}); "
-            "add --accept-uncalibrated to encode them without Hessians, or delete "
-            f"{work.folder} and use more --tokens or more varied --calibration text"
+            "lower --min-routed-tokens, add --accept-uncalibrated to encode them without Hessians, "
+            f"or delete {work.folder} and use more --tokens or more varied --calibration text"
         )

@@ -55,19 +55,27 @@ class PlanOptions:
         if self.min_routed_tokens is not None and self.min_routed_tokens < 1:
             raise LagunaError("--min-routed-tokens must be at least 1")
 
-    def resolve(self, spec: ModelSpec) -> PlanSettings:
-        kept = parse_layers("--keep-layers", self.keep_layers, spec)
-        hot = parse_layers("--hot-layers", self.hot_layers, spec)
+    def resolve(self, spec: ModelSpec, recorded: PlanSettings | None = None) -> PlanSettings:
+        """Options that were left out take their recorded values, or else their defaults."""
+        usual = recorded or PlanSettings("TR3", None, 3, [], [], DEFAULT_MIN_ROUTED_TOKENS)
+        kept, hot = usual.keep_layers, usual.hot_layers
+        if self.keep_layers is not None:
+            kept = parse_layers("--keep-layers", self.keep_layers, spec)
+        if self.hot_layers is not None:
+            hot = parse_layers("--hot-layers", self.hot_layers, spec)
         if len(kept) == len(spec.sparse_layers):
             raise LagunaError("--keep-layers leaves no layer to convert")
         if self.has_no_tail:
             hot = [layer for layer in hot if layer not in kept]
         if both := sorted(set(hot) & set(kept)):
             raise LagunaError(f"layer {both[0]} is in both --hot-layers and --keep-layers")
-        tier = None if self.expert_gib else (self.tier or "TR3").upper()
-        bits = int(tier[-1]) if tier else self.bits or 3
-        minimum = self.min_routed_tokens or DEFAULT_MIN_ROUTED_TOKENS
-        return PlanSettings(tier, self.expert_gib, bits, hot, kept, minimum)
+        minimum = self.min_routed_tokens or usual.min_routed_tokens
+        if self.tier:
+            return PlanSettings(self.tier.upper(), None, int(self.tier[-1]), hot, kept, minimum)
+        if self.expert_gib:
+            bits = self.bits or (usual.bits if usual.expert_gib else 3)
+            return PlanSettings(None, self.expert_gib, bits, hot, kept, minimum)
+        return PlanSettings(usual.tier, usual.expert_gib, usual.bits, hot, kept, minimum)
 
     @property
     def has_no_tail(self) -> bool:
@@ -103,22 +111,22 @@ class PlanSettings:
         return [layer for layer in self.converted_layers(spec) if layer not in self.hot_layers]
 
 
+def calibration_id(calibration: CalibrationSettings) -> str:
+    return _digest(calibration)
+
+
 def conversion_id(calibration: CalibrationSettings, plan: PlanSettings) -> str:
-    record = json.dumps([asdict(calibration), asdict(plan)], sort_keys=True)
-    return hashlib.sha256(record.encode()).hexdigest()[:16]
+    return _digest(calibration, plan)
 
 
-def differences(recorded: Any, given: Any) -> str:
-    """Name the fields in which two settings of one kind differ."""
-    old, new = asdict(recorded), asdict(given)
-    return "; ".join(
-        f"{key} was {old[key]}, is now {new[key]}" for key in old if old[key] != new[key]
-    )
+def differences(old: dict[str, Any], new: dict[str, Any]) -> str:
+    changed = (key for key in new if old.get(key) != new[key])
+    return "; ".join(f"{key} was {old.get(key)}, is now {new[key]}" for key in changed)
 
 
-def parse_layers(option: str, text: str | None, spec: ModelSpec) -> list[int]:
-    """The sparse layers in a list such as `1,4-7`, or `all`. A range may span dense layers."""
-    if text is None:
+def parse_layers(option: str, text: str, spec: ModelSpec) -> list[int]:
+    """The sparse layers in `1,4-7`, `all` or `none`. A range may span dense layers."""
+    if text.strip().lower() == "none":
         return []
     if _is_all(text):
         return list(spec.sparse_layers)
@@ -136,6 +144,11 @@ def parse_layers(option: str, text: str | None, spec: ModelSpec) -> list[int]:
             )
         chosen.update(found)
     return sorted(chosen)
+
+
+def _digest(*settings: Any) -> str:
+    record = json.dumps(list(map(asdict, settings)), sort_keys=True)
+    return hashlib.sha256(record.encode()).hexdigest()[:16]
 
 
 def _is_all(text: str) -> bool:

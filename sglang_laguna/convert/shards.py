@@ -16,7 +16,7 @@ from sglang_laguna.checkpoint.tensor_file import TensorFile
 from sglang_laguna.checkpoint.tier_map import LayerPlan, TierMap
 from sglang_laguna.convert.expert import DenseExpert
 from sglang_laguna.convert.nvfp4 import global_scale, quantize_expert
-from sglang_laguna.convert.settings import PlanSettings, conversion_id
+from sglang_laguna.convert.settings import PlanSettings
 from sglang_laguna.convert.source import Source
 from sglang_laguna.convert.stream import compute_device
 from sglang_laguna.convert.work import Work
@@ -63,7 +63,7 @@ class Shards:
 
     @cached_property
     def _identity(self) -> str:
-        return conversion_id(self.work.calibration(), self.settings)
+        return self.work.conversion_id()
 
     @cached_property
     def _unchanged(self) -> dict[int, list[str]]:

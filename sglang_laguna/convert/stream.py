@@ -159,6 +159,12 @@ def _empty_model(source: Source) -> Any:
         transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[source.config["model_type"]]
     )
     fields = {key: value for key, value in source.config.items() if key != "quantization_config"}
+    fields["output_router_logits"] = False  # its loss needs the routers that probes replace
+    if (scores := fields.get("moe_router_score_func", "sigmoid")) != "sigmoid":
+        raise LagunaError(
+            f"{source.folder / 'config.json'} sets moe_router_score_func to {scores!r}, "
+            "but transformers can only route by sigmoid"
+        )
     try:
         config = model_class.config_class.from_dict(copy.deepcopy(fields))
         with torch.device("meta"):

@@ -123,6 +123,8 @@ def _json(text: str, path: Path) -> Iterator[tuple[int, Any]]:
             record, end = decoder.raw_decode(text, position)
         except (ValueError, RecursionError) as error:
             cause = getattr(error, "msg", "too large or too deeply nested").removesuffix(" at")
+            if (found := getattr(error, "lineno", line)) != line:
+                cause += f", on line {found}"
             raise LagunaError(f"{path}, line {line}: not valid JSON ({cause})") from error
         yield line, record
         advance(end)

@@ -1,4 +1,7 @@
-"""The work folder: everything that one stage leaves for the next. Each file appears atomically."""
+"""The work folder: everything that one stage leaves for the next.
+
+Each file appears atomically. Files are copied between hosts, so each names the settings behind it.
+"""
 
 from __future__ import annotations
 
@@ -9,17 +12,23 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
 from sglang_laguna.checkpoint.files import read_json, save_tensors, write_json
 from sglang_laguna.checkpoint.models import PROJECTIONS, ModelSpec, model_spec
 from sglang_laguna.convert.expert import StoredExpert
-from sglang_laguna.convert.settings import CalibrationSettings, PlanSettings
+from sglang_laguna.convert.settings import (
+    CalibrationSettings,
+    PlanSettings,
+    calibration_id,
+    conversion_id,
+)
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.nvfp4 import Nvfp4Matrix
 
 Record = TypeVar("Record")
+_ORIGIN = "origin"
 _NVFP4_PARTS = ("codes", "scales", "multiplier")
 
 
@@ -53,24 +62,37 @@ class RoutedInputs:
 class LayerWork:
     """One layer's files: all that encoding it needs, beside the work folder's JSON files."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, work: Work, folder: Path) -> None:
+        self._work, self.folder = work, folder
         self.stats_path = folder / "stats.json"
         self.split_path = folder / "split.json"
         self.inputs_path = folder / "inputs.safetensors"
         self.weights_path = folder / "tail-weights.safetensors"
 
     def stats(self) -> LayerStats:
-        return _read_record(self.stats_path, LayerStats, "calibrate")
+        return _read_record(self.stats_path, LayerStats, "calibrate", self._work.calibration_id())
+
+    def write_stats(self, stats: LayerStats) -> None:
+        write_json(self.stats_path, asdict(stats) | {_ORIGIN: self._work.calibration_id()})
 
     def split(self) -> LayerSplit:
-        return _read_record(self.split_path, LayerSplit, "plan")
+        return _read_record(self.split_path, LayerSplit, "plan", self._work.conversion_id())
+
+    def write_split(self, split: LayerSplit) -> None:
+        write_json(self.split_path, asdict(split) | {_ORIGIN: self._work.conversion_id()})
 
     def inputs(self) -> RoutedInputs:
-        return RoutedInputs(**read_tensors(self.inputs_path, "calibrate"))
+        origin = self._work.calibration_id()
+        return RoutedInputs(**read_tensors(self.inputs_path, "calibrate", origin))
+
+    def write_inputs(self, inputs: RoutedInputs) -> None:
+        write_tensors(self.inputs_path, vars(inputs), self._work.calibration_id())
 
     def tail_weights(self) -> dict[int, StoredExpert]:
-        return read_experts(self.weights_path)
+        return read_experts(self.weights_path, self._work.conversion_id())
+
+    def write_tail_weights(self, experts: dict[int, StoredExpert]) -> None:
+        write_experts(self.weights_path, experts, self._work.conversion_id())
 
 
 class Work:
@@ -81,7 +103,7 @@ class Work:
         self.plan_path = folder / "plan.json"
 
     def layer(self, index: int) -> LayerWork:
-        return LayerWork(self.folder / f"layer-{index:02d}")
+        return LayerWork(self, self.folder / f"layer-{index:02d}")
 
     def state_path(self, layer: int) -> Path:
         """The hidden states that enter `layer`."""
@@ -97,8 +119,15 @@ class Work:
     def plan(self) -> PlanSettings:
         return _read_record(self.plan_path, PlanSettings, "plan")
 
+    def calibration_id(self) -> str:
+        return calibration_id(self.calibration())
+
+    def conversion_id(self) -> str:
+        return conversion_id(self.calibration(), self.plan())
+
     def forget_plan(self) -> None:
-        for layer in map(LayerWork, self.folder.glob("layer-*")):
+        for folder in self.folder.glob("layer-*"):
+            layer = LayerWork(self, folder)
             layer.weights_path.unlink(missing_ok=True)
             layer.split_path.unlink(missing_ok=True)
 
@@ -126,25 +155,31 @@ def write_record(path: Path, record: Any) -> None:
     write_json(path, asdict(record))
 
 
-def read_tensors(path: Path, stage: str) -> dict[str, torch.Tensor]:
+def write_tensors(path: Path, tensors: dict[str, torch.Tensor], origin: str) -> None:
+    save_tensors(path, tensors, {_ORIGIN: origin})
+
+
+def read_tensors(path: Path, stage: str, origin: str) -> dict[str, torch.Tensor]:
     _require(path, stage)
     try:
+        with safe_open(path, "pt") as file:
+            _check_origin(path, stage, (file.metadata() or {}).get(_ORIGIN), origin)
         return load_file(path)
     except SafetensorError as error:
         raise LagunaError(f"{path} is damaged; delete it and run --stage {stage} again") from error
 
 
-def write_experts(path: Path, experts: dict[int, StoredExpert]) -> None:
+def write_experts(path: Path, experts: dict[int, StoredExpert], origin: str) -> None:
     tensors: dict[str, torch.Tensor] = {}
     for expert, matrices in experts.items():
         for projection, matrix in matrices.items():
             parts = vars(matrix) if isinstance(matrix, Nvfp4Matrix) else {"weight": matrix}
             tensors |= {f"{expert}.{projection}.{part}": value for part, value in parts.items()}
-    save_tensors(path, tensors)
+    write_tensors(path, tensors, origin)
 
 
-def read_experts(path: Path) -> dict[int, StoredExpert]:
-    tensors = read_tensors(path, "plan")
+def read_experts(path: Path, origin: str) -> dict[int, StoredExpert]:
+    tensors = read_tensors(path, "plan", origin)
     experts: dict[int, StoredExpert] = {int(name.partition(".")[0]): {} for name in tensors}
     for expert, matrices in experts.items():
         for projection in PROJECTIONS:
@@ -161,9 +196,19 @@ def _require(path: Path, stage: str) -> None:
         raise LagunaError(f"{path} is missing; run --stage {stage} first, or copy it here")
 
 
-def _read_record(path: Path, kind: type[Record], stage: str) -> Record:
+def _check_origin(path: Path, stage: str, found: object, origin: str | None) -> None:
+    if found != origin:
+        raise LagunaError(
+            f"{path} comes from another conversion; delete it and run --stage {stage} again, "
+            "or copy the right one here"
+        )
+
+
+def _read_record(path: Path, kind: type[Record], stage: str, origin: str | None = None) -> Record:
     _require(path, stage)
+    fields = read_json(path)
+    _check_origin(path, stage, fields.pop(_ORIGIN, None), origin)
     try:
-        return kind(**read_json(path))
+        return kind(**fields)
     except TypeError as error:
         raise LagunaError(f"{path} is damaged; delete it and run --stage {stage} again") from error

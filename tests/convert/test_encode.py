@@ -25,6 +25,10 @@ def random_expert(hidden, width, device=CPU):
     return DenseExpert(*((torch.randn(shape) / shape[1] ** 0.5).to(device) for shape in shapes))
 
 
+def output(expert, x):
+    return expert.activation(x) @ expert.down.mT
+
+
 def decoded(result, device=CPU):
     stacks = (matrix[None].to(device) for matrix in (result.gate, result.up, result.down))
     return DenseExpert(*Experts((0,), *stacks).dequantize(0))
@@ -106,6 +110,24 @@ def test_an_expert_that_decodes_wrongly_is_not_written(encoder, sources, text, o
     assert len(list(out.glob("tail/tr3/layer-01/*"))) == 2
 
 
+def test_large_errors_can_be_accepted_without_losing_work(encoder, sources, text, out, capsys):
+    good, factor = encoder.quantize, torch.nan
+
+    def first_is_bad(*arguments):
+        (error, tensors), *rest = good(*arguments)
+        return [(error, tensors | {"svh": tensors["svh"] * factor}), *rest]
+
+    encoder.quantize = first_is_bad
+    with pytest.raises(LagunaError, match=r"were not written: \d \(nan\)"):
+        convert(sources(), out, text, accept_errors=True)
+    factor = 2
+    with pytest.raises(LagunaError, match="add --accept-errors"):
+        convert(sources(), out, text)
+    assert convert(sources(), out, text, accept_errors=True)
+    assert encoder.experts == 6 + 2
+    assert capsys.readouterr().out.count("keeps experts over the limit") == 2
+
+
 def test_exllamav3s_build_finds_ninja_and_its_failure_is_one_line(tmp_path, monkeypatch):
     (tmp_path / "exllamav3.py").write_text(
         "from torch.utils.cpp_extension import verify_ninja_availability\n"
@@ -150,9 +172,9 @@ def test_exllamav3_nears_the_ideal_error_and_gains_from_hessians(bits):
     ]
     plain, calibrated, zero = encoder.encode(tasks, bits, slices=2)
     assert calibrated.error < plain.error < 1.15 * 2**-bits
-    wanted = expert.output(held_out)
+    wanted = output(expert, held_out)
     errors = [
-        relative(decoded(r, encoder.device).output(held_out), wanted) for r in (plain, calibrated)
+        relative(output(decoded(r, encoder.device), held_out), wanted) for r in (plain, calibrated)
     ]
     assert errors[1] < 0.8 * errors[0]
     assert zero.error <= trellis.error_limit(bits)

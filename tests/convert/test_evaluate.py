@@ -5,6 +5,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from sglang_laguna.checkpoint.files import read_json, write_json
 from sglang_laguna.cli.main import app
 from sglang_laguna.convert.evaluate import evaluate
 from sglang_laguna.convert.source import Source
@@ -18,6 +19,14 @@ def test_a_model_agrees_with_itself(sources, text):
     result = evaluate(str(sources()), str(sources()), text, 100)
     assert (result.tokens, result.top1_agreement) == (99, 1)
     assert result.kl_divergence == pytest.approx(0, abs=1e-6)
+
+
+def test_a_config_that_asks_for_router_logits_is_no_obstacle(sources, text, tmp_path):
+    copy = shutil.copytree(sources("qwen"), tmp_path / "copy")
+    write_json(
+        copy / "config.json", read_json(copy / "config.json") | {"output_router_logits": True}
+    )
+    assert evaluate(str(copy), str(sources("qwen")), text, 100).top1_agreement == 1
 
 
 def test_the_commands_report_what_whole_models_give(encoder, sources, text, tmp_path, out):

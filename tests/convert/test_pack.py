@@ -148,9 +148,11 @@ def test_companion_files_are_copied_and_other_weights_are_not(
 ):
     folder = shutil.copytree(sources("modelopt-mixed"), tmp_path / "source")
     wanted = ["chat_template.jinja", "generation_config.json", "modeling_laguna.py", "LICENSE"]
-    for name in [*wanted, "pytorch_model.bin"]:
-        (tmp_path / name).write_text("{}")
-        (folder / name).symlink_to(tmp_path / name)  # as in a hub snapshot
+    wanted.append("additional_chat_templates/tools.jinja")
+    (folder / "additional_chat_templates").mkdir()
+    for number, name in enumerate([*wanted, "pytorch_model.bin"]):
+        (blob := tmp_path / str(number)).write_text("{}")
+        (folder / name).symlink_to(blob)  # as in a hub snapshot
     convert(folder, out, text)
     for name in [*wanted, "tokenizer.json", "tokenizer_config.json"]:
         assert (out / name).read_bytes() == (folder / name).read_bytes()
@@ -181,5 +183,7 @@ def test_a_pattern_loses_only_the_experts_that_are_now_quantized(tmp_path, patte
     assert result.excludes("model.layers.1.mlp.experts.3.up_proj")
     assert result.excludes("model.layers.2.self_attn.qkv_proj")
     assert result.excludes("model.layers.2.mlp.shared_expert.down_proj")
-    targets = result.raw["config_groups"]["group_0"]["targets"]
+    targets = read_json(tmp_path / "config.json")["quantization_config"]["config_groups"][
+        "group_0"
+    ]["targets"]
     assert replace(result, ignore=targets).excludes("model.layers.2.mlp.experts.3.up_proj")

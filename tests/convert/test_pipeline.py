@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from sglang_laguna.checkpoint.files import read_json, write_json
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
 from sglang_laguna.convert import disk, encode, pipeline
 from sglang_laguna.convert.options import Stage
@@ -153,6 +154,53 @@ def test_one_calibration_serves_two_outputs(encoder, sources, text, tmp_path, ou
     convert(sources(), out, text, work=work)  # finished, and the scratch is no longer its own
     assert convert(sources(), tmp_path / "second", text, work=work, hot_layers="2")
     assert not open_checkpoint(tmp_path / "second").plan(2).tail
+
+
+@pytest.mark.parametrize("keep_work", [True, False])
+def test_an_unfinished_output_outlives_another_that_shares_its_work_folder(
+    encoder, expected, sources, text, tmp_path, out, keep_work
+):
+    work = tmp_path / "scratch"
+    convert(sources(), out, text, work=work, layers="1")
+    assert convert(sources(), tmp_path / "second", text, work=work, tier="TR2", keep_work=keep_work)
+    encoder.hessians.clear()
+    with pytest.raises(LagunaError, match="tier was TR3, is now TR2"):
+        convert(sources(), out, text, work=work, tier="TR2")
+    assert convert(sources(), out, text, work=work)
+    assert contents(out) == expected
+    assert encoder.experts == 3
+
+
+@pytest.mark.parametrize(
+    "name", ["stats.json", "split.json", "inputs.safetensors", "tail-weights.safetensors"]
+)
+def test_a_work_file_of_another_conversion_is_refused(encoder, sources, text, tmp_path, out, name):
+    other = tmp_path / "other"
+    for source, folder in ((sources(), out), (sources("mixed"), other)):
+        convert(source, folder, text, stage=Stage.CALIBRATE)
+        later(Stage.PLAN, source, folder)
+    shutil.copy(other / "work/layer-01" / name, out / "work/layer-01")
+    with pytest.raises(LagunaError, match=f"{name} comes from another conversion"):
+        convert(sources(), out, text)
+    assert not (out / "config.json").exists()
+
+
+def test_a_stage_changes_only_the_options_that_it_is_given(encoder, sources, text, out, capsys):
+    convert(sources(), out, text, stage=Stage.CALIBRATE, tier="TR2", keep_layers="2")
+    convert(sources(), out, None, stage=Stage.PLAN, min_routed_tokens=9)
+    assert "changed: min_routed_tokens was 8, is now 9." in capsys.readouterr().out
+    later(Stage.ENCODE, sources(), out, tier="TR2")
+    assert later(Stage.PACK, sources(), out)
+    hybrid = open_checkpoint(out)
+    assert (hybrid.plan(1).bits, hybrid.plan(2)) == (2, None)
+
+
+def test_a_router_that_transformers_would_get_wrong_is_refused(sources, text, tmp_path, out):
+    source = shutil.copytree(sources(), tmp_path / "source")
+    config = read_json(source / "config.json") | {"moe_router_score_func": "sqrtsoftplus"}
+    write_json(source / "config.json", config)
+    with pytest.raises(LagunaError, match="moe_router_score_func"):
+        convert(source, out, text, stage=Stage.CALIBRATE)
 
 
 def test_no_gpu_is_reported_before_anything_is_fetched_or_written(out, monkeypatch):

@@ -1,10 +1,12 @@
+from dataclasses import replace
+
 import pytest
 
 from sglang_laguna.checkpoint.hot import hot_expert_bytes
 from sglang_laguna.checkpoint.tail import tail_expert_bytes
 from sglang_laguna.convert.disk import GIB
 from sglang_laguna.convert.plan import plan
-from sglang_laguna.convert.settings import PlanOptions, parse_layers
+from sglang_laguna.convert.settings import CalibrationSettings, PlanOptions, parse_layers
 from sglang_laguna.convert.source import Source
 from sglang_laguna.convert.work import LayerSplit, LayerStats, Work, write_record
 from sglang_laguna.errors import LagunaError
@@ -18,13 +20,13 @@ HOT, TAIL = hot_expert_bytes(SPEC), tail_expert_bytes(SPEC, 2, 2)
 def planned(sources, tmp_path):
     """Layer 2's outputs are far larger than layer 1's, but its experts are much alike."""
     work = Work(tmp_path)
-    write_record(
-        work.layer(1).stats_path, LayerStats([1, 90, 2, 50], [900, 5, 30, 900], 1, [1] * 4)
-    )
-    write_record(work.layer(2).stats_path, LayerStats([5e9, 4e9, 6e9, 3e9], [900] * 4, 1, [1] * 4))
+    write_record(work.calibration_path, CalibrationSettings("source", "text", 900, 100))
+    work.layer(1).write_stats(LayerStats([1, 90, 2, 50], [900, 5, 30, 900], 1, [1] * 4))
+    work.layer(2).write_stats(LayerStats([5e9, 4e9, 6e9, 3e9], [900] * 4, 1, [1] * 4))
 
     def run(accept=False, min_routed_tokens=10, **options):
         settings = PlanOptions(min_routed_tokens=min_routed_tokens, **options).resolve(SPEC)
+        write_record(work.plan_path, settings)
         plan(Source(sources()), work, settings, [1, 2], accept)
         return [work.layer(layer).split() for layer in settings.converted_layers(SPEC)]
 
@@ -94,6 +96,15 @@ def test_only_a_plain_tier_keeps_its_name(options, tier):
 def test_bad_options_are_refused(options, message):
     with pytest.raises(LagunaError, match=message):
         PlanOptions(**options).resolve(SPEC)
+
+
+def test_options_that_are_left_out_keep_their_recorded_values():
+    recorded = PlanOptions(expert_gib=1.0, bits=2, hot_layers="1").resolve(SPEC)
+    assert PlanOptions().resolve(SPEC, recorded) == recorded
+    assert PlanOptions(expert_gib=2.0).resolve(SPEC, recorded) == replace(recorded, expert_gib=2.0)
+    assert PlanOptions("TR3", hot_layers="none").resolve(SPEC, recorded) == PlanOptions().resolve(
+        SPEC
+    )
 
 
 @pytest.mark.parametrize("text", ["1,2", " 2 , 1 ", "0-2", "ALL"])
