@@ -18,7 +18,7 @@ Hook = Callable[..., Any]
 def lost_hook(target: str) -> LagunaError:
     return LagunaError(
         f"The hook on {target} did not apply in SGLang {sglang.__version__}: "
-        "install an SGLang version that sglang-laguna's README lists, or upgrade sglang-laguna."
+        "install SGLang 0.5.23, or upgrade sglang-laguna."
     )
 
 

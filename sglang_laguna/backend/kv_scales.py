@@ -14,21 +14,19 @@ from sglang_laguna.errors import LagunaError
 
 # compressed-tensors keeps a scale on the attention module, ModelOpt on the projection.
 _NAME = re.compile(r"\.layers\.(\d+)\.self_attn\.(?:[kv]_proj\.)?([kv]_scale)$")
-_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 def is_kv_scale(name: str) -> bool:
     return _NAME.search(name) is not None
 
 
-def load_kv_scales(model: torch.nn.Module, checkpoint: Checkpoint, cache: torch.dtype) -> int:
-    """Give each attention layer its scales, and return how many layers got them.
+def has_scaled_cache(dtype: torch.dtype, flag: str) -> bool:
+    """With any other cache, some attention backends apply a scale on the way in or out alone."""
+    return dtype == torch.float8_e4m3fn and flag != "mxfp8"
 
-    A 16-bit cache gets none: it stores values unscaled, and some of SGLang's attention
-    backends would still multiply by the scales on the way out.
-    """
-    if cache not in _FP8:
-        return 0
+
+def load_kv_scales(model: torch.nn.Module, checkpoint: Checkpoint) -> int:
+    """Give each attention layer its scales, and return how many layers got them."""
     names = {
         (int(match[1]), match[2]): name
         for name in checkpoint.require_base().names

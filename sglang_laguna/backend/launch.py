@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sglang.srt.arg_groups.overrides import declare_resolution, model_config_of, resolving_view
-from sglang.srt.runtime_context import moe_tp_size_of
+from sglang.srt.environ import envs
+from sglang.srt.runtime_context import moe_ep_size_of, moe_tp_size_of
 
 from sglang_laguna.backend import FLAG, NAME
 from sglang_laguna.backend.refusals import check_arguments, refusal
@@ -29,6 +30,8 @@ def resolve_arguments(original: Callable[[Any], None], server_args: Any) -> None
     check_arguments(arguments)
     if arguments.model_path.startswith("~"):
         declare_resolution(server_args, NAME, model_path=os.path.expanduser(arguments.model_path))
+    if envs.SGLANG_USE_MODELSCOPE.get() and not os.path.isdir(arguments.model_path):
+        raise refusal("ModelScope ids", "download the model, and give --model-path its folder")
     if arguments.speculative_moe_runner_backend is None:
         declare_resolution(server_args, NAME, speculative_moe_runner_backend="auto")
     # For a hub id this is the download, done once here and not in each worker.
@@ -41,7 +44,7 @@ def resolve_arguments(original: Callable[[Any], None], server_args: Any) -> None
             f"settings that make SGLang choose {arguments.moe_runner_backend}",
             "remove --quantization and the other MoE flags",
         )
-    _check_tp_size(checkpoint, moe_tp_size_of(arguments))
+    _check_sharding(checkpoint, arguments)
 
 
 def open_served_checkpoint(arguments: Any) -> Checkpoint:
@@ -56,10 +59,12 @@ def open_served_checkpoint(arguments: Any) -> Checkpoint:
     )
 
 
-def _check_tp_size(checkpoint: Checkpoint, tp_size: int) -> None:
+def _check_sharding(checkpoint: Checkpoint, arguments: Any) -> None:
     from sglang_laguna.checkpoint.sharding import Shard
 
-    Shard(tp_size=tp_size).channels(checkpoint.spec.width)
+    shard = Shard(tp_size=moe_tp_size_of(arguments), ep_size=moe_ep_size_of(arguments))
+    shard.channels(checkpoint.spec.width)
+    shard.experts(checkpoint.spec.num_experts)
 
 
 def _refuse_hybrid_checkpoint(server_args: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,7 +48,7 @@ _RULES = (
     # All layers share one workspace, so two batches must not be in flight at once.
     _Rule("enable_two_batch_overlap", "two batches at once"),
     _Rule("enable_pdmux", "two batches at once"),
-    _Rule("device", "this device", ("cuda", "cpu", None)),
+    _Rule("use_ray", "Ray workers"),  # they load no plugins
 )
 
 
@@ -59,6 +60,11 @@ def lora_refusal() -> LagunaError:
     return refusal("LoRA on experts", "give --lora-target-modules attention projections only")
 
 
+def check_lora_targets(targets: Iterable[str]) -> None:
+    if {"all", "gate_proj", "up_proj", "gate_up_proj", "down_proj"}.intersection(targets):
+        raise lora_refusal()
+
+
 def check_arguments(arguments: Any) -> None:
     """`arguments` has the fields of SGLang's `ServerArgs`."""
     if torch.version.hip:
@@ -68,10 +74,12 @@ def check_arguments(arguments: Any) -> None:
         if getattr(arguments, rule.field, default) not in rule.accepted:
             flag = "--" + rule.field.replace("_", "-")
             raise refusal(rule.feature, f"use {flag} {default}" if default else f"remove {flag}")
-    if {"all", "gate_proj", "up_proj", "gate_up_proj", "down_proj"}.intersection(
-        arguments.lora_target_modules or ()
-    ):
-        raise lora_refusal()
+    device = (arguments.device or "cuda").partition(":")[0]
+    if device not in ("cuda", "cpu"):
+        raise refusal("this device", "use --device cuda")
+    if device == "cuda" and arguments.dtype in ("float", "float32"):
+        raise refusal("fp32 activations on a GPU", "use --dtype bfloat16")
+    check_lora_targets(arguments.lora_target_modules or ())
     if arguments.enable_memory_saver and not arguments.enable_weights_cpu_backup:
         # Released weights could only come back through an update.
         raise refusal(_UPDATES, "add --enable-weights-cpu-backup to --enable-memory-saver")

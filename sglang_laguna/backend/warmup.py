@@ -26,15 +26,15 @@ _USUAL_REQUESTS = 256
 
 def planned_rows() -> int:
     """The largest batch that this worker's role expects. A larger one is still computed."""
-    schedule = get_schedule()
-    graph_requests = get_exec().graph.cuda_graph_config.decode.max_bs
-    requests = schedule.max_running_requests or graph_requests or _USUAL_REQUESTS
+    schedule, disaggregation = get_schedule(), get_disagg()
+    # With data-parallel attention the experts see every attention rank's batch.
+    ranks = get_parallel().attn_dp_size
+    graph_requests = get_exec().graph.cuda_graph_config.decode.max_bs or _USUAL_REQUESTS
+    requests = schedule.max_running_requests or graph_requests * ranks
     decode = requests * (max_speculative_num_draft_tokens() or 1)
-    # With data-parallel attention the experts see every attention rank's chunk.
-    chunks = max_prefill_buffer_tokens() * get_parallel().attn_dp_size
-    prefill = chunks or schedule.max_prefill_tokens
-    by_role = {"prefill": prefill, "decode": decode}
-    return min(by_role.get(get_disagg().disaggregation_mode, max(prefill, decode)), _MOST_ROWS)
+    prefill = max_prefill_buffer_tokens() * ranks or schedule.max_prefill_tokens
+    by_role = {} if disaggregation.enable_pd_role_switch else {"prefill": prefill, "decode": decode}
+    return min(by_role.get(disaggregation.disaggregation_mode, max(prefill, decode)), _MOST_ROWS)
 
 
 def warm_up(layers: Sequence[Any], rows: int) -> Workspace:

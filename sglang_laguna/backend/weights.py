@@ -48,7 +48,7 @@ class ExpertSource:
 def sglang_share(checkpoint: Checkpoint, weights: Iterable[NamedTensor]) -> Iterator[NamedTensor]:
     """`weights` without the tensors that the backend loads itself."""
     spec, hybrid_layers = checkpoint.spec, checkpoint.tier_map.layers
-    for name, tensor in weights:
+    for name, tensor in _unstacked(checkpoint, weights):
         expert = spec.parse(name)
         if not (is_kv_scale(name) or (expert and expert.layer in hybrid_layers)):
             yield name, tensor
@@ -72,6 +72,26 @@ def require_loaded(model: torch.nn.Module, checkpoint: Checkpoint) -> None:
                 f"{checkpoint.model_dir} lacks a tensor of {name}, or holds NaN in it: "
                 "download or convert the checkpoint again."
             )
+
+
+def _unstacked(checkpoint: Checkpoint, weights: Iterable[NamedTensor]) -> Iterator[NamedTensor]:
+    """Most of SGLang's loaders know a kept layer's experts only one by one."""
+    spec = checkpoint.spec
+    stacks = {
+        name: (layer, projections)
+        for layer in checkpoint.tier_map.kept_layers
+        for name, projections in zip(
+            spec.stacked_names(layer), (PROJECTIONS[:2], PROJECTIONS[2:]), strict=True
+        )
+    }
+    for name, tensor in weights:
+        if name not in stacks:
+            yield name, tensor
+            continue
+        layer, projections = stacks[name]
+        for expert, joined in enumerate(tensor):
+            for projection, matrix in zip(projections, joined.chunk(len(projections)), strict=True):
+                yield f"{spec.matrix_name(layer, expert, projection)}.weight", matrix
 
 
 def _plain_weights(model: torch.nn.Module) -> Iterator[NamedTensor]:

@@ -12,14 +12,18 @@ from sglang.srt.arg_groups.overrides import resolving_view
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.utils import MoeRunnerBackend
 from sglang.srt.managers.io_struct import BeginWeightUpdateReqOutput
-from sglang.srt.runtime_context import get_disagg, get_flags, get_server_args
+from sglang.srt.runtime_context import get_disagg, get_flags, get_model, get_server_args
 
 from sglang_laguna.backend import NAME
 from sglang_laguna.backend.hooks import Hook, apply_now, lost_hook
-from sglang_laguna.backend.kv_scales import load_kv_scales
+from sglang_laguna.backend.kv_scales import has_scaled_cache, load_kv_scales
 from sglang_laguna.backend.launch import open_served_checkpoint
 from sglang_laguna.backend.method import HybridMoeMethod
-from sglang_laguna.backend.refusals import WEIGHT_UPDATE_REFUSAL, check_arguments
+from sglang_laguna.backend.refusals import (
+    WEIGHT_UPDATE_REFUSAL,
+    check_arguments,
+    check_lora_targets,
+)
 from sglang_laguna.backend.runner import register_runner
 from sglang_laguna.backend.warmup import planned_rows, warm_up
 from sglang_laguna.backend.weights import (
@@ -46,13 +50,13 @@ def activate() -> None:
     arguments = resolving_view(get_server_args())
     check_arguments(arguments)
     source = ExpertSource(open_served_checkpoint(arguments), arguments.load_format == "dummy")
-    apply_now(Worker(source).hooks())
+    apply_now(Worker(source, arguments.model_path).hooks())
     register_runner()
 
 
 class Worker:
-    def __init__(self, source: ExpertSource) -> None:
-        self.source = source
+    def __init__(self, source: ExpertSource, model_path: str) -> None:
+        self.source, self.model_path = source, model_path
         self.checkpoint = source.checkpoint
         self.building: str | None = None  # "target" or "draft", while SGLang builds that model
 
@@ -98,16 +102,18 @@ class Worker:
     def find_base(
         self, original: Original, loader: Any, path: str, *args: Any, **kwargs: Any
     ) -> Any:
-        """Given a hub id, SGLang would download every tier's tail."""
-        if self.building == "target":
+        """Given a hub id, SGLang would download every tier's tail. Adapters come here too."""
+        if path == self.model_path:
             path = str(self.checkpoint.model_dir)
         return original(loader, path, *args, **kwargs)
 
-    def list_shards(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+    def list_shards(
+        self, original: Original, files: list[str], folder: str, *args: Any, **kwargs: Any
+    ) -> Any:
         """SGLang would refuse an index that still lists shards which held only tail experts."""
-        if self.building == "target":
+        if folder == str(self.checkpoint.model_dir):
             return [str(path) for path in self.checkpoint.require_base().shards]
-        return original(*args, **kwargs)
+        return original(files, folder, *args, **kwargs)
 
     def load_base(
         self,
@@ -129,8 +135,12 @@ class Worker:
 
     def _finish(self, runner: Any) -> None:
         layers = self._hybrid_layers(runner)
-        if not self.source.dummy:
-            scaled = load_kv_scales(runner.model, self.checkpoint, runner.kv_cache_dtype)
+        if runner.lora_manager:  # an adapter's own config may name more than the flags did
+            check_lora_targets(runner.lora_manager.target_modules)
+        if not self.source.dummy and has_scaled_cache(
+            runner.kv_cache_dtype, get_model().kv_cache_dtype
+        ):
+            scaled = load_kv_scales(runner.model, self.checkpoint)
             if scaled:
                 logger.info("%s: loaded the FP8 KV-cache scales of %d layers", NAME, scaled)
         if layers:  # a pipeline stage may hold none

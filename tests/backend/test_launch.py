@@ -28,7 +28,7 @@ REFUSED = {
     "--elastic-ep-backend mooncake": "EPLB",
     "--ep-num-redundant-experts 2": "redundant experts",
     "--moe-a2a-backend deepep": "all-to-all",
-    "--moe-a2a-backend flashinfer": "all-to-all",
+    "--moe-a2a-backend mooncake": "all-to-all",
     "--dwdp-size 2": "other ranks' experts",
     "--lora-target-modules q_proj down_proj": "LoRA on experts",
     "--lora-target-modules all": "LoRA on experts",
@@ -50,12 +50,14 @@ REFUSED = {
     "--enable-two-batch-overlap": "two batches",
     "--enable-pdmux": "two batches",
     "--device xpu": "this device",
+    "--dtype float32 --device cuda": "fp32",
+    "--use-ray": "Ray",
     "--speculative-moe-runner-backend laguna_hybrid": "draft",
 }
 
 
 def test_unsupported_flags_are_refused_by_name(folder):
-    resolve(folder)
+    resolve(folder, "--device cpu:0")
     for arguments, feature in REFUSED.items():
         flag = arguments.split()[0]
         with pytest.raises(LagunaError, match=f"does not support .*{feature}.*: .*{flag}"):
@@ -74,6 +76,17 @@ def test_a_tp_size_that_splits_a_rotation_is_refused(folder):
     resolve(folder, "--tp-size 4 --ep-size 2")
     with pytest.raises(LagunaError, match=r"\b1\b.*\b2\b"):
         resolve(folder, "--tp-size 4")
+
+
+def test_an_ep_size_that_does_not_divide_the_experts_is_refused(folder):
+    with pytest.raises(LagunaError, match="change --ep-size"):
+        resolve(folder, "--tp-size 3 --ep-size 3")
+
+
+def test_a_modelscope_id_is_not_looked_for_on_another_hub(folder):
+    os.environ["SGLANG_USE_MODELSCOPE"] = "1"
+    with pytest.raises(LagunaError, match="ModelScope"):
+        resolve("owner/name")
 
 
 def change_json(path, change):

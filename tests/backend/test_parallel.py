@@ -33,6 +33,7 @@ def serve_two_ranks(serve, folder, device, *arguments):
     if device == "cpu":
         cores = sorted(os.sched_getaffinity(0))
         env = {
+            "OMP_NUM_THREADS": "1",  # or the ranks' idle threads spin on each other's cores
             "SGLANG_NCCL_SO_PATH": "/nonexistent",
             "SGLANG_CPU_OMP_THREADS_BIND": f"{cores[0]}|{cores[-1]}",
         }

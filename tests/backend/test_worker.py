@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
+from sglang_laguna.checkpoint.files import save_tensors, write_json
 from sglang_laguna.checkpoint.flavours import MODELOPT
 from sglang_laguna.checkpoint.synthetic_writer import write_hybrid
 from sglang_laguna.demo.run import MODEL
@@ -132,6 +133,55 @@ def test_lora_cannot_wrap_the_experts(folder):
         get_lora_layer(experts, mock.Mock())
 
 
+def start_with_adapter(folder, module, inputs):
+    """An adapter on one module of layer 1, whose A matrix is all ones."""
+    adapter, prefix = folder.with_name("adapter"), f"base_model.model.model.layers.1.{module}"
+    targets = [module.rpartition(".")[2]]
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": targets}
+    write_json(adapter / "adapter_config.json", config)
+    tensors = {
+        f"{prefix}.lora_A.weight": torch.ones(8, inputs).bfloat16(),
+        f"{prefix}.lora_B.weight": torch.ones(MODEL.hidden, 8).bfloat16(),
+    }
+    save_tensors(adapter / "adapter_model.safetensors", tensors)
+    server_args = resolve(folder, f"--lora-paths one={adapter} --lora-backend torch_native")
+    server_args.check_server_args()
+    publish(server_args)
+    # Pinned memory needs a GPU.
+    make = torch.tensor
+    torch.tensor = lambda *args, **kwargs: make(*args, **kwargs | {"pin_memory": False})
+    torch.Tensor.pin_memory = lambda tensor: tensor
+    return load_model(server_args).lora_manager
+
+
+def test_an_adapter_on_attention_gets_its_own_weights(folder):
+    inputs = MODEL.heads[1] * MODEL.head_dim
+    (adapter,) = start_with_adapter(folder, "self_attn.o_proj", inputs).loras.values()
+    weights = [tensor for layer in adapter.layers for tensor in layer.weights.values()]
+    assert sorted(tensor.float().sum() for tensor in weights) == [8 * MODEL.hidden, 8 * inputs]
+
+
+def test_an_adapter_on_one_projection_of_the_experts_is_refused(folder):
+    """SGLang would not wrap the experts for it, and so would ignore it."""
+    with pytest.raises(LagunaError, match="LoRA on experts"):
+        start_with_adapter(folder, "mlp.experts.0.down_proj", MODEL.width)
+
+
+def test_a_kept_layer_may_be_stored_stacked(tmp_path):
+    model = replace(MODEL, kept_layers=(2,), bf16_layers=(2,))
+    write_hybrid(model, tmp_path)
+    with edited_tensors(tmp_path) as tensors:
+
+        def stack(projection):
+            names = (model.spec.matrix_name(2, e, projection) for e in range(model.num_experts))
+            return torch.stack([tensors.pop(f"{name}.weight") for name in names])
+
+        stacks = torch.cat([stack("gate"), stack("up")], 1), stack("down")
+        tensors.update(zip(model.spec.stacked_names(2), stacks, strict=True))
+    experts = experts_of(start_worker(tmp_path), 2)
+    assert torch.equal(experts.w13_weight, stacks[0]) and torch.equal(experts.w2_weight, stacks[1])
+
+
 def test_layers_that_the_kernels_cannot_compute_are_refused(folder):
     from sglang_laguna.backend.refusals import check_layer
 
@@ -157,7 +207,7 @@ def test_layers_that_the_kernels_cannot_compute_are_refused(folder):
         ("auto", False, (1, 1)),
     ],
 )
-def test_kv_scales_are_loaded_for_an_fp8_cache_only(tmp_path, cache, modelopt, expected):
+def test_kv_scales_are_loaded_for_an_e4m3_cache_only(tmp_path, cache, modelopt, expected):
     model = replace(MODEL, kv_scales=(64.0, 1 / 512))
     write_hybrid(replace(model, flavour=MODELOPT) if modelopt else model, tmp_path)
     if modelopt:
@@ -169,6 +219,13 @@ def test_kv_scales_are_loaded_for_an_fp8_cache_only(tmp_path, cache, modelopt, e
         attention = layer.self_attn.attn
         assert (attention.k_scale_float, attention.v_scale_float) == expected
         assert (float(attention.k_scale), float(attention.v_scale)) == expected
+
+
+def test_other_8_bit_caches_get_no_scales():
+    from sglang_laguna.backend.kv_scales import has_scaled_cache
+
+    for dtype, name in [(torch.float8_e5m2, "fp8_e5m2"), (torch.float8_e4m3fn, "mxfp8")]:
+        assert not has_scaled_cache(dtype, name)
 
 
 @pytest.mark.parametrize("scale", [None, torch.zeros(1), torch.ones(2)])
@@ -191,6 +248,7 @@ def test_an_unusable_kv_scale_is_refused(tmp_path, scale):
         ("prefill", -1, None, 8192),
         ("decode", 1024, None, 64),
         ("decode", 1024, 4, 256),
+        ("decode --enable-pd-role-switch", 1024, None, 1024),
     ],
 )
 def test_each_role_plans_for_its_own_batches(folder, role, chunk, draft_tokens, rows):
