@@ -18,7 +18,7 @@ from sglang_laguna.ops.reference import reference_moe
 from sglang_laguna.ops.workspace import Workspace
 
 # From one decode step to a prefill chunk, with odd counts, so that every tile shape runs.
-ROW_COUNTS = (1, 3, 17, 64, 257, 1024, 4099)
+ROW_COUNTS = (1, 3, 25, 97, 181, 257, 1024, 4099)
 OVERALL_LIMIT = 5e-3
 ROW_LIMIT = 1e-2
 # Relative error of a tail matrix, by its bits. Unrelated weights give 1.4.

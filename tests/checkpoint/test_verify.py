@@ -7,6 +7,7 @@ from sglang_laguna import verify
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
 from sglang_laguna.checkpoint.synthetic_writer import write_hybrid
 from sglang_laguna.cli.verify import command
+from sglang_laguna.ops.schedule import Problem, choose_schedule
 
 
 @pytest.fixture
@@ -19,6 +20,13 @@ def test_a_tail_that_approximates_its_base_passes(full, run_command):
     result = run_command(command, full, "--device", "cpu")
     assert result.exit_code == 0
     assert result.stdout.splitlines()[-1] == "2 passed, 0 failed, 2 skipped."
+
+
+@pytest.mark.parametrize("hopper", [False, True])
+@pytest.mark.parametrize(("experts", "top_k"), [(256, 10), (256, 8), (128, 8), (32, 8)])
+def test_the_row_counts_reach_all_four_tile_shapes(experts, top_k, hopper):
+    problems = (Problem(rows, top_k, experts, 2048, 512, 2, True) for rows in verify.ROW_COUNTS)
+    assert len({choose_schedule(problem, hopper).tile_rows for problem in problems}) == 4
 
 
 def test_one_foreign_matrix_fails(full, edit_tensors, run_command):
@@ -73,7 +81,7 @@ def test_the_limits_hold_overall_and_by_row(rows, factor, passed):
 def test_the_cuda_path_passes(full, run_command, arguments):
     result = run_command(command, full, *arguments)
     assert result.exit_code == 0, result.stdout
-    assert result.stdout.splitlines()[-1] == "30 passed, 0 failed, 0 skipped."
+    assert result.stdout.splitlines()[-1] == "34 passed, 0 failed, 0 skipped."
 
 
 @pytest.mark.gpu
