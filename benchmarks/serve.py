@@ -19,7 +19,13 @@ from typing import Any
 import torch
 
 from benchmarks.cases import TIERS
-from benchmarks.load import Workload, decode_figures, distinct_experts, load_client, prefill_figures
+from benchmarks.client import (
+    Workload,
+    decode_figures,
+    distinct_experts,
+    load_client,
+    prefill_figures,
+)
 from benchmarks.provenance import RESULTS, current_commit, file_stem, versions, write_json
 from benchmarks.tables import serve_table
 from sglang_laguna.backend import NAME

@@ -15,13 +15,13 @@ from sglang_laguna.checkpoint.base import Base
 from sglang_laguna.checkpoint.base_checks import check_base, check_hot_scales
 from sglang_laguna.checkpoint.files import blame, read_json
 from sglang_laguna.checkpoint.flavours import Flavour, Quantization, read_quantization
-from sglang_laguna.checkpoint.hot import HotAssembler, hot_expert_bytes
+from sglang_laguna.checkpoint.hot import hot_expert_bytes, read_hot
 from sglang_laguna.checkpoint.hub import Snapshot, local_folder
 from sglang_laguna.checkpoint.models import PROJECTIONS, ModelSpec, model_spec
 from sglang_laguna.checkpoint.settings import TIER, Settings, refuse_unfinished
 from sglang_laguna.checkpoint.sharding import WHOLE, Shard
 from sglang_laguna.checkpoint.tail import piece_width, slice_count, tail_expert_bytes
-from sglang_laguna.checkpoint.tail_reader import LayerTail, in_parallel
+from sglang_laguna.checkpoint.tail_reader import LayerTail
 from sglang_laguna.checkpoint.tier_map import LayerPlan, TierMap, read_tier_map
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.exl3 import Exl3Matrix
@@ -69,15 +69,7 @@ class Checkpoint:
 
     def read_hot(self, layer: int, shard: Shard) -> Experts[Nvfp4Matrix] | None:
         base, hot = self.require_base(), self.hybrid_plan(layer).hot
-        assembler = HotAssembler(self.spec, self.flavour, layer, hot, shard, base.path)
-
-        def add(key: tuple[int, str, str]) -> None:
-            expert, projection, suffix = key
-            name = f"{self.spec.matrix_name(layer, expert, projection)}.{suffix}"
-            assembler.add(expert, projection, suffix, base.mapped(name))
-
-        list(in_parallel(add, assembler.pending()))
-        return assembler.finish()
+        return read_hot(base, self.spec, self.flavour, layer, hot, shard)
 
     def tail_progress(self, shard: Shard) -> tqdm:
         """One bar for all layers' calls of `read_layer`. Only the first rank draws it."""

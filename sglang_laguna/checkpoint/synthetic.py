@@ -206,9 +206,6 @@ LAGUNA_S = RandomLaguna(
     window=512,
     max_positions=131072,
 )
-LAGUNA_XS = replace(
-    LAGUNA_S, hidden=2048, width=512, top_k=8, sparse_layers=39, dense_width=8192, heads=(48, 64)
-)
 
 
 def storable(matrix: Nvfp4Matrix) -> Nvfp4Matrix:

@@ -22,7 +22,7 @@ from sglang_laguna.checkpoint.flavours import MODELOPT
 from sglang_laguna.checkpoint.models import PROJECTIONS
 from sglang_laguna.checkpoint.synthetic import END_TOKEN, RandomLaguna, Tensors, storable
 from sglang_laguna.checkpoint.tail import tail_path, write_tail_expert
-from sglang_laguna.checkpoint.tail_reader import in_parallel
+from sglang_laguna.checkpoint.threads import in_parallel
 from sglang_laguna.checkpoint.tier_map import map_name, write_tier_map
 from sglang_laguna.formats.exl3 import Exl3Matrix
 from sglang_laguna.formats.experts import Experts, LayerWeights
@@ -42,7 +42,7 @@ def write_hybrid(
     """The base goes in `folder`, and the map and the tail in `folder/tail`.
 
     A full base also holds the tail's experts, rounded to NVFP4. Without `weights` the result
-    serves only `--load-format dummy`. `guard` adds `base.stock_guard`, as the converter does.
+    serves only `--load-format dummy`. `guard` adds `base.stock_guard`.
     """
     tier_map, tail_dir = model.tier_map(), folder / "tail"
     bf16_layers = set(model.bf16_layers) & set(model.kept_layers)

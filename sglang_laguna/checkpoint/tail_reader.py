@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -26,23 +23,13 @@ from sglang_laguna.checkpoint.tail import (
     tail_path,
     tensor_name,
 )
+from sglang_laguna.checkpoint.threads import in_parallel
 from sglang_laguna.checkpoint.tier_map import TierMap
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.exl3 import TILE, Exl3Matrix
 from sglang_laguna.formats.experts import Experts
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-# More threads than this only queue for the interpreter lock.
-_MAX_THREADS = 8
 _Stacks = dict[tuple[str, str], np.ndarray]  # by projection and field
-
-
-def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """Results in order, so that of several faults the same one is always reported."""
-    with ThreadPoolExecutor(min(_MAX_THREADS, 2 * (os.cpu_count() or 1))) as pool:
-        yield from pool.map(work, items)
 
 
 @dataclass(frozen=True)

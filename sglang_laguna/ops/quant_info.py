@@ -75,7 +75,11 @@ def _pack_in_groups(
         group = slice(first, first + _EXPERTS_AT_ONCE)
         parts = pack(*(part[group].to(device) for part in (experts.gate, experts.up, experts.down)))
         if not stacks:
-            stacks = [part.new_empty((count, *part.shape[1:])) for part in parts]
+            stacks = [_empty_like(part, count) for part in parts]
         for stack, part in zip(stacks, parts, strict=True):
             stack[group] = part
     return [slots.to(device), *stacks]
+
+
+def _empty_like(stack: torch.Tensor, count: int) -> torch.Tensor:
+    return stack.new_empty((count, *stack.shape[1:]))

@@ -5,8 +5,8 @@ import pytest
 
 from benchmarks import cases, chart, report
 from benchmarks.bars import layer_verdicts, serve_verdicts
+from benchmarks.client import mean_distinct
 from benchmarks.events import Failed, Floors, Machine, Step, Timed
-from benchmarks.load import mean_distinct
 from benchmarks.results import Results
 
 # Invented times, relative to ours, that meet every target.

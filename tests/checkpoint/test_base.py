@@ -1,7 +1,6 @@
 """Hot experts, and the checks of the base that holds them."""
 
 import os
-import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -12,7 +11,6 @@ from safetensors.torch import load_file
 
 from sglang_laguna.checkpoint.base import INDEX_NAME, Base, write_index
 from sglang_laguna.checkpoint.flavours import COMPRESSED_TENSORS, MODELOPT, read_quantization
-from sglang_laguna.checkpoint.hot import HotAssembler
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
 from sglang_laguna.checkpoint.sharding import WHOLE
 from sglang_laguna.checkpoint.synthetic_writer import write_hybrid, write_stock
@@ -45,30 +43,14 @@ def assert_same_experts(found, expected):
 
 
 @FLAVOURS
-def test_threads_in_any_order_assemble_the_exact_values(model, tmp_path, flavour):
+def test_threads_that_share_a_checkpoint_read_the_exact_values(model, tmp_path, flavour):
     model = replace(model, flavour=flavour)
     write_hybrid(model, tmp_path, compact=False)
-    tensors = list(load_file(tmp_path / SHARD).items())
-    random.Random(0).shuffle(tensors)
-    expected = model.layer_weights(1).hot
-    assembler = HotAssembler(model.spec, flavour, 1, expected.ids, WHOLE, tmp_path.joinpath)
-
-    def add(item):
-        if parsed := model.spec.parse(item[0]):
-            assembler.add(parsed.expert, parsed.projection, parsed.suffix, item[1])
-
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(add, tensors))
-    assert_same_experts(assembler.finish(), expected)
-
-
-def test_the_assembler_notices_a_missing_and_a_repeated_tensor(model, tmp_path, refused):
-    assembler = HotAssembler(model.spec, MODELOPT, 1, [5], WHOLE, lambda _: tmp_path)
-    assembler.add(5, "up", "weight_scale_2", torch.ones(()))
-    with refused("experts.5.up_proj.weight_scale_2 was loaded twice"):
-        assembler.add(5, "up", "weight_scale_2", torch.ones(()))
-    with refused(tmp_path, "experts.5.down_proj.weight is missing, and so are 7 more"):
-        assembler.finish()
+    checkpoint, layers = open_checkpoint(tmp_path), [1, 2] * 4
+    with ThreadPoolExecutor(len(layers)) as pool:
+        found = pool.map(lambda layer: checkpoint.read_hot(layer, WHOLE), layers)
+    for layer, experts in zip(layers, found, strict=True):
+        assert_same_experts(experts, model.layer_weights(layer).hot)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

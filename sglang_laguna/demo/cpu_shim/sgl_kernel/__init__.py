@@ -1,4 +1,4 @@
-"""Lets SGLang start on a host without a GPU. Only the demo's server has this on its path.
+"""Lets SGLang start on a host without a GPU.
 
 The real `sgl_kernel` needs the CUDA driver to be imported, and SGLang imports it on the CPU too.
 Every name exists here, and raises if it is called.
