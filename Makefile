@@ -25,5 +25,6 @@ $(INSTALLED): pyproject.toml
 	touch $@
 
 # One test serves on the newest SGLang, laid over the dependencies of the pinned one.
+# The last two packages are the ones that it needs beyond those.
 $(NEWEST): | $(INSTALLED)
 	$(BIN)/python -m pip install --no-deps --target $@ sglang meteorjson blake3
