@@ -75,7 +75,7 @@ def test_long_plain_text_is_cut_without_loss(read):
         ('{"text": "\\ud83d"}', "line 1: .* surrogate"),
         ('{"text": "a"}\n{"text": "café"}'.encode("cp1252"), "line 2: not valid UTF-8"),
         ('{"text": "a"}'.encode("utf-16-le"), "line 1: a zero byte"),
-        (gzip.compress(b"text"), "uncompressed UTF-8"),
+        (gzip.compress(b"text", mtime=0), "uncompressed UTF-8"),
         ("[" * 100_000, "line 1: not valid JSON"),
         (" \n", "holds no text"),
     ],
