@@ -43,10 +43,10 @@ from sglang_laguna.ops.layer import prepare_layer
 from sglang_laguna.ops.moe import build_kernels, hybrid_moe
 from sglang_laguna.ops.options import MoeOptions
 from sglang_laguna.ops.reference import reference_moe
+from sglang_laguna.verify import OVERALL_LIMIT, ROW_LIMIT
 
 HELD_OUT, HOT_WEIGHTS = "held-out.safetensors", "hot-weights.safetensors"
 RANDOM_HOT_SETS = 100
-OVERALL_TOLERANCE, ROW_TOLERANCE = 5e-3, 1e-2
 ROW_COUNTS = (1, 7, 64, 333, 2048)
 STEPS = ("encode", "errors", "kernels")
 QUESTIONS = (
@@ -158,7 +158,7 @@ class Study:
                 if (path := build_kernels(layer, x.dtype)) not in paths:
                     paths[path] = check()
         passed = all(
-            case["overall"] <= OVERALL_TOLERANCE and case["worst_row"] <= ROW_TOLERANCE
+            case["overall"] <= OVERALL_LIMIT and case["worst_row"] <= ROW_LIMIT
             for result in paths.values()
             for case in result["cases"]
         )

@@ -12,6 +12,8 @@ from sglang_laguna.checkpoint.settings import UNFINISHED_MARKER, user_path
 from sglang_laguna.checkpoint.tier_map import map_name
 from sglang_laguna.errors import LagunaError
 
+# What a model keeps beside its weights.
+COMPANIONS = ("*.json", "*.jinja", "*.py", "*.txt", "*.model", "*.tiktoken", "LICENSE*", "NOTICE*")
 EXTRA_TEMPLATES = "additional_chat_templates/*.jinja"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _DESCRIPTIONS = [
@@ -62,10 +64,9 @@ def local_folder(model_path: str | os.PathLike[str]) -> Path | None:
 
 def fetch_model(model_path: str | os.PathLike[str], revision: str | None = None) -> Path:
     """The folder of an ordinary model. Of a hub id, weights in other formats are left out."""
-    wanted = ["*.safetensors", "*.json", "*.jinja", "*.py", "*.txt", "*.model", "*.tiktoken"]
-    wanted += ["*.md", "LICENSE*", "NOTICE*"]
     if folder := local_folder(model_path):
         return folder
+    wanted = ["*.safetensors", "*.md", *COMPANIONS]
     commit = _download(str(model_path), revision, None, wanted, ["*/*"]).name
     return _download(str(model_path), commit, None, [EXTRA_TEMPLATES])
 

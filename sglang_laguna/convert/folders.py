@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from sglang_laguna.checkpoint.files import blame, read_json, write_json
 from sglang_laguna.checkpoint.settings import UNFINISHED_MARKER
@@ -48,7 +49,7 @@ def mark_unfinished(
     out: Path, work: Work, calibration: CalibrationSettings, plan: PlanSettings
 ) -> None:
     """The marker holds the settings too, since another output may change or delete `work`."""
-    record = {"work": str(work.folder.resolve()), "settings": asdict(calibration) | asdict(plan)}
+    record = {"work": str(work.folder.resolve()), "settings": _fields(calibration, plan)}
     write_json(out / UNFINISHED_MARKER, record)
 
 
@@ -77,8 +78,8 @@ def check_output(
             )
         recorded = started.get("settings", {})
     else:  # the tail was copied here, with the work folder
-        recorded = asdict(work.calibration()) | asdict(work.plan())
-    if changes := differences(recorded, asdict(calibration) | asdict(plan)):
+        recorded = _fields(work.calibration(), work.plan())
+    if changes := differences(recorded, _fields(calibration, plan)):
         raise LagunaError(
             f"{out} was started with other settings ({changes}); "
             "repeat those, or choose a new folder"
@@ -99,3 +100,7 @@ def record_plan(work: Work, settings: PlanSettings) -> str:
         work.forget_plan()
     write_record(work.plan_path, settings)
     return changes
+
+
+def _fields(calibration: CalibrationSettings, plan: PlanSettings) -> dict[str, Any]:
+    return asdict(calibration) | asdict(plan)

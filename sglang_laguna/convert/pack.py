@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sglang_laguna.checkpoint.base import CONFIG_KEY, Base, base_fingerprint, write_index
 from sglang_laguna.checkpoint.files import replacing, write_json
-from sglang_laguna.checkpoint.hub import EXTRA_TEMPLATES
+from sglang_laguna.checkpoint.hub import COMPANIONS, EXTRA_TEMPLATES
 from sglang_laguna.checkpoint.settings import UNFINISHED_MARKER
 from sglang_laguna.checkpoint.tier_map import LayerPlan, TierMap, map_name, write_tier_map
 from sglang_laguna.convert.description import config_files
@@ -19,7 +19,6 @@ from sglang_laguna.convert.shards import Shards
 from sglang_laguna.convert.work import remove_leftovers
 
 TAIL_FOLDER = "tail"
-_COMPANIONS = ("*.json", "*.jinja", "*.py", "*.txt", "*.model", "*.tiktoken", "LICENSE*", "NOTICE*")
 _NOT_COMPANIONS = ("config.json", "hf_quant_config.json", "*.index.json", map_name("*"), ".*")
 
 
@@ -98,9 +97,8 @@ def _tier_map(shards: Shards, converted: list[int]) -> TierMap:
 
 
 def _copy_companions(folder: Path, out: Path) -> None:
-    for path in {
-        path for pattern in (*_COMPANIONS, EXTRA_TEMPLATES) for path in folder.glob(pattern)
-    }:
+    patterns = (*COMPANIONS, EXTRA_TEMPLATES)
+    for path in {path for pattern in patterns for path in folder.glob(pattern)}:
         if path.is_file() and not any(path.match(pattern) for pattern in _NOT_COMPANIONS):
             with replacing(out / path.relative_to(folder)) as partial:
                 shutil.copyfile(path, partial)

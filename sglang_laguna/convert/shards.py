@@ -46,13 +46,14 @@ class Shards:
         tensors = {name: base.read(name) for name in self._unchanged[number]}
         if number in self.settings.converted_layers(self.source.spec):
             tensors |= self._experts(number)
-        save_tensors(self.path(number), tensors, {"format": "pt", "conversion_id": self._identity})
+        metadata = {"format": "pt", "conversion_id": self.work.conversion_id()}
+        save_tensors(self.path(number), tensors, metadata)
 
     def check(self, number: int) -> None:
         path = self.path(number)
         try:
             with blame(path), TensorFile(path) as file:
-                if file.header()[1].get("conversion_id") != self._identity:
+                if file.header()[1].get("conversion_id") != self.work.conversion_id():
                     raise LagunaError("the file comes from another conversion.")
         except LagunaError as error:
             raise LagunaError(f"{error} Delete it, and it will be packed again.") from None
@@ -60,10 +61,6 @@ class Shards:
     def nbytes(self, number: int, hot_count: float) -> int:
         unchanged = sum(self.source.base.info(name).nbytes for name in self._unchanged[number])
         return unchanged + int(hot_count * hot_expert_bytes(self.source.spec))
-
-    @cached_property
-    def _identity(self) -> str:
-        return self.work.conversion_id()
 
     @cached_property
     def _unchanged(self) -> dict[int, list[str]]:

@@ -73,16 +73,8 @@ def test_graphs_match_transformers_and_memory_stays_flat(checkpoint, serve, prob
 def test_kept_layers_run_on_the_stock_methods(checkpoint, serve):
     """ModelOpt's method is the one that cannot run under a plugin's name."""
     model = replace(MODEL, sparse_layers=3, kept_layers=(2, 3), bf16_layers=(3,), flavour=MODELOPT)
-    folder, reference = checkpoint(model)
     # Stock methods apply gate's global scale to up as well.
-    exact = reference.model.model.layers[2].mlp.experts.gate_up_proj.data
-    with edited_tensors(folder) as tensors:
-        for expert in range(model.num_experts):
-            prefixes = (model.spec.matrix_name(2, expert, name) for name in ("gate", "up"))
-            gate, up = (f"{prefix}.weight_scale_2" for prefix in prefixes)
-            exact[expert, model.width :] *= tensors[gate] / tensors[up]
-            tensors[up] = tensors[gate].clone()
-
+    folder, reference = checkpoint(replace(model, fused_global_scales=True))
     server = serve(folder, "cuda")
     server.wait_for()
     error = reference.median_error(ask(server))
