@@ -37,8 +37,7 @@ class TrellisCodec {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int position = 32 * fragment + 8 * substep + 4 * (i % 2) + 2 * (i / 2);
-      const __half2 a = bit_cast<__half2>(addends(position)), b = bit_cast<__half2>(addends(position + 1));
-      operand[i] = bit_cast<uint32_t>(__hadd2(__lows2half2(a, b), __highs2half2(a, b)));
+      operand[i] = bit_cast<uint32_t>(__lows2half2(weight(position), weight(position + 1)));
     }
   }
 
@@ -52,6 +51,12 @@ class TrellisCodec {
   }
 
  private:
+  // In both halves. Adding before packing takes one permute a pair, not two.
+  __device__ __half2 weight(int position) const {
+    const __half2 both = bit_cast<__half2>(addends(position));
+    return __hadd2(__low2half2(both), __high2half2(both));
+  }
+
   __device__ uint32_t addends(int position) const {
     return mask_and_flip(state(position) * 0xCBAC1FEDu, 0x8FFF8FFF, 0x3B603B60);
   }

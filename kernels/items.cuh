@@ -25,7 +25,10 @@ LAGUNA_INLINE int items_per_tile(const Matrices& matrices) {
   return matrices.parts * ceil_div(matrices.live_blocks, kItemBlocks);
 }
 
-// Items that share inputs or weights have neighbouring numbers, so they meet in L2.
+// Items that share inputs or weights have nearby numbers, so they meet in L2.
+//
+// Short hot items are bound by memory and tail items by instructions, so three quarters of the hot
+// ones are spread among the tail's. The rest come last, where quick items even out the finish.
 class ItemList {
  public:
   __device__ ItemList(const Plan& plan, const Product& product)
@@ -36,9 +39,12 @@ class ItemList {
 
   __device__ Item at(const Product& product, int index) const {
     const int tail_items = (first_hot_ - first_) * items_per_tile(product.tail);
+    const unsigned spread = (last_ - first_hot_) * items_per_tile(product.hot) * 3 / 4;
+    const unsigned hot_in_256 = 256 * spread / max(tail_items + int(spread), 1);
+    const auto hot_before = [&](int i) { return max(int(i * hot_in_256 / 256), i - tail_items); };
     Item item{};
-    item.hot = index >= tail_items;
-    if (item.hot) index -= tail_items;
+    item.hot = hot_before(index + 1) > hot_before(index);
+    index = item.hot ? hot_before(index) : index - hot_before(index);
     const Matrices matrices = item.hot ? product.hot : product.tail;
     const int per_tile = items_per_tile(matrices), per_part = per_tile / matrices.parts;
     const int number = (item.hot ? first_hot_ : first_) + index / per_tile;

@@ -6,7 +6,9 @@ namespace laguna {
 namespace {
 
 constexpr int kThreads = kItemWarps * kWarp;
-constexpr int kStages = 3;
+
+template <int kMaxRows>
+constexpr int kRingStages = kMaxRows <= 64 ? 4 : 3;
 
 template <int kMaxRows>
 constexpr int kStageBytes = kMaxRows * kStepRowBytes + kItemBlocks * HotCodec::kStepBytes;
@@ -20,27 +22,32 @@ __device__ __forceinline__ void copy_together(uint8_t* target, const uint8_t* so
   }
 }
 
-template <class Codec, int kGroups>
-__device__ __forceinline__ void multiply_step(StripSums<kGroups>& sums, const uint8_t* strip, const uint8_t* inputs, int lane) {
-  const Codec codec(strip, lane);
+struct Operands {
+  uint32_t fragments[2][4];
+
+  template <class Codec>
+  __device__ Operands(const Codec& codec, int substep) {
+    codec.decode(fragments[0], 0, substep);
+    codec.decode(fragments[1], 1, substep);
+  }
+};
+
+template <int kGroups>
+__device__ __forceinline__ void multiply_substep(StripSums<kGroups>& sums, const Operands& operands, const uint8_t* inputs,
+                                                 int substep, int lane) {
 #pragma unroll
-  for (int substep = 0; substep < kSubsteps; ++substep) {
-    uint32_t operands[2][4];
-    codec.decode(operands[0], 0, substep);
-    codec.decode(operands[1], 1, substep);
+  for (int group = 0; group < kGroups; group += 2) {
+    uint32_t b[4];
+    const int offset = staged_offset(0, lane / 16 * kGroupRows + lane % 8, 16 * substep + (lane & 8));
+    load_matrices(b, inputs + group * kGroupRows * kStepRowBytes + offset);
 #pragma unroll
-    for (int group = 0; group < kGroups; group += 2) {
-      uint32_t b[4];
-      const int offset = staged_offset(0, lane / 16 * kGroupRows + lane % 8, 16 * substep + (lane & 8));
-      load_matrices(b, inputs + group * kGroupRows * kStepRowBytes + offset);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) mma(sums[i % 2][group + i / 2], operands[i % 2], b[i / 2 * 2], b[i / 2 * 2 + 1]);
-    }
+    for (int i = 0; i < 4; ++i) mma(sums[i % 2][group + i / 2], operands.fragments[i % 2], b[i / 2 * 2], b[i / 2 * 2 + 1]);
   }
 }
 
 template <class Codec, int kRows, int kMaxRows>
 __device__ __forceinline__ void run_item(const Product& product, const Item& item) {
+  constexpr int kStages = kRingStages<kMaxRows>;
   constexpr int kBlockThreads = kThreads / kItemBlocks, kInputBytes = kRows * kStepRowBytes;
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, block = threadIdx.x / kBlockThreads;
   const bool live = block < item.blocks;
@@ -56,15 +63,31 @@ __device__ __forceinline__ void run_item(const Product& product, const Item& ite
     }
     commit_copies();
   };
+  const auto strip_of = [&](int step) { return Codec(stage_of(step) + kInputBytes + warp * Codec::kStripBytes, lane); };
 
-  StripSums<kRows / kGroupRows> sums = {};
 #pragma unroll 1
-  for (int step = 1 - kStages; step < item.steps; ++step) {
-    await_copies<kStages - 2>();
-    __syncthreads();
-    start_copy(step + kStages - 1);
-    if (step >= 0 && live) {
-      multiply_step<Codec>(sums, stage_of(step) + kInputBytes + warp * Codec::kStripBytes, stage_of(step), lane);
+  for (int step = 0; step < kStages - 1; ++step) start_copy(step);
+  await_copies<kStages - 2>();
+  __syncthreads();
+
+  // Decoding runs one substep ahead, so that the MMAs go on across the barrier. Past the last step,
+  // and in the warps of an absent block, it reads stale bytes whose results are never stored.
+  StripSums<kRows / kGroupRows> sums = {};
+  Codec codec = strip_of(0);
+  Operands operands(codec, 0);
+#pragma unroll 1
+  for (int step = 0; step < item.steps; ++step) {
+#pragma unroll
+    for (int substep = 0; substep < kSubsteps; ++substep) {
+      if (substep == kSubsteps - 1) {
+        await_copies<kStages - 3>();
+        __syncthreads();
+        codec = strip_of(step + 1);
+        start_copy(step + kStages - 1);
+      }
+      const Operands next(codec, (substep + 1) % kSubsteps);
+      multiply_substep(sums, operands, stage_of(step), substep, lane);
+      operands = next;
     }
   }
   if (live) store_results(sums, product, item, warp, lane);
@@ -85,11 +108,12 @@ __global__ void __launch_bounds__(kThreads, kMaxRows <= 64 ? 2 : 1)
 
 template <int kMaxRows, int... kHeights>
 void launch_tiled(const Call& call, const Product& product, cudaStream_t stream) {
-  static_assert(kStages * kStageBytes<kMaxRows> <= 99 * 1024, "consumer cards have 99 KB of shared memory");
+  constexpr int kRingBytes = kRingStages<kMaxRows> * kStageBytes<kMaxRows>;
+  static_assert(kRingBytes <= 99 * 1024, "consumer cards have 99 KB of shared memory");
   const int positions = product.last_mark - product.first_mark > 1 ? call.routes : call.chunk_capacity();
   const int tiles = call.most_tiles(positions);
   const int items = tiles * max(items_per_tile(product.hot), items_per_tile(product.tail));
-  const Grid grid{dim3(items), kThreads, kStages * kStageBytes<kMaxRows>};
+  const Grid grid{dim3(items), kThreads, kRingBytes};
   launch(tiled_kernel<kMaxRows, kHeights...>, grid, stream, call.plan, product);
 }
 

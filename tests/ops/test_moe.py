@@ -52,6 +52,12 @@ def test_every_portable_tile_height(scheduled_path, rows, monkeypatch):
     scheduled_path.check(weights, random_batch(weights, rows))
 
 
+@pytest.mark.parametrize("hot_count", [1, 5, 11])
+def test_hot_work_spread_among_the_tails_is_all_done(scheduled_path, hot_count):
+    weights = small_layer(num_experts=12, hot_count=hot_count)
+    scheduled_path.check(weights, random_batch(weights, 9, top_k=12))
+
+
 @pytest.mark.parametrize(
     "options",
     [
