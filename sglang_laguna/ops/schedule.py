@@ -16,9 +16,8 @@ REUSED_BYTES = 760 << 20
 MAX_PASS_ROUTES = 81920
 _ALIGNMENT = 256
 _MAX_PLANNERS = 32
-# The short and the tall tile of each kernel.
-_HOPPER_ROWS = (48, 192)
-_PORTABLE_ROWS = (64, 192)
+# The tiled kernels' two tiles. The short one leaves registers for a second thread block.
+_SHORT_ROWS, _TALL_ROWS = 64, 192
 
 
 class Method(IntEnum):
@@ -106,13 +105,13 @@ def choose_schedule(problem: Problem, hopper: bool, deterministic: bool = False)
     tiled = Method.HOPPER if hopper else Method.TILED
     # Streaming adds with atomics. One fixed tile keeps a row's bits the same in any batch.
     if deterministic:
-        return tiled_schedule(problem, Method.TILED, _PORTABLE_ROWS[0])
+        return tiled_schedule(problem, Method.TILED, _SHORT_ROWS)
     rows = problem.routes / problem.experts
     if rows <= 8 and problem.routes * (problem.staged_bytes + 8 * problem.width) <= REUSED_BYTES:
         return stream_schedule(problem, 8 if rows <= 5 else 16)
-    short, tall = _HOPPER_ROWS if hopper else _PORTABLE_ROWS
     # Counts scatter about their mean, and a second tile decodes the expert again.
-    return tiled_schedule(problem, tiled, short if rows + rows**0.5 <= short else tall)
+    tile_rows = _SHORT_ROWS if rows + rows**0.5 <= _SHORT_ROWS else _TALL_ROWS
+    return tiled_schedule(problem, tiled, tile_rows)
 
 
 def most_pass_rows(top_k: int) -> int:
@@ -124,7 +123,7 @@ def scratch_bound(problem: Problem) -> int:
     whole = stream_schedule(problem, 8)
     kept, reused = whole.offsets[-1], whole.nbytes - whole.offsets[-1]
     terms = 2 * problem.slices * problem.hidden * problem.routes
-    overhang = max(_HOPPER_ROWS) * (problem.staged_bytes + 4 * problem.width)
+    overhang = _TALL_ROWS * (problem.staged_bytes + 4 * problem.width)
     counters = 16 * _ALIGNMENT
     return kept + counters + min(max(reused, terms), REUSED_BYTES + 2 * overhang)
 

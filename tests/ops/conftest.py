@@ -21,7 +21,7 @@ KERNELS = {
     "stream16": (Method.STREAM, 16),
     "tiled64": (Method.TILED, 64),
     "tiled192": (Method.TILED, 192),
-    "hopper48": (Method.HOPPER, 48),
+    "hopper64": (Method.HOPPER, 64),
     "hopper192": (Method.HOPPER, 192),
 }
 # Small enough to cut a test's batch into several chunks and windows.

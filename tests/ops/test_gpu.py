@@ -18,7 +18,7 @@ pytestmark = pytest.mark.gpu
 
 TIERS = {"TR3": dict(hot_count=64, bits=3), "TR2": dict(hot_count=96, bits=2)}
 DECODE_ROWS = [1, 2, 3, 7, 16, 33, 64, 127, 129, 256, 307]
-PREFILL_ROWS = [308, 513, 1024, 1099, 2047, 4096, 5001, 8191, 8192]
+PREFILL_ROWS = [308, 513, 1024, 1446, 2047, 4096, 5001, 8191, 8192]
 
 
 class Case:
