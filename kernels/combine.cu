@@ -7,7 +7,8 @@ namespace laguna {
 namespace {
 
 constexpr int kWarps = 4;
-constexpr int kBatch = 6;  // terms that a warp loads before it uses any
+constexpr int kLoads = 6;  // blocks of results that a warp loads before it uses any
+constexpr int kWideSpan = 3;
 
 // One slice of one route.
 struct Term {
@@ -44,8 +45,16 @@ __device__ int list_terms(const Call& call, const Product& down, Term* terms, in
   return count;
 }
 
+// Fused by name, so that every span rounds alike and a row's bits do not depend on its batch.
+__device__ void add_scaled(float4& sum, float4 values, float factor) {
+  sum = {fmaf(values.x, factor, sum.x), fmaf(values.y, factor, sum.y), fmaf(values.z, factor, sum.z), fmaf(values.w, factor, sum.w)};
+}
+
+// A warp takes kSpan neighbouring blocks at a time, which share each term's look-up.
+template <int kSpan>
 __global__ void __launch_bounds__(kWarps* kWarp)
     combine_kernel(const __grid_constant__ Call call, const __grid_constant__ Product down) {
+  constexpr int kBatch = kLoads / kSpan;
   __shared__ int term_count;
   release_successor();
   await_predecessor();
@@ -60,25 +69,35 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 
   const int count = term_count;
   float* out = call.out + int64_t(blockIdx.x) * call.hidden + down.tail.first_block * kBlock;
-  for (int block = blockIdx.y * kWarps + warp; block < down.tail.live_blocks; block += gridDim.y * kWarps) {
+  for (int block = (blockIdx.y * kWarps + warp) * kSpan; block < down.tail.live_blocks; block += gridDim.y * kWarps * kSpan) {
     const int channel = block * kBlock + 4 * lane;
-    float4 sum{};
+    float4 sums[kSpan] = {};
     for (int first = 0; first < count; first += kBatch) {
-      uint2 results[kBatch], svh[kBatch];
+      uint2 results[kBatch][kSpan], svh[kBatch][kSpan];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const Term& term = terms[min(first + i, count - 1)];
-        results[i] = load<uint2>(term.results + channel);
-        svh[i] = term.svh ? load<uint2>(term.svh + channel) : uint2{};
+#pragma unroll
+        for (int j = 0; j < kSpan; ++j) {
+          results[i][j] = load<uint2>(term.results + channel + j * kBlock);
+          svh[i][j] = term.svh ? load<uint2>(term.svh + channel + j * kBlock) : uint2{};
+        }
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         if (first + i >= count) break;
         const Term& term = terms[first + i];
-        sum = sum + (term.svh ? rotate(results[i]) * from_halves(svh[i]) : from_halves(results[i])) * term.factor;
+        if (term.svh) {
+#pragma unroll
+          for (int j = 0; j < kSpan; ++j) add_scaled(sums[j], rotate(results[i][j]) * from_halves(svh[i][j]), term.factor);
+        } else {
+#pragma unroll
+          for (int j = 0; j < kSpan; ++j) add_scaled(sums[j], from_halves(results[i][j]), term.factor);
+        }
       }
     }
-    store(out + channel, sum);
+#pragma unroll
+    for (int j = 0; j < kSpan; ++j) store(out + channel + j * kBlock, sums[j]);
   }
 }
 
@@ -89,7 +108,9 @@ void combine(const Call& call, const Product& down, cudaStream_t stream) {
   const int wanted_blocks = 32 * call.multiprocessors;
   const int shares = min(ceil_div(wanted_blocks, call.outputs()), ceil_div(down.tail.live_blocks, kWarps));
   const int shared_bytes = call.routes_per_output * call.slices * sizeof(Term);
-  launch(combine_kernel, {dim3(call.outputs(), shares), kWarps * kWarp, shared_bytes}, stream, call, down);
+  const bool wide = shares == 1 && down.tail.live_blocks % (kWarps * kWideSpan) == 0;
+  const auto kernel = wide ? combine_kernel<kWideSpan> : combine_kernel<1>;
+  launch(kernel, {dim3(call.outputs(), shares), kWarps * kWarp, shared_bytes}, stream, call, down);
 }
 
 }  // namespace laguna

@@ -37,9 +37,12 @@ class ItemList {
         last_(plan.marks[product.last_mark].tile),
         first_hot_(min(max(*plan.tail_tiles, first_), last_)) {}
 
+  __device__ int tail_count(const Product& product) const { return (first_hot_ - first_) * items_per_tile(product.tail); }
+  __device__ int hot_count(const Product& product) const { return (last_ - first_hot_) * items_per_tile(product.hot); }
+
   __device__ Item at(const Product& product, int index) const {
-    const int tail_items = (first_hot_ - first_) * items_per_tile(product.tail);
-    const unsigned spread = (last_ - first_hot_) * items_per_tile(product.hot) * 3 / 4;
+    const int tail_items = tail_count(product);
+    const unsigned spread = hot_count(product) * 3 / 4;
     const unsigned hot_in_256 = 256 * spread / max(tail_items + int(spread), 1);
     const auto hot_before = [&](int i) { return max(int(i * hot_in_256 / 256), i - tail_items); };
     Item item{};

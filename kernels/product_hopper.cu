@@ -38,10 +38,20 @@ struct Cursor {
 template <int kMaxRows>
 __device__ __forceinline__ void produce(Ring<kMaxRows>& ring, const Plan& plan, const Product& product) {
   const ItemList items(plan, product);
+  // If the last wave would leave half of the thread blocks idle, its items go out a block at a time.
+  const int count = items.tail_count(product) + items.hot_count(product), last_wave = count % gridDim.x;
+  const int first_halved = 2 * last_wave <= gridDim.x ? count - last_wave : count;
   Cursor cursor;
   for (int index = blockIdx.x;; index = gridDim.x + atomicAdd(product.ticket, 1)) {
-    const Item item = items.at(product, index);
+    const int half = index - first_halved;
+    Item item = items.at(product, half < 0 ? index : first_halved + half / 2);
     await_predecessor();
+    if (half >= 0 && item.rows > 0) {
+      if (half % 2 >= item.blocks) continue;
+      item.weights += half % 2 * item.steps * item.step_bytes();
+      item.results += half % 2 * kBlock;
+      item.blocks = 1;
+    }
     ring.emptied[cursor.stage].await(cursor.parity ^ 1);
     ring.items[cursor.stage] = item;
     if (item.rows == 0) return ring.filled[cursor.stage].arrive();

@@ -9,7 +9,7 @@ namespace laguna {
 namespace {
 
 constexpr int kWarps = 4;
-constexpr int kMaxWarpRows = 8;
+constexpr int kMaxWarpRows = 16;
 constexpr int kBatch = 4;  // rows that a warp loads before it uses any
 
 // One block of some of a tile's rows. Lane `first_lane + r` knows which row of x is the r-th.

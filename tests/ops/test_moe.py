@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.ops import cuda
 from sglang_laguna.ops.moe import fused_moe, hybrid_moe
 from sglang_laguna.ops.options import MoeOptions
 from sglang_laguna.ops.workspace import Workspace
@@ -56,6 +57,12 @@ def test_every_portable_tile_height(scheduled_path, rows, monkeypatch):
 def test_hot_work_spread_among_the_tails_is_all_done(scheduled_path, hot_count):
     weights = small_layer(num_experts=12, hot_count=hot_count)
     scheduled_path.check(weights, random_batch(weights, 9, top_k=12))
+
+
+def test_a_batch_that_fills_the_chip_is_combined_in_wide_spans(scheduled_path):
+    weights = small_layer(num_experts=2, hot_count=1, hidden=1536, width=128, slices=1)
+    multiprocessors = cuda.kernels_for(scheduled_path.device, torch.bfloat16, 3).multiprocessors
+    scheduled_path.check(weights, random_batch(weights, 32 * multiprocessors))
 
 
 @pytest.mark.parametrize(
