@@ -9,7 +9,12 @@ from sglang.srt.layers.moe.moe_runner import MoeRunner, MoeRunnerConfig
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 from sglang.srt.runtime_context import get_exec
 
-from sglang_laguna.backend.refusals import WEIGHT_UPDATE_REFUSAL, check_layer, lora_refusal
+from sglang_laguna.backend.refusals import (
+    WEIGHT_EXPORT_REFUSAL,
+    WEIGHT_UPDATE_REFUSAL,
+    check_layer,
+    lora_refusal,
+)
 from sglang_laguna.backend.runner import BACKEND, HybridQuantInfo
 from sglang_laguna.backend.weights import PLACEHOLDER, ExpertSource
 from sglang_laguna.checkpoint.sharding import Shard
@@ -44,6 +49,8 @@ class HybridMoeMethod(FusedMoEMethodBase):
         self.device = parameter.device
         # SGLang answers every request for a weight update with this.
         layer._derived_weight_cache_error = WEIGHT_UPDATE_REFUSAL
+        # The experts are not parameters, so an export would leave them out.
+        layer._weight_export_error = WEIGHT_EXPORT_REFUSAL
 
     def create_moe_runner(self, layer: Any, moe_runner_config: MoeRunnerConfig) -> None:
         self.runner = MoeRunner(BACKEND, moe_runner_config)

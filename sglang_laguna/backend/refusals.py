@@ -101,3 +101,4 @@ def check_layer(layer: Any) -> None:
 
 
 WEIGHT_UPDATE_REFUSAL = str(refusal(_UPDATES, "restart the server on the new checkpoint"))
+WEIGHT_EXPORT_REFUSAL = str(refusal("exporting weights", "copy the checkpoint's files"))

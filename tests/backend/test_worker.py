@@ -85,6 +85,11 @@ def test_overriding_the_experts_sizes_is_refused(folder):
         start_worker(folder, '--json-model-override-args {"num_experts":8}')
 
 
+def test_an_export_that_would_lack_the_experts_is_refused(folder, tmp_path):
+    with pytest.raises(RuntimeError, match="does not support exporting weights"):
+        start_worker(folder).weight_exporter.save_sharded_model(str(tmp_path))
+
+
 def test_a_full_base_gives_the_tails_experts_and_allocates_no_others(tmp_path):
     from sglang.srt.layers.moe.topk import StandardTopKOutput
 
