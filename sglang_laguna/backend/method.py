@@ -35,6 +35,7 @@ class HybridMoeMethod(FusedMoEMethodBase):
     def __init__(self, source: ExpertSource, index: int) -> None:
         self.source = source
         self.index = index
+        source.layers.add(index)
 
     def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
         check_layer(layer)

@@ -26,6 +26,7 @@ class ExpertSource:
     def __init__(self, checkpoint: Checkpoint, dummy: bool) -> None:
         self.checkpoint = checkpoint
         self.dummy = dummy
+        self.layers: set[int] = set()  # those built here: a pipeline stage has only some
         self._progress: Any = None
         self._drawn: dict[tuple[int, int], LayerWeights] = {}
 
@@ -33,7 +34,7 @@ class ExpertSource:
         if self.dummy:
             return self._draw(index, shard, device)
         if self._progress is None:
-            self._progress = self.checkpoint.tail_progress(shard)
+            self._progress = self.checkpoint.tail_progress(shard, self.layers)
         return self.checkpoint.read_layer(index, shard, self._progress)
 
     def _draw(self, index: int, shard: Shard, device: torch.device) -> LayerWeights:

@@ -71,9 +71,9 @@ class Checkpoint:
         base, hot = self.require_base(), self.hybrid_plan(layer).hot
         return read_hot(base, self.spec, self.flavour, layer, hot, shard)
 
-    def tail_progress(self, shard: Shard) -> tqdm:
-        """One bar for all layers' calls of `read_layer`. Only the first rank draws it."""
-        plans = self.tier_map.layers.values()
+    def tail_progress(self, shard: Shard, layers: Collection[int] | None = None) -> tqdm:
+        """One bar for these layers' calls of `read_layer`. Only the first rank draws it."""
+        plans = map(self.hybrid_plan, self.tier_map.layers if layers is None else layers)
         total = sum(len(shard.owned(plan.tail, self.spec.num_experts)) for plan in plans)
         hidden = total == 0 or shard.tp_rank > 0 or shard.ep_rank > 0
         return tqdm(desc="Loading tail experts", total=total, unit="file", disable=hidden)

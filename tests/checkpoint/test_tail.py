@@ -196,6 +196,12 @@ def test_one_progress_bar_counts_every_file(pristine, capsys):
     assert capsys.readouterr().err == ""
 
 
+def test_a_pipeline_stages_bar_counts_its_own_layers(pristine, capsys):
+    checkpoint = open_checkpoint(pristine)
+    checkpoint.read_layer(2, WHOLE, checkpoint.tail_progress(WHOLE, [2]))
+    assert "6/6" in capsys.readouterr().err
+
+
 @pytest.fixture(scope="module")
 def original(pristine, expert):
     data = tail_path(pristine / "tail", "TR3", 1, expert).read_bytes()
