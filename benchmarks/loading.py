@@ -1,67 +1,82 @@
-"""How fast Laguna-S tail files load from a warm page cache: `python -m benchmarks.loading`."""
+"""How fast Laguna-S experts load from a warm page cache: `python -m benchmarks.loading`."""
 
 from __future__ import annotations
 
 import argparse
+import multiprocessing
 import os
 import statistics
 import tempfile
 import time
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
+from threading import Barrier
 
 import torch
 
+from benchmarks.cases import TIERS
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
 from sglang_laguna.checkpoint.sharding import Shard
 from sglang_laguna.checkpoint.synthetic import LAGUNA_S
 from sglang_laguna.checkpoint.synthetic_writer import write_hybrid
+from sglang_laguna.checkpoint.tail import tail_expert_bytes
 
-REPEATS = 3
+TP_SIZES = (1, 2, 4, 8)
+_PATIENCE_SECONDS = 600  # for the other ranks, of which one may have failed
 
 
-def measure(folder: Path, shard: Shard) -> tuple[float, float, float]:
-    """Gigabytes a second: of the tail, of the tail with the start-up checks, of hot experts."""
-    start = time.perf_counter()
+def time_rank(folder: Path, together: Barrier, shard: Shard) -> list[float]:
+    """Seconds until every rank is through the start-up checks, the tail, and the hot experts."""
+    marks = []
+
+    def mark() -> None:
+        together.wait(_PATIENCE_SECONDS)
+        marks.append(time.perf_counter())
+
+    mark()
     checkpoint = open_checkpoint(folder)
-    opened, tail_bytes = time.perf_counter(), 0
+    mark()
     for layer in checkpoint.tier_map.layers:
-        tail = checkpoint.read_tail(layer, shard)
-        assert tail is not None
-        tail_bytes += sum(
-            t.nbytes for m in (tail.gate, tail.up, tail.down) for t in vars(m).values()
-        )
-    tail_read = time.perf_counter()
+        checkpoint.read_tail(layer, shard, None)
+    mark()
     for layer in checkpoint.tier_map.layers:
         checkpoint.read_hot(layer, shard)
-    hot_seconds = time.perf_counter() - tail_read
-    return (
-        tail_bytes / (tail_read - opened) / 1e9,
-        tail_bytes / (tail_read - start) / 1e9,
-        (checkpoint.expert_bytes(shard) - tail_bytes) / hot_seconds / 1e9,
-    )
+    mark()
+    return [end - start for start, end in pairwise(marks)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=8, help="each takes 1.2 GB of $TMPDIR")
-    parser.add_argument("--tier", choices=["TR2", "TR3"], default="TR3")
-    arguments = parser.parse_args()
+    parser.add_argument("--tier", choices=TIERS, default="TR3")
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
+    if min(args.layers, args.repeats) < 1:
+        parser.error("--layers and --repeats must be at least 1")
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = replace(
-        LAGUNA_S, sparse_layers=arguments.layers, tier=arguments.tier, vocab=512, device=device
-    )
-    with tempfile.TemporaryDirectory() as name:
-        folder, start = Path(name), time.perf_counter()
-        write_hybrid(model, folder)
-        files = sum(len(plan.tail) for plan in model.tier_map().layers.values())
-        print(f"Wrote {files} {model.tier} tail files in {time.perf_counter() - start:.0f} s.")
-        print(f"GB/s of one rank's share, median of {REPEATS}, on {os.cpu_count()} cores")
-        print("TP    tail  with checks     hot")
-        for tp in (1, 2, 4, 8):
-            runs = [measure(folder, Shard(tp - 1, tp)) for _ in range(REPEATS)]
-            tail, checked, hot = map(statistics.median, zip(*runs, strict=True))
-            print(f"{tp:2d} {tail:7.2f} {checked:12.2f} {hot:7.2f}", flush=True)
+    model = replace(LAGUNA_S, sparse_layers=args.layers, tier=args.tier, vocab=512, device=device)
+    context = multiprocessing.get_context("spawn")
+    with (
+        tempfile.TemporaryDirectory() as name,
+        context.Pool(max(TP_SIZES), torch.set_num_threads, (1,)) as ranks,  # as in SGLang's workers
+        context.Manager() as manager,
+    ):
+        write_hybrid(model, Path(name))
+        plans = model.tier_map().layers.values()
+        files = sum(len(plan.tail) for plan in plans)
+        size = sum(len(p.tail) * tail_expert_bytes(model.spec, p.bits, slices=2) for p in plans)
+        print(f"{files} {model.tier} tail files, {size / 1e9:.1f} GB, on {os.cpu_count()} cores.")
+        print(f"All ranks read at once. Median of {args.repeats}.")
+        print("TP  checks, s  tail, s  hot, s  tail, GB/s")
+        for tp in TP_SIZES:
+            work = partial(time_rank, Path(name), manager.Barrier(tp))
+            shards = [Shard(rank, tp) for rank in range(tp)]
+            runs = [ranks.map(work, shards, chunksize=1)[0] for _ in range(args.repeats)]
+            checks, tail, hot = map(statistics.median, zip(*runs, strict=True))
+            rate = size / tail / 1e9
+            print(f"{tp:2d} {checks:10.1f} {tail:8.1f} {hot:7.1f} {rate:11.2f}", flush=True)
 
 
 if __name__ == "__main__":
