@@ -26,7 +26,8 @@ class Workload:
     prompt_tokens: int = 32  # short, so that the rate is decoding's
     output_tokens: int = 256
     rounds: int = 2
-    fewest_requests: int = 16  # two lone requests end too soon to average out the host's jitter
+    fewest_requests: int = 4
+    turns: int = 5
     long_prompt_tokens: int = 4096
     long_prompts: int = 8
 

@@ -6,13 +6,17 @@ import argparse
 import multiprocessing
 import os
 import shutil
+import statistics
 import sys
 import tempfile
 import time
 import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from dataclasses import asdict, replace
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +36,7 @@ from sglang_laguna.backend import NAME
 from sglang_laguna.checkpoint.synthetic import LAGUNA_S, RandomLaguna
 from sglang_laguna.checkpoint.synthetic_writer import write_hybrid, write_stock
 from sglang_laguna.demo.network import HOST, loopback_only
-from sglang_laguna.demo.server import start_server
+from sglang_laguna.demo.server import Process, start_server
 
 _WRITERS: dict[str, Callable[[RandomLaguna, Path], None]] = {
     "stock": write_stock,
@@ -63,31 +67,60 @@ def server_arguments(workload: Workload) -> list[str]:
         "--disable-prefill-cuda-graph",
         "--disable-radix-cache",
         "--enable-return-routed-experts",
+        "--sleep-on-idle",  # while the other server has its turn
     ]
 
 
-def measure_server(
+def compare_servers(
     model: RandomLaguna,
-    folder: Path,
+    scratch: Path,
     arguments: Sequence[str],
     workload: Workload,
-    log: Path,
-    figures: dict[str, Any],
+    logs: Path,
+    results: dict[str, dict[str, Any]],
 ) -> None:
-    """Fills `figures` as it goes, so that a failure keeps what came before it."""
-    with loopback_only(), start_server(folder, model.device, log, arguments) as server:
-        server.wait_for()
-        _say(f"{folder.name}: the server is ready")
-        rates = figures.setdefault("tokens_per_second", {})
-        experts = figures.setdefault("distinct_experts", {})
-        for level in workload.concurrency:
-            experts[str(level)] = round(distinct_experts(server, model, workload, level), 1)
-            report = decode_figures(server, workload, level)
-            rates[str(level)] = round(report["output_throughput"], 1)
-            state = report["server_info"]["internal_states"][0]
-            figures["weight_gib"] = state["memory_usage"]["weight"]
-            _say(f"{folder.name}: {rates[str(level)]} tokens a second at concurrency {level}")
-        figures["first_token_ms"] = round(prefill_figures(server, workload)["median_ttft_ms"], 2)
+    """Fills each server's results as it goes, so that a failure keeps what came before it.
+
+    The host's speed drifts by more than the backends differ, so the servers take turns.
+    """
+    servers: dict[str, Process] = {}
+
+    def start(name: str) -> None:
+        flags = [*arguments, "--moe-runner-backend", results[name]["backend"]]
+        server = start_server(scratch / name, model.device, logs / f"{name}.log", flags)
+        servers[name] = running.enter_context(server)
+        server.wait_for()  # before the next starts, whose weights would count as this one's
+        _say(f"{name}: the server is ready")
+
+    def count_experts(level: int, name: str) -> None:
+        count = distinct_experts(servers[name], model, workload, level)
+        results[name].setdefault("distinct_experts", {})[str(level)] = round(count, 1)
+
+    def time_decoding(level: int, name: str) -> None:
+        report, figures = decode_figures(servers[name], workload, level), results[name]
+        rates = figures.setdefault("turns", {}).setdefault(str(level), [])
+        rates.append(round(report["output_throughput"], 1))
+        figures.setdefault("tokens_per_second", {})[str(level)] = statistics.median(rates)
+        state = report["server_info"]["internal_states"][0]
+        figures["weight_gib"] = state["memory_usage"]["weight"]
+        _say(f"{name}: {rates[-1]} tokens a second at concurrency {level}")
+
+    def time_prefill(name: str) -> None:
+        report = prefill_figures(servers[name], workload)
+        results[name]["first_token_ms"] = round(report["median_ttft_ms"], 2)
+
+    steps: list[Callable[[str], None]] = [start]
+    for level in workload.concurrency:
+        steps += [partial(count_experts, level), *[partial(time_decoding, level)] * workload.turns]
+    with loopback_only(), ExitStack() as running:
+        for step, name in product([*steps, time_prefill], results):
+            if "failure" in results[name]:
+                continue
+            try:
+                step(name)
+            except (Exception, SystemExit) as error:  # the client exits on some faults
+                traceback.print_exc()
+                results[name]["failure"] = f"{type(error).__name__}: {error}".splitlines()[0]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -117,7 +150,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "sparse_layers": args.sparse_layers,
         "workload": asdict(workload),
         "server_arguments": shared,
-        "servers": {},
+        "servers": {"ours": {"backend": NAME}, "stock": {"backend": args.stock_backend}},
     }
     path = args.out / f"{file_stem(card)}-serve-{args.tier.lower()}.json"
     logs = args.logs or Path(tempfile.mkdtemp(prefix="laguna-serve-logs-"))
@@ -125,16 +158,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
         _say(f"writing two checkpoints in {scratch}; logs go to {logs}")
         write_checkpoints(model, Path(scratch))
-        for name, backend in (("ours", NAME), ("stock", args.stock_backend)):
-            _say(f"{name}: starting the server")
-            figures = data["servers"][name] = {"backend": backend}
-            arguments = [*shared, "--moe-runner-backend", backend]
-            log = logs / f"{name}.log"
-            try:
-                measure_server(model, Path(scratch, name), arguments, workload, log, figures)
-            except (Exception, SystemExit) as error:  # the client exits on some faults
-                traceback.print_exc()
-                figures["failure"] = f"{type(error).__name__}: {error}".splitlines()[0]
+        try:
+            compare_servers(model, Path(scratch), shared, workload, logs, data["servers"])
+        finally:
             write_json(path, data)
     print(f"{serve_table(data)}\nWrote {path}")
     return int(any("failure" in figures for figures in data["servers"].values()))
