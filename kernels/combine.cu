@@ -9,6 +9,7 @@ namespace {
 constexpr int kWarps = 4;
 constexpr int kLoads = 6;  // blocks of results that a warp loads before it uses any
 constexpr int kWideSpan = 3;
+constexpr int kLineHalves = 64;
 
 // One slice of one route.
 struct Term {
@@ -54,7 +55,7 @@ __device__ void add_scaled(float4& sum, float4 values, float factor) {
 template <int kSpan>
 __global__ void __launch_bounds__(kWarps* kWarp)
     combine_kernel(const __grid_constant__ Call call, const __grid_constant__ Product down) {
-  constexpr int kBatch = kLoads / kSpan;
+  constexpr int kBatch = kLoads / kSpan, kSpanLines = kSpan * kBlock / kLineHalves;
   __shared__ int term_count;
   release_successor();
   await_predecessor();
@@ -73,6 +74,10 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     const int channel = block * kBlock + 4 * lane;
     float4 sums[kSpan] = {};
     for (int first = 0; first < count; first += kBatch) {
+      // The next batch waits in L2, where it costs no registers.
+      if (const int next = first + kBatch + lane / kSpanLines; lane < kBatch * kSpanLines && next < count) {
+        prefetch_line(terms[next].results + block * kBlock + lane % kSpanLines * kLineHalves);
+      }
       uint2 results[kBatch][kSpan], svh[kBatch][kSpan];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {

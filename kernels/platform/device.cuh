@@ -104,6 +104,9 @@ __device__ __forceinline__ void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+// Starts to bring the 128 bytes at an aligned address into L2.
+__device__ __forceinline__ void prefetch_line(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+
 // L2 evicts these lines first.
 __device__ __forceinline__ void store_streaming(void* target, uint2 value) { __stcs(static_cast<uint2*>(target), value); }
 

@@ -136,6 +136,8 @@ void await_copies() {
   emulator::self().copies.await(kPending);
 }
 
+inline void prefetch_line(const void*) {}
+
 inline void store_streaming(void* target, uint2 value) { *static_cast<uint2*>(target) = value; }
 
 inline void store_if(bool wanted, void* target, uint2 value) {
