@@ -10,6 +10,7 @@ namespace laguna {
 
 constexpr int kItemBlocks = 2;
 constexpr int kItemWarps = kItemBlocks * kStrips;
+constexpr int kShortRows = 64, kTallRows = 192;  // the tiles that ops/schedule.py chooses between
 
 struct Item {
   const uint8_t* weights;

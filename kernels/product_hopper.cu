@@ -139,7 +139,7 @@ __device__ __forceinline__ void skip_item(Ring<kMaxRows>& ring, Cursor& cursor, 
 
 // Short tiles are bound by decoding, which needs more warps; tall ones need the registers.
 template <int kMaxRows>
-constexpr int kResidentBlocks = kMaxRows <= 64 ? 2 : 1;
+constexpr int kResidentBlocks = kMaxRows <= kShortRows ? 2 : 1;
 
 template <int kMaxRows, int... kHeights>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<kMaxRows>)
@@ -185,8 +185,8 @@ void launch_hopper(const Call& call, const Product& product, cudaStream_t stream
 }  // namespace
 
 void hopper_product(const Call& call, const Product& product, cudaStream_t stream) {
-  if (call.tile_rows <= 64) launch_hopper<64, 16, 24, 32, 40, 48, 56>(call, product, stream);
-  else launch_hopper<192, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 152, 160, 168, 176>(call, product, stream);
+  if (call.tile_rows <= kShortRows) launch_hopper<kShortRows, 16, 24, 32, 40, 48, 56>(call, product, stream);
+  else launch_hopper<kTallRows, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 152, 160, 168, 176>(call, product, stream);
 }
 
 }  // namespace laguna

@@ -8,7 +8,7 @@ namespace {
 constexpr int kThreads = kItemWarps * kWarp;
 
 template <int kMaxRows>
-constexpr int kRingStages = kMaxRows <= 64 ? 4 : 3;
+constexpr int kRingStages = kMaxRows <= kShortRows ? 4 : 3;
 
 template <int kMaxRows>
 constexpr int kStageBytes = kMaxRows * kStepRowBytes + kItemBlocks * HotCodec::kStepBytes;
@@ -94,7 +94,7 @@ __device__ __forceinline__ void run_item(const Product& product, const Item& ite
 }
 
 template <int kMaxRows, int... kHeights>
-__global__ void __launch_bounds__(kThreads, kMaxRows <= 64 ? 2 : 1)
+__global__ void __launch_bounds__(kThreads, kMaxRows <= kShortRows ? 2 : 1)
     tiled_kernel(const __grid_constant__ Plan plan, const __grid_constant__ Product product) {
   release_successor();
   const Item item = ItemList(plan, product).at(product, blockIdx.x);
@@ -120,8 +120,8 @@ void launch_tiled(const Call& call, const Product& product, cudaStream_t stream)
 }  // namespace
 
 void tiled_product(const Call& call, const Product& product, cudaStream_t stream) {
-  if (call.tile_rows <= 64) launch_tiled<64, 16, 32, 48>(call, product, stream);
-  else launch_tiled<192, 48, 64, 80, 96, 112, 128, 144, 160, 176>(call, product, stream);
+  if (call.tile_rows <= kShortRows) launch_tiled<kShortRows, 16, 32, 48>(call, product, stream);
+  else launch_tiled<kTallRows, 48, 64, 80, 96, 112, 128, 144, 160, 176>(call, product, stream);
 }
 
 }  // namespace laguna
