@@ -44,7 +44,8 @@ def read_hot(
         # numpy copies on this thread alone, where torch would start a pool inside our pool.
         np.copyto(_as_bytes(target[slot]), _as_bytes(share))
 
-    list(in_parallel(read, list(product(enumerate(ids), PROJECTIONS, flavour.weight_suffixes))))
+    keys = product(enumerate(ids), PROJECTIONS, flavour.weight_suffixes)
+    list(in_parallel(read, keys, shard.ranks))
     return Experts(tuple(ids.values()), *stacks.values()) if ids else None
 
 

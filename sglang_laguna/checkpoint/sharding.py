@@ -24,6 +24,10 @@ class Shard:
         if not 0 <= self.ep_rank < self.ep_size:
             raise LagunaError(f"EP rank {self.ep_rank} does not exist at EP size {self.ep_size}.")
 
+    @property
+    def ranks(self) -> int:
+        return self.tp_size * self.ep_size
+
     def channels(self, width: int) -> range:
         sizes = working_tp_sizes(width)
         if self.tp_size not in sizes:

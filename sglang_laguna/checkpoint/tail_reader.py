@@ -86,7 +86,7 @@ class LayerTail:
             with self._open(expert, slices) as file:
                 _read_pieces(file, pieces, {key: stack[slot] for key, stack in stacks.items()})
 
-        for _ in in_parallel(read_expert, enumerate(ids)):
+        for _ in in_parallel(read_expert, enumerate(ids), shard.ranks):
             advance()
         self._check_scales(stacks, list(ids))
         gate, up, down = (_matrix(stacks, projection) for projection in PROJECTIONS)

@@ -12,9 +12,16 @@ Result = TypeVar("Result")
 
 # More threads than this only queue for the interpreter lock.
 _MAX_THREADS = 8
+_MIN_THREADS = 2
 
 
-def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """Results in order, so that of several faults the same one is always reported."""
-    with ThreadPoolExecutor(min(_MAX_THREADS, 2 * (os.cpu_count() or 1))) as pool:
+def in_parallel(
+    work: Callable[[Item], Result], items: Iterable[Item], ranks: int = 1
+) -> Iterator[Result]:
+    """Results in order, so that of several faults the same one is always reported.
+
+    `ranks` that work at once share the threads, since more would only get in each other's way.
+    """
+    threads = min(_MAX_THREADS, 2 * (os.cpu_count() or 1))
+    with ThreadPoolExecutor(max(_MIN_THREADS, threads // ranks)) as pool:
         yield from pool.map(work, items)
