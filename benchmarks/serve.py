@@ -129,8 +129,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     commit = args.commit or current_commit()
     if commit is None:
         parser.error("this is not a git checkout: name the code with --commit")
-    if args.sparse_layers < 1:
-        parser.error("--sparse-layers must be at least 1")
+    if min(args.sparse_layers, *args.concurrency) < 1:
+        parser.error("--sparse-layers and --concurrency must be at least 1")
     needed = _DISK_GB + _DISK_GB_A_LAYER * args.sparse_layers
     if not args.scratch.is_dir() or shutil.disk_usage(args.scratch).free < needed * 1e9:
         parser.error(f"--scratch must be a folder with {needed:.0f} GB free, unlike {args.scratch}")
@@ -140,7 +140,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ["no_proxy"] = HOST  # for the client
     model = replace(LAGUNA_S, sparse_layers=args.sparse_layers, tier=args.tier)
     model = replace(model, fused_global_scales=True, device="cuda")
-    workload, card = Workload(), torch.cuda.get_device_name()
+    workload, card = Workload(tuple(sorted(set(args.concurrency)))), torch.cuda.get_device_name()
     shared = [*server_arguments(workload), *args.server_arguments]
     data: dict[str, Any] = {
         "card": card,
@@ -175,6 +175,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--tier", choices=TIERS, default="TR3", type=str.upper)
     add("--sparse-layers", type=int, default=8)
+    add("--concurrency", type=int, nargs="+", default=Workload.concurrency)
     add("--stock-backend", default="auto", help="the stock server's --moe-runner-backend")
     add("--scratch", type=Path, default=Path(tempfile.gettempdir()), help="for the checkpoints")
     add("--out", type=Path, default=RESULTS, help="the folder for <card>-serve-<tier>.json")
