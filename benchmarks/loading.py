@@ -21,7 +21,7 @@ from sglang_laguna.checkpoint.hybrid import open_checkpoint
 from sglang_laguna.checkpoint.sharding import Shard
 from sglang_laguna.checkpoint.synthetic import LAGUNA_S
 from sglang_laguna.checkpoint.synthetic_writer import write_hybrid
-from sglang_laguna.checkpoint.tail import tail_expert_bytes
+from sglang_laguna.checkpoint.tail import slice_count, tail_expert_bytes
 
 TP_SIZES = (1, 2, 4, 8)
 _PATIENCE_SECONDS = 600  # for the other ranks, of which one may have failed
@@ -66,7 +66,8 @@ def main() -> None:
         write_hybrid(model, Path(name))
         plans = model.tier_map().layers.values()
         files = sum(len(plan.tail) for plan in plans)
-        size = sum(len(p.tail) * tail_expert_bytes(model.spec, p.bits, slices=2) for p in plans)
+        slices = slice_count(model.width)
+        size = sum(len(p.tail) * tail_expert_bytes(model.spec, p.bits, slices) for p in plans)
         print(f"{files} {model.tier} tail files, {size / 1e9:.1f} GB, on {os.cpu_count()} cores.")
         print(f"All ranks read at once. Median of {args.repeats}.")
         print("TP  checks, s  tail, s  hot, s  tail, GB/s")
