@@ -15,9 +15,9 @@ from unittest.mock import patch
 
 import numpy as np
 
-from sglang_laguna.checkpoint.synthetic import RandomLaguna
-from sglang_laguna.demo.server import Process
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.testing.random_model import RandomLaguna
+from sglang_laguna.testing.server import Process
 
 
 @dataclass(frozen=True)

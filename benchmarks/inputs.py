@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import zlib
+from copy import deepcopy
 from dataclasses import dataclass, replace
 
 import torch
 
 from benchmarks.cases import MODELS, PLANNED_ROWS, STORED_SLICES, TIERS, Case
-from sglang_laguna.formats.experts import Experts, LayerWeights, Matrix
+from sglang_laguna.formats.experts import Experts, LayerWeights
 from sglang_laguna.formats.synthetic import random_layer
 
 _POPULARITY_SPREAD = 0.75  # deviation of an expert's log-popularity under skewed routing
@@ -33,34 +34,31 @@ def make_weights(case: Case, hybrid: bool, device: torch.device) -> LayerWeights
         slices=STORED_SLICES // case.tp,
         device=device,
     )
-    assert layer.hot is not None
+    drawn = layer.groups[0]
     order = _expert_order(case) if hybrid else list(range(model.num_experts))
     # Marlin holds one bf16 global scale for gate and up together.
-    shared = layer.hot.gate.multiplier.bfloat16().float()
+    shared = drawn.gate.multiplier.bfloat16().float()
     hot = Experts(
-        tuple(order[: len(layer.hot.ids)]),
-        replace(layer.hot.gate, multiplier=shared),
-        replace(layer.hot.up, multiplier=shared.clone()),
-        replace(layer.hot.down, multiplier=layer.hot.down.multiplier.bfloat16().float()),
+        tuple(order[: len(drawn.ids)]),
+        replace(drawn.gate, multiplier=shared),
+        replace(drawn.up, multiplier=shared.clone()),
+        replace(drawn.down, multiplier=drawn.down.multiplier.bfloat16().float()),
     )
-    tail = replace(layer.tail, ids=tuple(order[case.hot_count :])) if layer.tail else None
-    return replace(layer, hot=hot, tail=tail)
+    tail = tuple(replace(group, ids=tuple(order[case.hot_count :])) for group in layer.tail)
+    return replace(layer, hot=(hot,), tail=tail)
 
 
 def clone_weights(layer: LayerWeights) -> LayerWeights:
     """The same values at other addresses: one reference checks them all, and no cache can tell."""
-    hot = _clone_experts(layer.hot) if layer.hot else None
-    return replace(layer, hot=hot, tail=_clone_experts(layer.tail) if layer.tail else None)
+    return deepcopy(layer)
 
 
 def expert_bytes(layer: LayerWeights) -> torch.Tensor:
     """The stored size of each expert, by id, on the CPU."""
     sizes = torch.zeros(layer.num_experts, dtype=torch.int64)
-    for tier in (layer.hot, layer.tail):
-        if tier:
-            parts = (tier.gate, tier.up, tier.down)
-            total = sum(tensor.nbytes for part in parts for tensor in vars(part).values())
-            sizes[list(tier.ids)] = total // len(tier.ids)
+    for tier in layer.groups:
+        total = sum(tensor.nbytes for tensor in tier.tensors)
+        sizes[list(tier.ids)] = total // len(tier.ids)
     return sizes
 
 
@@ -112,10 +110,3 @@ def _expert_order(case: Case) -> list[int]:
     """Expert ids in no order; a tier's hot experts are the first of them."""
     rng = torch.Generator().manual_seed(0)
     return torch.randperm(MODELS[case.model].num_experts, generator=rng).tolist()
-
-
-def _clone_experts(experts: Experts[Matrix]) -> Experts[Matrix]:
-    def clone(matrix: Matrix) -> Matrix:
-        return replace(matrix, **{name: tensor.clone() for name, tensor in vars(matrix).items()})
-
-    return Experts(experts.ids, clone(experts.gate), clone(experts.up), clone(experts.down))

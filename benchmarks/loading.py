@@ -19,9 +19,9 @@ import torch
 from benchmarks.cases import TIERS
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
 from sglang_laguna.checkpoint.sharding import Shard
-from sglang_laguna.checkpoint.synthetic import LAGUNA_S
-from sglang_laguna.checkpoint.synthetic_writer import write_hybrid
 from sglang_laguna.checkpoint.tail import slice_count, tail_expert_bytes
+from sglang_laguna.testing.random_model import LAGUNA_S
+from sglang_laguna.testing.writers import write_hybrid
 
 TP_SIZES = (1, 2, 4, 8)
 _PATIENCE_SECONDS = 600  # for the other ranks, of which one may have failed

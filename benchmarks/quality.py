@@ -37,13 +37,13 @@ from sglang_laguna.convert.work import (
     write_experts,
     write_tensors,
 )
-from sglang_laguna.formats.experts import Experts, LayerWeights
+from sglang_laguna.formats.experts import Experts, layer_of
 from sglang_laguna.ops.cuda import PORTABLE_SETTING
 from sglang_laguna.ops.layer import prepare_layer
 from sglang_laguna.ops.moe import build_kernels, hybrid_moe
 from sglang_laguna.ops.options import MoeOptions
 from sglang_laguna.ops.reference import reference_moe
-from sglang_laguna.verify import OVERALL_LIMIT, ROW_LIMIT
+from sglang_laguna.reports.verify import OVERALL_LIMIT, ROW_LIMIT
 
 HELD_OUT, HOT_WEIGHTS = "held-out.safetensors", "hot-weights.safetensors"
 RANDOM_HOT_SETS = 100
@@ -137,7 +137,7 @@ class Study:
         """The CUDA paths on the written files, against their dequantized weights in float64."""
         spec, device = self.work.spec(), self.encoder.device
         tiers = _stack(self.nvfp4, self.split.hot), _stack(self._written(), self.split.tail)
-        weights = LayerWeights(spec.num_experts, spec.hidden, spec.width, *tiers).to(device)
+        weights = layer_of(spec.num_experts, spec.hidden, tiers).to(device)
         layer = prepare_layer(weights, device)
         x, ids, routing = self.inputs.x, self.inputs.ids.int(), self.inputs.weights
         expected = reference_moe(x, routing, ids, weights, dtype=torch.float64)
@@ -179,9 +179,7 @@ class Study:
     def _terms(self, tier: Experts[Any]) -> torch.Tensor:
         """Each route's share of the output, `[rows, top_k, hidden]`."""
         spec, inputs = self.work.spec(), self.inputs
-        weights = LayerWeights(
-            spec.num_experts, spec.hidden, spec.width, tier.to(inputs.x.device), None
-        )
+        weights = layer_of(spec.num_experts, spec.hidden, [tier.to(inputs.x.device)])
         return reference_moe(
             inputs.x, inputs.weights, inputs.ids, weights, MoeOptions(no_combine=True)
         )
@@ -214,8 +212,8 @@ def measure(out: Path, layer: int, report: Path, steps: Collection[str]) -> bool
 def ask(model: Path, report: Path) -> None:
     """Serve `model` with real SGLang on the CPU, and save its greedy answers."""
     from sglang_laguna.backend import FLAG
-    from sglang_laguna.demo.network import loopback_only
-    from sglang_laguna.demo.server import start_server
+    from sglang_laguna.testing.network import loopback_only
+    from sglang_laguna.testing.server import start_server
 
     answers, arguments = {}, [*FLAG.split(), "--skip-server-warmup"]
     with (

@@ -33,10 +33,10 @@ from benchmarks.client import (
 from benchmarks.provenance import RESULTS, current_commit, file_stem, versions, write_json
 from benchmarks.tables import serve_table
 from sglang_laguna.backend import NAME
-from sglang_laguna.checkpoint.synthetic import LAGUNA_S, RandomLaguna
-from sglang_laguna.checkpoint.synthetic_writer import write_hybrid, write_stock
-from sglang_laguna.demo.network import HOST, loopback_only
-from sglang_laguna.demo.server import Process, start_server
+from sglang_laguna.testing.network import HOST, loopback_only
+from sglang_laguna.testing.random_model import LAGUNA_S, RandomLaguna
+from sglang_laguna.testing.server import Process, start_server
+from sglang_laguna.testing.writers import write_hybrid, write_stock
 
 _WRITERS: dict[str, Callable[[RandomLaguna, Path], None]] = {
     "stock": write_stock,

@@ -16,13 +16,12 @@ from sglang_laguna.formats.experts import LayerWeights
 
 class Bf16Experts:
     def __init__(self, weights: LayerWeights) -> None:
-        assert weights.hot is not None
         experts, width, hidden = weights.num_experts, weights.width, weights.hidden
-        like = weights.hot.gate.codes
+        like = weights.groups[0].gate.codes
         w13 = like.new_empty((experts, 2 * width, hidden), dtype=torch.bfloat16)
         w2 = like.new_empty((experts, hidden, width), dtype=torch.bfloat16)
         for slot in range(experts):
-            w13[slot, :width], w13[slot, width:], w2[slot] = weights.hot.dequantize(slot)
+            w13[slot, :width], w13[slot, width:], w2[slot] = weights.groups[0].dequantize(slot)
         self._stacks, self._experts = {"w13": w13.mT, "w2": w2.mT}, experts
 
     def __call__(self, batch: Batch) -> torch.Tensor:

@@ -33,10 +33,9 @@ class ExllamaTail:
     """A unit is one slice of one expert: exllamav3 sees each as an expert of its own."""
 
     def __init__(self, weights: LayerWeights) -> None:
-        assert weights.tail is not None
-        self._tail = tail = weights.tail  # keeps alive what the address tables point to
+        self._tail = tail = weights.tail[0]  # keeps alive what the address tables point to
         experts, self._slices = tail.gate.suh.shape[:2]
-        self._units, self._bits = experts * self._slices, tail.gate.bits
+        self._units, self._bits = experts * self._slices, int(tail.gate.bits)
         self._hidden, self._channels = weights.hidden, weights.width // self._slices
         self._device = tail.gate.suh.device
         parts = (tail.gate, tail.up, tail.down)

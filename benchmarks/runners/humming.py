@@ -32,11 +32,10 @@ class HummingExperts:
     """The hot experts of `weights`. Ids count them in their stored order; -1 is skipped."""
 
     def __init__(self, weights: LayerWeights, cases: Sequence[Case]) -> None:
-        assert weights.hot is not None
-        self._experts, self._cases = len(weights.hot.ids), cases
+        self._experts, self._cases = len(weights.groups[0].ids), cases
         self._skips = self._experts < weights.num_experts
         self._layer: Any = torch.nn.Module()
-        self._layer.locks = weights.hot.gate.codes.new_zeros(1024, dtype=torch.int32)
+        self._layer.locks = weights.groups[0].gate.codes.new_zeros(1024, dtype=torch.int32)
         self._tunings: dict[tuple[str, GemmType], str] = {}
         for stack, tensors in modelopt_stacks(weights).items():
             self._load(stack, tensors)

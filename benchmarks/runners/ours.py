@@ -69,5 +69,4 @@ class Deterministic(Ours):
 
 
 def _device(weights: LayerWeights) -> torch.device:
-    assert weights.hot is not None
-    return weights.hot.gate.codes.device
+    return weights.groups[0].gate.codes.device

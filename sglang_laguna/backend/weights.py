@@ -9,10 +9,10 @@ import torch
 
 from sglang_laguna.backend.kv_scales import is_kv_scale
 from sglang_laguna.checkpoint.hybrid import Checkpoint
-from sglang_laguna.checkpoint.models import PROJECTIONS
 from sglang_laguna.checkpoint.sharding import Shard
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.experts import LayerWeights
+from sglang_laguna.models.spec import PROJECTIONS
 
 # Laguna's loader raises unless a tensor of each expert's projections reached a parameter.
 PLACEHOLDER = "hybrid_placeholder"

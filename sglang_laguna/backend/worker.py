@@ -33,7 +33,7 @@ from sglang_laguna.backend.weights import (
     require_loaded,
     sglang_share,
 )
-from sglang_laguna.checkpoint.flavours import MODELOPT
+from sglang_laguna.checkpoint.nvfp4_layouts import MODELOPT
 
 logger = logging.getLogger(__name__)
 

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import torch
 
-from sglang_laguna.checkpoint.fields import as_object, shown
-from sglang_laguna.checkpoint.files import blame, read_json, write_json
-from sglang_laguna.checkpoint.flavours import Flavour
-from sglang_laguna.checkpoint.models import ModelSpec
-from sglang_laguna.checkpoint.tensor_file import TensorFile, TensorInfo
+from sglang_laguna.checkpoint.nvfp4_layouts import Nvfp4Layout
 from sglang_laguna.checkpoint.tier_map import TierMap
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.nvfp4 import Nvfp4Matrix
+from sglang_laguna.models.spec import ModelSpec
+from sglang_laguna.storage.fields import as_object, shown
+from sglang_laguna.storage.files import errors_at, read_json, write_json
+from sglang_laguna.storage.tensor_file import TensorFile, TensorInfo
 
 INDEX_NAME = "model.safetensors.index.json"
 # In the config.json of a compacted base, so that other backends can refuse it by name.
@@ -49,7 +49,7 @@ class Base:
         return self._tensors.keys()
 
     def path(self, name: str) -> Path:
-        """The file to blame for a tensor: its shard, or the folder if it is missing."""
+        """The file to errors_at for a tensor: its shard, or the folder if it is missing."""
         return self._tensors[name][0] if name in self else self.model_dir
 
     def info(self, name: str) -> TensorInfo:
@@ -64,36 +64,36 @@ class Base:
 
     def read(self, name: str) -> torch.Tensor:
         info, path = self.info(name), self.path(name)
-        with blame(path), TensorFile(path) as file:
+        with errors_at(path), TensorFile(path) as file:
             return file.read(info)
 
     def mapped(self, name: str) -> torch.Tensor:
         """Like `read`, but only what is used gets read. It holds a descriptor: drop it soon."""
         info, path = self.info(name), self.path(name)
-        with blame(path), TensorFile(path) as file:
+        with errors_at(path), TensorFile(path) as file:
             return file.mapped(info)
 
     def sample(self, name: str) -> bytes:
         """The first bytes of a tensor."""
         info, path = self.info(name), self.path(name)
         size = min(info.nbytes, _SAMPLE_BYTES)
-        with blame(path), TensorFile(path) as file:
+        with errors_at(path), TensorFile(path) as file:
             return file.read(TensorInfo(torch.uint8, (size,), size, info.offset)).numpy().tobytes()
 
     def read_nvfp4(
-        self, spec: ModelSpec, flavour: Flavour, layer: int, expert: int, projection: str
+        self, spec: ModelSpec, flavour: Nvfp4Layout, layer: int, expert: int, projection: str
     ) -> Nvfp4Matrix:
         prefix = spec.matrix_name(layer, expert, projection)
         tensors = [self.read(f"{prefix}.{suffix}") for suffix in flavour.weight_suffixes]
         codes, scales, global_scale = tensors
-        with blame(self.path(f"{prefix}.{flavour.scales}")):
+        with errors_at(self.path(f"{prefix}.{flavour.scales}")):
             for suffix, tensor in zip(flavour.weight_suffixes, tensors, strict=True):
                 flavour.check_layout(prefix, suffix, tensor, spec.matrix_shape(projection))
             flavour.check_scales(prefix, scales)
             return Nvfp4Matrix(codes, scales, flavour.multiplier(prefix, global_scale))
 
     def _add_shard(self, path: Path) -> None:
-        with blame(path), TensorFile(path) as file:
+        with errors_at(path), TensorFile(path) as file:
             for name, info in file.header()[0].items():
                 if name in self:
                     raise LagunaError(f"{shown(name)} is also in {self.path(name).name}.")
@@ -110,7 +110,7 @@ def write_index(model_dir: Path) -> None:
     write_json(model_dir / INDEX_NAME, index)
 
 
-def base_fingerprint(base: Base, spec: ModelSpec, flavour: Flavour, tier_map: TierMap) -> str:
+def base_fingerprint(base: Base, spec: ModelSpec, flavour: Nvfp4Layout, tier_map: TierMap) -> str:
     """A digest of samples of each hybrid layer's router and of one of its hot experts.
 
     It is the same for a full base and a compacted one, in either flavour, however it is sharded.
@@ -125,7 +125,9 @@ def base_fingerprint(base: Base, spec: ModelSpec, flavour: Flavour, tier_map: Ti
     return digest.hexdigest()[:32]
 
 
-def stock_guard(spec: ModelSpec, flavour: Flavour, tier_map: TierMap) -> dict[str, torch.Tensor]:
+def stock_guard(
+    spec: ModelSpec, flavour: Nvfp4Layout, tier_map: TierMap
+) -> dict[str, torch.Tensor]:
     """Tensors that keep a compacted base from loading on a stock MoE.
 
     Most loaders do not notice absent experts and would serve uninitialised memory. None can
@@ -144,7 +146,7 @@ def _read_index(path: Path) -> dict[str, str]:
     if not path.exists():
         return {}
     index = read_json(path)
-    with blame(path):
+    with errors_at(path):
         shards = as_object(index.get("weight_map"), "weight_map")
         if not all(isinstance(shard, str) for shard in shards.values()):
             raise LagunaError("every value of weight_map must be a file name.")

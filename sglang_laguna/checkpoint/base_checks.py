@@ -6,15 +6,15 @@ from collections.abc import Iterable
 from itertools import product
 
 from sglang_laguna.checkpoint.base import Base, base_fingerprint
-from sglang_laguna.checkpoint.files import blame
-from sglang_laguna.checkpoint.flavours import Flavour
-from sglang_laguna.checkpoint.models import PROJECTIONS, ModelSpec
+from sglang_laguna.checkpoint.nvfp4_layouts import Nvfp4Layout
 from sglang_laguna.checkpoint.tier_map import TierMap
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.models.spec import PROJECTIONS, ModelSpec
+from sglang_laguna.storage.files import errors_at
 
 
 def check_base(
-    base: Base, spec: ModelSpec, flavour: Flavour, tier_map: TierMap, layers: Iterable[int]
+    base: Base, spec: ModelSpec, flavour: Nvfp4Layout, tier_map: TierMap, layers: Iterable[int]
 ) -> None:
     """Check the headers of the hot experts of `layers`, and that nothing else is absent."""
     tails = {layer: set(plan.tail) for layer, plan in tier_map.layers.items()}
@@ -28,7 +28,7 @@ def check_base(
         if tensor is not None and tensor.expert in hots.get(tensor.layer, ()):
             prefix = name.removesuffix(f".{tensor.suffix}")
             shape = spec.matrix_shape(tensor.projection)
-            with blame(base.path(name)):
+            with errors_at(base.path(name)):
                 flavour.check_layout(prefix, tensor.suffix, base.info(name), shape)
     for layer, hot in hots.items():
         _require(base, spec, layer, sorted(hot), flavour.weight_suffixes)
@@ -43,7 +43,7 @@ def check_base(
 
 
 def check_hot_scales(
-    base: Base, spec: ModelSpec, flavour: Flavour, layer: int, hot: Iterable[int]
+    base: Base, spec: ModelSpec, flavour: Nvfp4Layout, layer: int, hot: Iterable[int]
 ) -> None:
     for expert, projection in product(sorted(hot), PROJECTIONS):
         prefix = spec.matrix_name(layer, expert, projection)
@@ -52,11 +52,11 @@ def check_hot_scales(
             (flavour.scales, flavour.check_scales),
         ):
             tensor = base.read(name := f"{prefix}.{suffix}")
-            with blame(base.path(name)):
+            with errors_at(base.path(name)):
                 check(prefix, tensor)
 
 
-def _check_kept_layer(base: Base, spec: ModelSpec, flavour: Flavour, layer: int) -> None:
+def _check_kept_layer(base: Base, spec: ModelSpec, flavour: Nvfp4Layout, layer: int) -> None:
     """Stock loaders may not notice absent experts, as when a compacted layer is marked kept."""
     if all(name in base for name in spec.stacked_names(layer)):
         return

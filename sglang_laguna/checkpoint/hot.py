@@ -9,17 +9,17 @@ import numpy as np
 import torch
 
 from sglang_laguna.checkpoint.base import Base
-from sglang_laguna.checkpoint.files import blame
-from sglang_laguna.checkpoint.flavours import Flavour
-from sglang_laguna.checkpoint.models import PROJECTIONS, ModelSpec
+from sglang_laguna.checkpoint.nvfp4_layouts import Nvfp4Layout
 from sglang_laguna.checkpoint.sharding import Shard
-from sglang_laguna.checkpoint.threads import in_parallel
 from sglang_laguna.formats.experts import Experts
 from sglang_laguna.formats.nvfp4 import GROUP, Nvfp4Matrix
+from sglang_laguna.models.spec import PROJECTIONS, ModelSpec
+from sglang_laguna.storage.files import errors_at
+from sglang_laguna.storage.threads import in_parallel
 
 
 def read_hot(
-    base: Base, spec: ModelSpec, flavour: Flavour, layer: int, hot: Iterable[int], shard: Shard
+    base: Base, spec: ModelSpec, flavour: Nvfp4Layout, layer: int, hot: Iterable[int], shard: Shard
 ) -> Experts[Nvfp4Matrix] | None:
     channels, ids = shard.channels(spec.width), shard.owned(hot, spec.num_experts)
     stacks = {
@@ -32,7 +32,7 @@ def read_hot(
         (slot, expert), projection, suffix = key
         prefix, stack = spec.matrix_name(layer, expert, projection), stacks[projection]
         tensor = base.mapped(f"{prefix}.{suffix}")
-        with blame(base.path(f"{prefix}.{suffix}")):
+        with errors_at(base.path(f"{prefix}.{suffix}")):
             flavour.check_layout(prefix, suffix, tensor, spec.matrix_shape(projection))
             if suffix == flavour.global_scale:
                 target, share = stack.multiplier, flavour.multiplier(prefix, tensor)

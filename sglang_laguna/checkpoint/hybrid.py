@@ -13,11 +13,9 @@ from tqdm.auto import tqdm
 
 from sglang_laguna.checkpoint.base import Base
 from sglang_laguna.checkpoint.base_checks import check_base, check_hot_scales
-from sglang_laguna.checkpoint.files import blame, read_json
-from sglang_laguna.checkpoint.flavours import Flavour, Quantization, read_quantization
 from sglang_laguna.checkpoint.hot import hot_expert_bytes, read_hot
 from sglang_laguna.checkpoint.hub import Snapshot, local_folder
-from sglang_laguna.checkpoint.models import PROJECTIONS, ModelSpec, model_spec
+from sglang_laguna.checkpoint.nvfp4_layouts import Nvfp4Layout, Quantization, read_quantization
 from sglang_laguna.checkpoint.settings import TIER, Settings, refuse_unfinished
 from sglang_laguna.checkpoint.sharding import WHOLE, Shard
 from sglang_laguna.checkpoint.tail import piece_width, slice_count, tail_expert_bytes
@@ -28,6 +26,8 @@ from sglang_laguna.formats.exl3 import Exl3Matrix
 from sglang_laguna.formats.experts import Experts, LayerWeights
 from sglang_laguna.formats.nvfp4 import Nvfp4Matrix
 from sglang_laguna.formats.synthetic import random_layer
+from sglang_laguna.models.spec import PROJECTIONS, ModelSpec, model_spec
+from sglang_laguna.storage.files import errors_at, read_json
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Checkpoint:
     base: Base | None  # `None` when opened without weights
 
     @property
-    def flavour(self) -> Flavour:
+    def flavour(self) -> Nvfp4Layout:
         return self.quantization.flavour
 
     def plan(self, layer: int) -> LayerPlan | None:
@@ -65,7 +65,9 @@ class Checkpoint:
         spec = self.spec
         experts, channels = shard.experts(spec.num_experts), shard.channels(spec.width)
         hot, tail = self.read_hot(layer, shard), self.read_tail(layer, shard, progress)
-        return LayerWeights(len(experts), spec.hidden, len(channels), hot, tail)
+        return LayerWeights(
+            len(experts), spec.hidden, len(channels), (hot,) if hot else (), (tail,) if tail else ()
+        )
 
     def read_hot(self, layer: int, shard: Shard) -> Experts[Nvfp4Matrix] | None:
         base, hot = self.require_base(), self.hybrid_plan(layer).hot
@@ -105,8 +107,8 @@ class Checkpoint:
         )
         return replace(
             weights,
-            hot=weights.hot and replace(weights.hot, ids=tuple(hot.values())),
-            tail=weights.tail and replace(weights.tail, ids=tuple(tail.values())),
+            hot=tuple(replace(group, ids=tuple(hot.values())) for group in weights.hot),
+            tail=tuple(replace(group, ids=tuple(tail.values())) for group in weights.tail),
         )
 
     def check_scales(self, layer: int) -> int:
@@ -189,7 +191,7 @@ def _describe(model_dir: Path, settings: Settings) -> Checkpoint:
     refuse_unfinished(model_dir)
     config_path = model_dir / "config.json"
     config = read_json(config_path)
-    with blame(config_path):
+    with errors_at(config_path):
         spec = model_spec(config)
     quantization = read_quantization(model_dir, config)
     if quantization is None:

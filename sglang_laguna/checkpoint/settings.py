@@ -6,9 +6,9 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from sglang_laguna.checkpoint.files import blame
 from sglang_laguna.checkpoint.tier_map import map_name, tier_name
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.storage.files import errors_at
 
 TIER = "LAGUNA_HYBRID_TIER"
 TAIL_DIR = "LAGUNA_HYBRID_TAIL_DIR"
@@ -53,7 +53,7 @@ class Settings:
 
     def _only_map(self, folder: Path, depth: int) -> Path:
         name = map_name(self.tier or "*")
-        with blame(folder):
+        with errors_at(folder):
             found = [
                 path for level in range(depth + 1) for path in folder.glob("*/" * level + name)
             ]

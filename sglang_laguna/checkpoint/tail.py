@@ -12,13 +12,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from sglang_laguna.checkpoint.fields import as_integer, as_word, shown, wrong
-from sglang_laguna.checkpoint.files import blame, save_tensors
-from sglang_laguna.checkpoint.models import PROJECTIONS, ModelSpec
 from sglang_laguna.checkpoint.sharding import working_tp_sizes
-from sglang_laguna.checkpoint.tensor_file import TensorFile, TensorInfo, check_tensor
 from sglang_laguna.errors import LagunaError
-from sglang_laguna.formats.exl3 import MCG_MULTIPLIER, ROTATION, TILE, Exl3Matrix
+from sglang_laguna.formats.codebooks import MCG
+from sglang_laguna.formats.exl3 import ROTATION, TILE, Exl3Matrix
+from sglang_laguna.models.spec import PROJECTIONS, ModelSpec
+from sglang_laguna.storage.fields import as_integer, as_word, shown, wrong
+from sglang_laguna.storage.files import errors_at, save_tensors
+from sglang_laguna.storage.tensor_file import TensorFile, TensorInfo, check_tensor
 
 FIELD_DTYPES = {"trellis": torch.int16, "suh": torch.float16, "svh": torch.float16}
 _FORMAT = "exl3-trellis"
@@ -77,10 +78,10 @@ class TailFile:
         low_words = {name: np.empty(1, "<u4") for name in self._names("mcg")}
         self.file.read_into((self.tensors[name].offset, word) for name, word in low_words.items())
         for name, low_word in low_words.items():
-            if low_word[0] != MCG_MULTIPLIER:
+            if low_word[0] != MCG.multiplier:
                 raise LagunaError(
                     f"{name} names an unknown codebook, {low_word[0]:#x}; "
-                    f"only mcg ({MCG_MULTIPLIER:#x}) is supported."
+                    f"only mcg ({MCG.multiplier:#x}) is supported."
                 )
 
     def matrix(self, projection: str) -> Exl3Matrix:
@@ -109,7 +110,7 @@ def open_tail_file(
     conversion_id: str | None = None,
 ) -> Iterator[TailFile]:
     """Check that `path` is this expert's file. Refusals inside the block name the file too."""
-    with blame(path), TensorFile(path) as file:
+    with errors_at(path), TensorFile(path) as file:
         tensors, metadata = file.header()
         _check_identity(metadata, layer, expert, bits, conversion_id)
         slices = as_integer(metadata.get("tp"), "the metadata's tp", 1, spec.width // ROTATION)
@@ -151,15 +152,15 @@ def write_tail_expert(
                 # Copies, since safetensors refuses shared memory and callers may share a `suh`.
                 tensor = getattr(matrix, field)[index].to("cpu", copy=True)
                 tensors[tensor_name(projection, index, field)] = tensor
-            marker = torch.tensor(MCG_MULTIPLIER - 2**32, dtype=torch.int32)
+            marker = torch.tensor(MCG.multiplier - 2**32, dtype=torch.int32)
             tensors[tensor_name(projection, index, "mcg")] = marker
     metadata = {
         "format": _FORMAT,
-        "bits": str(gate.bits),
+        "bits": f"{gate.bits:g}",
         "tp": str(slices),
         "layer": str(layer),
         "expert": str(expert),
-        "mcg_multiplier": hex(MCG_MULTIPLIER),
+        "mcg_multiplier": hex(MCG.multiplier),
         "hessian": _CALIBRATED if calibrated else _UNCALIBRATED,
     }
     if conversion_id is not None:
@@ -182,10 +183,10 @@ def _check_identity(
 ) -> None:
     if metadata.get("format") != _FORMAT:
         raise wrong("the metadata's format", metadata.get("format"), _FORMAT)
-    if as_word(multiplier := metadata.get("mcg_multiplier")) != hex(MCG_MULTIPLIER):
+    if as_word(multiplier := metadata.get("mcg_multiplier")) != hex(MCG.multiplier):
         raise LagunaError(
             f"the metadata's mcg_multiplier is {shown(multiplier)}; "
-            f"only the mcg codebook ({MCG_MULTIPLIER:#x}) is supported."
+            f"only the mcg codebook ({MCG.multiplier:#x}) is supported."
         )
     found_layer, found_expert = (
         as_integer(metadata.get(key), f"the metadata's {key}", 0, 1 << 30)

@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from sglang_laguna.checkpoint.models import PROJECTIONS, ModelSpec
 from sglang_laguna.checkpoint.sharding import Shard
 from sglang_laguna.checkpoint.tail import (
     FIELD_DTYPES,
@@ -23,11 +22,12 @@ from sglang_laguna.checkpoint.tail import (
     tail_path,
     tensor_name,
 )
-from sglang_laguna.checkpoint.threads import in_parallel
 from sglang_laguna.checkpoint.tier_map import TierMap
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.exl3 import TILE, Exl3Matrix
 from sglang_laguna.formats.experts import Experts
+from sglang_laguna.models.spec import PROJECTIONS, ModelSpec
+from sglang_laguna.storage.threads import in_parallel
 
 _Stacks = dict[tuple[str, str], np.ndarray]  # by projection and field
 

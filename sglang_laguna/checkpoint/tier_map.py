@@ -9,7 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sglang_laguna.checkpoint.fields import (
+from sglang_laguna.errors import LagunaError
+from sglang_laguna.models.spec import ModelSpec
+from sglang_laguna.storage.fields import (
     as_integer,
     as_list,
     as_number,
@@ -19,11 +21,9 @@ from sglang_laguna.checkpoint.fields import (
     shown,
     wrong,
 )
-from sglang_laguna.checkpoint.files import blame, read_json, write_json
-from sglang_laguna.checkpoint.models import ModelSpec
-from sglang_laguna.errors import LagunaError
-from sglang_laguna.formats.exl3 import BIT_WIDTHS
+from sglang_laguna.storage.files import errors_at, read_json, write_json
 
+BIT_WIDTHS = (2, 3, 4)  # of the published layout's tail
 FORMAT_VERSION = 1
 CUSTOM = "custom"
 _HOT_BITS = 4  # nominal: the scales are not counted
@@ -88,7 +88,7 @@ def map_name(tier: str) -> str:
 
 def read_tier_map(path: Path, spec: ModelSpec) -> TierMap:
     document = read_json(path)
-    with blame(path):
+    with errors_at(path):
         return _parse(document, spec)
 
 

@@ -24,7 +24,7 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Measure KL divergence, top-1 agreement and perplexity against a reference model."""
-    from sglang_laguna.convert.evaluate import evaluate
+    from sglang_laguna.reports.evaluate import evaluate
 
     result = evaluate(model, reference, text, tokens)
     if as_json:

@@ -17,8 +17,8 @@ def command(
 ) -> None:
     """Check a checkpoint as the server would, and describe it. Needs no GPU."""
     from sglang_laguna.checkpoint.hybrid import open_checkpoint
-    from sglang_laguna.checkpoint.plot import plot_summary
-    from sglang_laguna.checkpoint.summary import render, summarize
+    from sglang_laguna.reports.plot import plot_summary
+    from sglang_laguna.reports.summary import render, summarize
 
     summary = summarize(open_checkpoint(model))
     print(json.dumps(asdict(summary)) if as_json else render(summary))

@@ -26,7 +26,7 @@ def command(
     import torch
 
     from sglang_laguna.errors import LagunaError
-    from sglang_laguna.verify import verify
+    from sglang_laguna.reports.verify import verify
 
     verdicts: Counter[bool | None] = Counter()
     for check in verify(model, layer or (), device, getattr(torch, dtype.value), tp_size):

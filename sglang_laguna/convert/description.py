@@ -8,10 +8,10 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
-from sglang_laguna.checkpoint.files import read_json
-from sglang_laguna.checkpoint.flavours import MODELOPT, Quantization
-from sglang_laguna.checkpoint.models import PROJECTIONS
+from sglang_laguna.checkpoint.nvfp4_layouts import MODELOPT, Quantization
 from sglang_laguna.convert.source import Source
+from sglang_laguna.models.spec import PROJECTIONS
+from sglang_laguna.storage.files import read_json
 
 _LEGACY_FILE = "hf_quant_config.json"
 _IGNORE_KEYS = ("ignore", "exclude_modules")

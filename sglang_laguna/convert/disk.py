@@ -6,8 +6,8 @@ import shutil
 from collections import Counter
 from pathlib import Path
 
-from sglang_laguna.checkpoint.models import ModelSpec
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.models.spec import ModelSpec
 
 GIB = 1 << 30
 _MARGIN = 1.02  # headers, JSON and partly filled blocks

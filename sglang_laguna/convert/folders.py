@@ -6,7 +6,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from sglang_laguna.checkpoint.files import blame, read_json, write_json
 from sglang_laguna.checkpoint.settings import UNFINISHED_MARKER
 from sglang_laguna.checkpoint.tier_map import map_name
 from sglang_laguna.convert.pack import TAIL_FOLDER
@@ -14,6 +13,7 @@ from sglang_laguna.convert.settings import CalibrationSettings, PlanSettings, di
 from sglang_laguna.convert.source import Source
 from sglang_laguna.convert.work import Work, write_record
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.storage.files import errors_at, read_json, write_json
 
 
 def refuse_overlap(source: Path, out: Path, work: Work) -> None:
@@ -37,7 +37,7 @@ def refuse_foreign(out: Path, work: Work) -> None:
     # Both may have been copied here from another host.
     ours = [work.folder, out / TAIL_FOLDER] if work.plan_path.exists() else [work.folder]
     for folder, proof in ((out, out / UNFINISHED_MARKER), (work.folder, work.config_path)):
-        with blame(folder):
+        with errors_at(folder):
             if not folder.exists() or proof.exists():
                 continue
             entries = (path for path in folder.iterdir() if not path.name.startswith("."))

@@ -8,7 +8,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from sglang_laguna.checkpoint.base import CONFIG_KEY, Base, base_fingerprint, write_index
-from sglang_laguna.checkpoint.files import replacing, write_json
 from sglang_laguna.checkpoint.hub import COMPANIONS, EXTRA_TEMPLATES
 from sglang_laguna.checkpoint.settings import UNFINISHED_MARKER
 from sglang_laguna.checkpoint.tier_map import LayerPlan, TierMap, map_name, write_tier_map
@@ -17,6 +16,7 @@ from sglang_laguna.convert.encode import check_written, pending_experts
 from sglang_laguna.convert.progress import progress
 from sglang_laguna.convert.shards import Shards
 from sglang_laguna.convert.work import remove_leftovers
+from sglang_laguna.storage.files import replacing, write_json
 
 TAIL_FOLDER = "tail"
 _NOT_COMPANIONS = ("config.json", "hf_quant_config.json", "*.index.json", map_name("*"), ".*")

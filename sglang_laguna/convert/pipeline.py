@@ -11,7 +11,6 @@ from pathlib import Path
 import torch
 
 from sglang_laguna.checkpoint.hub import fetch_model
-from sglang_laguna.checkpoint.models import ModelSpec
 from sglang_laguna.checkpoint.settings import user_path
 from sglang_laguna.checkpoint.tail import slice_count, tail_expert_bytes
 from sglang_laguna.convert import disk, folders, trellis
@@ -36,6 +35,7 @@ from sglang_laguna.convert.text import default_documents, read_documents
 from sglang_laguna.convert.tokens import token_rows
 from sglang_laguna.convert.work import Work
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.models.spec import ModelSpec
 
 
 @dataclass(frozen=True)

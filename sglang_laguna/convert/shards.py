@@ -10,9 +10,7 @@ from pathlib import Path
 import torch
 
 from sglang_laguna.checkpoint.base import stock_guard
-from sglang_laguna.checkpoint.files import blame, save_tensors
 from sglang_laguna.checkpoint.hot import hot_expert_bytes
-from sglang_laguna.checkpoint.tensor_file import TensorFile
 from sglang_laguna.checkpoint.tier_map import LayerPlan, TierMap
 from sglang_laguna.convert.expert import DenseExpert
 from sglang_laguna.convert.nvfp4 import global_scale, quantize_expert
@@ -21,6 +19,8 @@ from sglang_laguna.convert.source import Source
 from sglang_laguna.convert.stream import compute_device
 from sglang_laguna.convert.work import Work
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.storage.files import errors_at, save_tensors
+from sglang_laguna.storage.tensor_file import TensorFile
 
 _LAYER = re.compile(r"model\.layers\.([0-9]+)\.")
 
@@ -52,7 +52,7 @@ class Shards:
     def check(self, number: int) -> None:
         path = self.path(number)
         try:
-            with blame(path), TensorFile(path) as file:
+            with errors_at(path), TensorFile(path) as file:
                 if file.header()[1].get("conversion_id") != self.work.conversion_id():
                     raise LagunaError("the file comes from another conversion.")
         except LagunaError as error:

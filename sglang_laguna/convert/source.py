@@ -10,13 +10,13 @@ from pathlib import Path
 import torch
 
 from sglang_laguna.checkpoint.base import Base
-from sglang_laguna.checkpoint.files import blame, read_json
-from sglang_laguna.checkpoint.flavours import COMPRESSED_TENSORS, read_quantization
-from sglang_laguna.checkpoint.models import PROJECTIONS, model_spec
+from sglang_laguna.checkpoint.nvfp4_layouts import COMPRESSED_TENSORS, read_quantization
 from sglang_laguna.checkpoint.settings import refuse_unfinished
 from sglang_laguna.convert.expert import DenseExpert, StoredExpert, StoredMatrix
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.nvfp4 import Nvfp4Matrix
+from sglang_laguna.models.spec import PROJECTIONS, model_spec
+from sglang_laguna.storage.files import errors_at, read_json
 
 _PLAIN_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 _KV_SCALES = (".k_scale", ".v_scale")
@@ -28,7 +28,7 @@ class Source:
         refuse_unfinished(folder)
         self.folder = folder
         self.config = read_json(folder / "config.json")
-        with blame(folder / "config.json"):
+        with errors_at(folder / "config.json"):
             self.spec = model_spec(self.config)
         self.quantization = read_quantization(folder, self.config)
         self.flavour = self.quantization.flavour if self.quantization else COMPRESSED_TENSORS

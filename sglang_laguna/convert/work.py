@@ -15,8 +15,6 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
-from sglang_laguna.checkpoint.files import read_json, save_tensors, write_json
-from sglang_laguna.checkpoint.models import PROJECTIONS, ModelSpec, model_spec
 from sglang_laguna.convert.expert import StoredExpert
 from sglang_laguna.convert.settings import (
     CalibrationSettings,
@@ -26,6 +24,8 @@ from sglang_laguna.convert.settings import (
 )
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.nvfp4 import Nvfp4Matrix
+from sglang_laguna.models.spec import PROJECTIONS, ModelSpec, model_spec
+from sglang_laguna.storage.files import read_json, save_tensors, write_json
 
 Record = TypeVar("Record")
 _ORIGIN = "origin"

@@ -10,12 +10,12 @@ from pathlib import Path
 import torch
 
 from sglang_laguna.backend import FLAG, NAME
-from sglang_laguna.checkpoint.synthetic import RandomLaguna
-from sglang_laguna.checkpoint.synthetic_writer import write_dequantized, write_hybrid
-from sglang_laguna.demo.check import TOLERANCE, Reference, ask
-from sglang_laguna.demo.network import loopback_only
-from sglang_laguna.demo.server import start_server
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.testing.check import TOLERANCE, Reference, ask
+from sglang_laguna.testing.network import loopback_only
+from sglang_laguna.testing.random_model import RandomLaguna
+from sglang_laguna.testing.server import start_server
+from sglang_laguna.testing.writers import write_dequantized, write_hybrid
 
 MODEL = RandomLaguna(num_experts=16, top_k=4, head_dim=128)
 

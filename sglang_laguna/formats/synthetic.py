@@ -1,14 +1,21 @@
-"""Random weights in both formats, scaled so that a product keeps its input's magnitude."""
+"""Random weights in every encoding, scaled so that a product keeps its input's magnitude."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
 import torch
 
+from sglang_laguna.formats import mxfp4
+from sglang_laguna.formats.encodings import NVFP4, Encoding, Trellis
 from sglang_laguna.formats.exl3 import TILE, Exl3Matrix
-from sglang_laguna.formats.experts import Experts, LayerWeights
+from sglang_laguna.formats.experts import Experts, LayerWeights, TailGroup, layer_of
+from sglang_laguna.formats.mxfp4 import Mxfp4Matrix
 from sglang_laguna.formats.nvfp4 import GROUP, Nvfp4Matrix
 
-_MCG_DEVIATION = 1.244
 _E2M1_DEVIATION = 2.93
 
 
@@ -21,14 +28,58 @@ def random_nvfp4(
     return Nvfp4Matrix(codes, scales, multiplier)
 
 
+def random_mxfp4(
+    stack: tuple[int, ...], inputs: int, outputs: int, rng: torch.Generator
+) -> Mxfp4Matrix:
+    codes = _random_bytes((*stack, outputs, inputs // 2), rng)
+    middle = mxfp4.EXPONENT_BIAS - math.log2(_E2M1_DEVIATION * inputs**0.5)
+    exponents = _uniform((*stack, outputs, inputs // mxfp4.GROUP), middle - 2, middle + 1, rng)
+    return Mxfp4Matrix(codes, exponents.round().to(torch.uint8))
+
+
 def random_exl3(
-    stack: tuple[int, ...], inputs: int, outputs: int, bits: int, rng: torch.Generator
+    stack: tuple[int, ...], inputs: int, outputs: int, encoding: Trellis, rng: torch.Generator
 ) -> Exl3Matrix:
     """Every matrix of the stack gets its own `suh` and `svh`, as in published files."""
-    trellis = _random_bytes((*stack, inputs // TILE, outputs // TILE, 2 * TILE * bits), rng)
-    suh = _signed_scales((*stack, inputs), rng) / (_MCG_DEVIATION * inputs**0.5)
+    tile_bytes = int(2 * TILE * encoding.bits)
+    trellis = _random_bytes((*stack, inputs // TILE, outputs // TILE, tile_bytes), rng)
+    deviation = round(encoding.codebook.values().double().std().item(), 3)
+    suh = _signed_scales((*stack, inputs), rng) / (deviation * inputs**0.5)
     svh = _signed_scales((*stack, outputs), rng)
-    return Exl3Matrix(trellis.view(torch.int16), suh.half(), svh.half())
+    return Exl3Matrix(trellis.view(torch.int16), suh.half(), svh.half(), encoding.codebook)
+
+
+def random_group(
+    ids: Sequence[int],
+    encodings: Encoding | Sequence[Encoding],
+    hidden: int,
+    width: int,
+    rng: torch.Generator,
+    slices: int = 1,
+) -> Experts[Any]:
+    """`encodings` is one for all three matrices, or gate's, up's and down's."""
+
+    def draw(encoding: Encoding, is_down: bool) -> Any:
+        channels = width // slices if isinstance(encoding, Trellis) else width
+        sizes = (channels, hidden) if is_down else (hidden, channels)
+        if isinstance(encoding, Trellis):
+            return random_exl3((len(ids), slices), *sizes, encoding, rng)
+        return (random_nvfp4 if encoding == NVFP4 else random_mxfp4)((len(ids),), *sizes, rng)
+
+    gate, up, down = encodings if isinstance(encodings, Sequence) else [encodings] * 3
+    return Experts(tuple(ids), draw(gate, False), draw(up, False), draw(down, True))
+
+
+def with_shared_vectors(layer: LayerWeights) -> LayerWeights:
+    """Give all gates and ups one `suh`, and all downs one `svh`."""
+    suh, svh = layer.tail[0].gate.suh[0, 0], layer.tail[0].down.svh[0, 0]
+
+    def shared(group: TailGroup) -> TailGroup:
+        gate, up = (replace(m, suh=suh.expand_as(m.suh).clone()) for m in (group.gate, group.up))
+        down = replace(group.down, svh=svh.expand_as(group.down.svh).clone())
+        return Experts(group.ids, gate, up, down)
+
+    return replace(layer, tail=tuple(map(shared, layer.tail)))
 
 
 def random_layer(
@@ -42,22 +93,12 @@ def random_layer(
     seed: int = 0,
     device: torch.device | str = "cpu",
 ) -> LayerWeights:
-    """A layer whose hot experts are a random subset, in no order."""
+    """An NVFP4 and mcg layer whose hot experts are a random subset, in no order."""
     rng = torch.Generator(device).manual_seed(seed)
-    ids = tuple(torch.randperm(num_experts, generator=rng, device=rng.device).tolist())
-    hot, tail = None, None
-    if hot_count > 0:
-        gate, up = (random_nvfp4((hot_count,), hidden, width, rng) for _ in range(2))
-        hot = Experts(ids[:hot_count], gate, up, random_nvfp4((hot_count,), width, hidden, rng))
-    if hot_count < num_experts:
-        stack, channels = (num_experts - hot_count, slices), width // slices
-        tail = Experts(
-            ids[hot_count:],
-            random_exl3(stack, hidden, channels, bits, rng),
-            random_exl3(stack, hidden, channels, bits, rng),
-            random_exl3(stack, channels, hidden, bits, rng),
-        )
-    return LayerWeights(num_experts, hidden, width, hot, tail)
+    ids = torch.randperm(num_experts, generator=rng, device=rng.device).tolist()
+    hot = random_group(ids[:hot_count], NVFP4, hidden, width, rng)
+    tail = random_group(ids[hot_count:], Trellis(bits), hidden, width, rng, slices)
+    return replace(layer_of(num_experts, hidden, [hot, tail]), width=width)
 
 
 def _random_bytes(shape: tuple[int, ...], rng: torch.Generator) -> torch.Tensor:

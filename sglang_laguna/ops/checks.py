@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from typing import Any
+
 import torch
 
 from sglang_laguna.errors import LagunaError
-from sglang_laguna.formats.exl3 import BIT_WIDTHS, TILE, Exl3Matrix
+from sglang_laguna.formats import mxfp4, nvfp4
+from sglang_laguna.formats.exl3 import TILE, Exl3Matrix
 from sglang_laguna.formats.experts import Experts, LayerWeights
-from sglang_laguna.formats.nvfp4 import GROUP, Nvfp4Matrix
+from sglang_laguna.formats.mxfp4 import Mxfp4Matrix
+from sglang_laguna.formats.nvfp4 import Nvfp4Matrix
 from sglang_laguna.ops.packing import BLOCK
 
 # Shared memory holds a record for each expert, and one route's intermediate channels.
@@ -24,13 +29,18 @@ def check_weights(weights: LayerWeights) -> None:
         )
     if not 0 < weights.num_experts <= MAX_EXPERTS:
         raise LagunaError(f"A layer has 1 to {MAX_EXPERTS} experts, not {weights.num_experts}.")
-    ids = [expert for tier in (weights.hot, weights.tail) if tier for expert in tier.ids]
-    if len(set(ids)) != len(ids) or not all(0 <= expert < weights.num_experts for expert in ids):
-        raise LagunaError(f"Expert ids must be distinct and lie in 0..{weights.num_experts - 1}.")
-    if weights.hot:
-        _check_hot(weights.hot, hidden, width)
-    if weights.tail:
-        _check_tail(weights.tail, hidden, width)
+    channels: Counter[int] = Counter()
+    for group in weights.groups:
+        ids = group.ids
+        if len(set(ids)) != len(ids) or not all(0 <= at < weights.num_experts for at in ids):
+            raise LagunaError(
+                f"Expert ids must be distinct and lie in 0..{weights.num_experts - 1}."
+            )
+        _check_group(group, hidden)
+        channels.update(dict.fromkeys(ids, group.width))
+    for expert, count in channels.most_common(1):
+        if count > width:
+            raise LagunaError(f"Expert {expert} has {count} channels in a layer of width {width}.")
 
 
 def check_inputs(
@@ -52,34 +62,49 @@ def check_inputs(
             raise LagunaError(f"{name} is on {tensor.device}, but the layer is on {device}.")
 
 
-def _check_hot(hot: Experts[Nvfp4Matrix], hidden: int, width: int) -> None:
-    count = len(hot.ids)
-    for name, inputs, outputs in _projections(hidden, width):
-        matrix = getattr(hot, name)
-        _expect(f"hot {name} codes", matrix.codes, torch.uint8, count, outputs, inputs // 2)
-        scales = (count, outputs, inputs // GROUP)
-        _expect(f"hot {name} scales", matrix.scales, torch.float8_e4m3fn, *scales)
-        _expect(f"hot {name} multipliers", matrix.multiplier, torch.float32, count)
-        # Packing has no code for NaN, and would turn one into a number.
-        if (matrix.scales.view(torch.uint8) & 0x7F).eq(0x7F).any():
-            raise LagunaError(f"The hot {name} scales hold a NaN.")
-
-
-def _check_tail(tail: Experts[Exl3Matrix], hidden: int, width: int) -> None:
-    trellis = tail.gate.trellis
-    slices, bits = (trellis.shape[1], tail.gate.bits) if trellis.dim() == 5 else (0, 0)
-    if bits not in BIT_WIDTHS or slices == 0 or width % (slices * BLOCK):
+def _check_group(group: Experts[Any], hidden: int) -> None:
+    if len({type(matrix) for matrix in group.matrices}) > 1:
+        names = ", ".join(map(str, group.encodings))
+        raise LagunaError(f"One expert's matrices cannot be {names}.")
+    if isinstance(group.gate, Exl3Matrix) and group.gate.svh.dim() != 3:
+        raise LagunaError("A tail stack must lead with [experts, slices].")
+    if group.width == 0 or group.width % (group.slices * BLOCK):
         raise LagunaError(
-            f"A tail trellis of shape {list(trellis.shape)} is not 2, 3 or 4 bits "
-            f"in slices that cut {width} channels into multiples of {BLOCK}."
+            f"{group.slices} slices do not cut {group.width} channels into multiples of {BLOCK}."
         )
-    stack = (len(tail.ids), slices)
-    for name, inputs, outputs in _projections(hidden, width // slices):
-        matrix = getattr(tail, name)
-        tiles = (inputs // TILE, outputs // TILE, TILE * bits)
-        _expect(f"tail {name} trellis", matrix.trellis, torch.int16, *stack, *tiles)
-        _expect(f"tail {name} suh", matrix.suh, torch.float16, *stack, inputs)
-        _expect(f"tail {name} svh", matrix.svh, torch.float16, *stack, outputs)
+    count = len(group.ids)
+    for name, inputs, outputs in _projections(hidden, group.width // group.slices):
+        matrix = getattr(group, name)
+        if isinstance(matrix, Exl3Matrix):
+            _check_trellis(f"tail {name}", matrix, (count, group.slices), inputs, outputs)
+        else:
+            _check_floats(f"hot {name}", matrix, count, inputs, outputs)
+
+
+def _check_floats(
+    name: str, matrix: Nvfp4Matrix | Mxfp4Matrix, count: int, inputs: int, outputs: int
+) -> None:
+    _expect(f"{name} codes", matrix.codes, torch.uint8, count, outputs, inputs // 2)
+    if isinstance(matrix, Nvfp4Matrix):
+        dtype, group, nan_bits = torch.float8_e4m3fn, nvfp4.GROUP, 0x7F
+        _expect(f"{name} multipliers", matrix.multiplier, torch.float32, count)
+    else:
+        dtype, group, nan_bits = torch.uint8, mxfp4.GROUP, mxfp4.NAN_SCALE
+    _expect(f"{name} scales", matrix.scales, dtype, count, outputs, inputs // group)
+    # Packing has no code for NaN, and would turn one into a number.
+    if (matrix.scales.view(torch.uint8) & nan_bits).eq(nan_bits).any():
+        raise LagunaError(f"The {name} scales hold a NaN.")
+
+
+def _check_trellis(
+    name: str, matrix: Exl3Matrix, stack: tuple[int, int], inputs: int, outputs: int
+) -> None:
+    if not matrix.encoding.exists:
+        raise LagunaError(f"The {name} trellis is {matrix.encoding}, which EXL3 does not have.")
+    tiles = (inputs // TILE, outputs // TILE, matrix.trellis.shape[-1])
+    _expect(f"{name} trellis", matrix.trellis, torch.int16, *stack, *tiles)
+    _expect(f"{name} suh", matrix.suh, torch.float16, *stack, inputs)
+    _expect(f"{name} svh", matrix.svh, torch.float16, *stack, outputs)
 
 
 def _projections(hidden: int, width: int) -> list[tuple[str, int, int]]:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.formats.encodings import Encoding
 from sglang_laguna.ops.layer import HybridLayer
 from sglang_laguna.ops.options import MoeOptions
 from sglang_laguna.ops.schedule import Problem, Schedule, choose_schedule
@@ -53,7 +55,9 @@ class Kernels:
         """One pass. All tensors are contiguous, and `out` is overwritten."""
         if scratch.device != layer.device or scratch.nbytes < schedule.nbytes:
             raise LagunaError("This workspace was made for other layers, or for another top_k.")
-        tiers = [tier.tensors if tier else [] for tier in (layer.hot, layer.tail)]
+        tiers = [
+            [] if isinstance(tier, tuple) else tier.tensors for tier in (layer.hot, layer.tail)
+        ]
         limit = math.inf if options.swiglu_limit is None else options.swiglu_limit
         self.module.run(
             *(x, weights, ids, out),
@@ -69,6 +73,14 @@ class Kernels:
 
 
 _loaded: dict[tuple[torch.device, torch.dtype], dict[int, Kernels]] = {}
+
+
+_expected: set[Encoding] = set()
+
+
+def expect_encodings(encodings: Iterable[Encoding]) -> None:
+    """Name a whole model's encodings ahead of its layers, so that one library serves them all."""
+    _expected.update(encodings)
 
 
 def kernels_for(device: torch.device, dtype: torch.dtype, bits: int | None) -> Kernels:

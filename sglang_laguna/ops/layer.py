@@ -8,15 +8,16 @@ from typing import TypeAlias
 import torch
 
 from sglang_laguna.errors import LagunaError
-from sglang_laguna.formats.exl3 import Exl3Matrix
-from sglang_laguna.formats.experts import Experts, LayerWeights
-from sglang_laguna.formats.nvfp4 import Nvfp4Matrix
+from sglang_laguna.formats.encodings import NVFP4, Trellis
+from sglang_laguna.formats.experts import HotGroup, LayerWeights, TailGroup
 from sglang_laguna.ops.checks import check_weights
 from sglang_laguna.ops.quant_info import PackedTail, PackedTier, pack_hot, pack_tail
 
 # Packed for the kernels on a GPU; as stored on the CPU, where the reference runs.
-HotQuantInfo: TypeAlias = PackedTier | Experts[Nvfp4Matrix]
-TailQuantInfo: TypeAlias = PackedTail | Experts[Exl3Matrix]
+HotQuantInfo: TypeAlias = PackedTier | tuple[HotGroup, ...]
+TailQuantInfo: TypeAlias = PackedTail | tuple[TailGroup, ...]
+
+_BUILT = {NVFP4, Trellis(2), Trellis(3), Trellis(4)}
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,8 @@ class HybridLayer:
     hidden: int
     width: int
     device: torch.device
-    hot: HotQuantInfo | None
-    tail: TailQuantInfo | None
+    hot: HotQuantInfo
+    tail: TailQuantInfo
     slices: int
     bits: int | None  # of the tail
 
@@ -36,8 +37,8 @@ class HybridLayer:
 
     @property
     def nbytes(self) -> int:
-        tiers = [tier for tier in (self.hot, self.tail) if tier]
-        return sum(tensor.nbytes for tier in tiers for tensor in tier.tensors)
+        tiers = [tier if isinstance(tier, tuple) else (tier,) for tier in (self.hot, self.tail)]
+        return sum(tensor.nbytes for tier in tiers for group in tier for tensor in group.tensors)
 
 
 def prepare_layer(weights: LayerWeights, device: torch.device | str) -> HybridLayer:
@@ -52,17 +53,19 @@ def prepare_layer(weights: LayerWeights, device: torch.device | str) -> HybridLa
 
 def pack_layer(weights: LayerWeights, device: torch.device) -> HybridLayer:
     layer = _without_experts(weights, device)
-    hot = pack_hot(weights.hot, weights.num_experts, device) if weights.hot else None
-    tail = pack_tail(weights.tail, weights.num_experts, device) if weights.tail else None
+    if len(weights.tail) > 1 or len(weights.hot) > 1 or not weights.encodings <= _BUILT:
+        raise LagunaError("The kernels take one NVFP4 group and one of mcg at 2, 3 or 4 bits.")
+    hot = pack_hot(weights.groups[0], weights.num_experts, device) if weights.hot else ()
+    tail = pack_tail(weights.tail[0], weights.num_experts, device) if weights.tail else ()
     return replace(layer, hot=hot, tail=tail)
 
 
 def _without_experts(weights: LayerWeights, device: torch.device) -> HybridLayer:
     check_weights(weights)
     tail = weights.tail
-    slices, bits = (tail.gate.trellis.shape[1], tail.gate.bits) if tail else (1, None)
+    slices, bits = (tail[0].slices, int(tail[0].gate.bits)) if tail else (1, None)
     sizes = weights.num_experts, weights.hidden, weights.width
-    return HybridLayer(*sizes, device, None, None, slices, bits)
+    return HybridLayer(*sizes, device, (), (), slices, bits)
 
 
 def _resolve(name: torch.device | str) -> torch.device:

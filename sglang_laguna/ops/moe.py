@@ -9,7 +9,6 @@ from sglang_laguna.ops.checks import check_inputs
 from sglang_laguna.ops.cuda import kernels_for, loaded_kernels
 from sglang_laguna.ops.layer import HybridLayer
 from sglang_laguna.ops.options import PLAIN, MoeOptions
-from sglang_laguna.ops.quant_info import PackedTier
 from sglang_laguna.ops.reference import reference_moe
 from sglang_laguna.ops.schedule import most_pass_rows
 from sglang_laguna.ops.workspace import Workspace
@@ -32,7 +31,7 @@ def fused_moe(
     hot, tail = layer.hot, layer.tail
     if rows * top_k == 0 or not (hot or tail):
         return x.new_zeros(shape, dtype=torch.float32)
-    if not isinstance(hot, PackedTier) and not isinstance(tail, PackedTier):
+    if isinstance(hot, tuple) and isinstance(tail, tuple):
         weights = LayerWeights(layer.num_experts, layer.hidden, layer.width, hot, tail)
         return reference_moe(x, topk_weights, topk_ids, weights, options)
 

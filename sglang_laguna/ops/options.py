@@ -7,6 +7,9 @@ from dataclasses import dataclass
 class MoeOptions:
     # Clamps gate to at most this, and up to within it, before the activation.
     swiglu_limit: float | None = None
+    # The activation is `gate * sigmoid(gate_sharpness * gate) * (up + up_offset)`.
+    gate_sharpness: float = 1.0
+    up_offset: float = 0.0
     # Multiplies the result.
     routed_scale: float = 1.0
     # The router's weight scales the expert's input instead of its output.
@@ -15,6 +18,8 @@ class MoeOptions:
     no_combine: bool = False
     # A row's bits depend on nothing else in the batch.
     deterministic: bool = False
+    # About one route in this many is for an expert of this rank. It only guides the schedule.
+    ep_size: int = 1
 
 
 PLAIN = MoeOptions()

@@ -73,7 +73,7 @@ def _pack_in_groups(
     stacks: list[torch.Tensor] = []
     for first in range(0, count, _EXPERTS_AT_ONCE):
         group = slice(first, first + _EXPERTS_AT_ONCE)
-        parts = pack(*(part[group].to(device) for part in (experts.gate, experts.up, experts.down)))
+        parts = pack(*(part[group].to(device) for part in experts.matrices))
         if not stacks:
             stacks = [_empty_like(part, count) for part in parts]
         for stack, part in zip(stacks, parts, strict=True):

@@ -20,15 +20,13 @@ def reference_moe(
     rows, top_k = topk_ids.shape
     terms = x.new_zeros((rows, top_k, weights.hidden), dtype=dtype)
     live = topk_weights != 0
-    for tier in (weights.hot, weights.tail):
-        if tier is None:
-            continue
-        for slot, expert in enumerate(tier.ids):
+    for group in weights.groups:
+        for slot, expert in enumerate(group.ids):
             row, choice = torch.nonzero((topk_ids == expert) & live, as_tuple=True)
             if len(row) > 0:
                 weight = topk_weights[row, choice].to(dtype)[:, None]
-                matrices = tier.dequantize(slot, dtype)
-                terms[row, choice] = _expert(x[row].to(dtype), weight, *matrices, options)
+                matrices = group.dequantize(slot, dtype)
+                terms[row, choice] += _expert(x[row].to(dtype), weight, *matrices, options)
     return (terms if options.no_combine else terms.sum(1)) * options.routed_scale
 
 
@@ -45,5 +43,6 @@ def _expert(
     gated, lifted = x @ gate.mT, x @ up.mT
     if (limit := options.swiglu_limit) is not None:
         gated, lifted = gated.clamp(max=limit), lifted.clamp(-limit, limit)
-    out = (torch.nn.functional.silu(gated) * lifted) @ down.mT
+    gated = gated * torch.sigmoid(options.gate_sharpness * gated)
+    out = (gated * (lifted + options.up_offset)) @ down.mT
     return out if options.weight_on_input else out * weight

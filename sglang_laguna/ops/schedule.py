@@ -41,7 +41,7 @@ class Problem:
     @classmethod
     def of(cls, layer: HybridLayer, rows: int, top_k: int) -> Problem:
         sizes = layer.num_experts, layer.hidden, layer.width, layer.slices
-        return cls(rows, top_k, *sizes, has_tail=layer.tail is not None)
+        return cls(rows, top_k, *sizes, has_tail=bool(layer.tail))
 
     @property
     def routes(self) -> int:

@@ -17,11 +17,11 @@ from unittest import mock
 import pytest
 
 from sglang_laguna.backend import FLAG
-from sglang_laguna.checkpoint.synthetic_writer import write_dequantized, write_hybrid
-from sglang_laguna.demo.check import Reference
-from sglang_laguna.demo.network import loopback_only
 from sglang_laguna.demo.run import MODEL
-from sglang_laguna.demo.server import server_environment, start_server
+from sglang_laguna.testing.check import Reference
+from sglang_laguna.testing.network import loopback_only
+from sglang_laguna.testing.server import server_environment, start_server
+from sglang_laguna.testing.writers import write_dequantized, write_hybrid
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -37,7 +37,7 @@ def load_model(server_args):
     from sglang.srt.model_executor.model_runner import ModelRunner
     from sglang.srt.runtime_context import get_device
 
-    from sglang_laguna.demo.network import free_port
+    from sglang_laguna.testing.network import free_port
 
     config, port = ModelConfig.from_server_args(server_args), free_port()
     bootstrap.init_parallel_runtime(

@@ -9,12 +9,12 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from sglang_laguna.checkpoint.base import CONFIG_KEY, stock_guard, write_index
-from sglang_laguna.checkpoint.files import read_json, save_tensors, write_json
-from sglang_laguna.checkpoint.flavours import COMPRESSED_TENSORS
-from sglang_laguna.checkpoint.models import PROJECTIONS, model_spec
-from sglang_laguna.checkpoint.synthetic import RandomLaguna
-from sglang_laguna.checkpoint.synthetic_writer import write_hybrid
+from sglang_laguna.checkpoint.nvfp4_layouts import COMPRESSED_TENSORS
 from sglang_laguna.checkpoint.tier_map import map_name, write_tier_map
+from sglang_laguna.models.spec import PROJECTIONS, model_spec
+from sglang_laguna.storage.files import read_json, save_tensors, write_json
+from sglang_laguna.testing.random_model import RandomLaguna
+from sglang_laguna.testing.writers import write_hybrid
 
 
 @contextmanager
@@ -56,10 +56,10 @@ def write_family(family, hybrid, dequantized):
                     del tensors[name]
             weights = donor.layer_weights(layer)
             _set_experts(model.get_submodule(spec.experts_module(layer)), weights)
-            for slot, expert in enumerate(weights.hot.ids):
+            for slot, expert in enumerate(weights.hot[0].ids):
                 for projection in PROJECTIONS:
                     prefix = spec.matrix_name(layer, expert, projection)
-                    matrix = getattr(weights.hot, projection)[slot]
+                    matrix = getattr(weights.hot[0], projection)[slot]
                     tensors |= COMPRESSED_TENSORS.tensors(prefix, matrix)
         tensors |= stock_guard(spec, COMPRESSED_TENSORS, donor.tier_map())
     model.save_pretrained(dequantized)
@@ -72,7 +72,7 @@ def write_family(family, hybrid, dequantized):
 
 
 def _set_experts(module, weights):
-    for tier in (weights.hot, weights.tail):
+    for tier in weights.groups:
         for slot, expert in enumerate(tier.ids):
             gate, up, down = tier.dequantize(slot)
             module.gate_up_proj.data[expert] = torch.cat([gate, up])

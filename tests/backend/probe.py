@@ -15,8 +15,8 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 SABOTAGES = {
     "none": lambda layer: layer.tail,
-    "drop": lambda layer: None,
-    "shift": lambda layer: replace(layer.tail, ids=layer.tail.ids[1:] + layer.tail.ids[:1]),
+    "drop": lambda layer: (),
+    "shift": lambda layer: tuple(replace(g, ids=g.ids[1:] + g.ids[:1]) for g in layer.tail),
 }
 intact_layers = {}
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
-from sglang_laguna.checkpoint.synthetic import LAGUNA_S
-from sglang_laguna.checkpoint.synthetic_writer import write_hybrid
-from sglang_laguna.demo.check import ask
+from sglang_laguna.testing.check import ask
+from sglang_laguna.testing.random_model import LAGUNA_S
+from sglang_laguna.testing.writers import write_hybrid
 
 pytestmark = [pytest.mark.server, pytest.mark.gpu]
 

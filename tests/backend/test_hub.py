@@ -6,10 +6,10 @@ from http.server import ThreadingHTTPServer
 
 import pytest
 
-from sglang_laguna.checkpoint.synthetic_writer import write_hybrid
-from sglang_laguna.demo.check import TOLERANCE, ask
-from sglang_laguna.demo.network import HOST
 from sglang_laguna.demo.run import MODEL
+from sglang_laguna.testing.check import TOLERANCE, ask
+from sglang_laguna.testing.network import HOST
+from sglang_laguna.testing.writers import write_hybrid
 from tests.checkpoint.test_hub import OLD, REPO, Handler
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import requests
 
-from sglang_laguna.demo.check import TOLERANCE, ask
+from sglang_laguna.testing.check import TOLERANCE, ask
 
 ROOT = Path(__file__).parents[2]
 NEWEST_SGLANG = Path(sys.prefix, "newest-sglang")

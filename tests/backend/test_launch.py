@@ -10,12 +10,12 @@ import torch
 from safetensors.torch import load_file
 
 from sglang_laguna.backend import FLAG
-from sglang_laguna.checkpoint.files import read_json, write_json
 from sglang_laguna.checkpoint.settings import UNFINISHED_MARKER
-from sglang_laguna.checkpoint.synthetic_writer import write_dequantized
 from sglang_laguna.checkpoint.tail import tail_path
 from sglang_laguna.demo.run import MODEL
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.storage.files import read_json, write_json
+from sglang_laguna.testing.writers import write_dequantized
 from tests.backend.in_process import load_model, publish, resolve
 from tests.backend.models import write_family
 

@@ -12,13 +12,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from sglang_laguna.checkpoint.files import read_json, write_json
-from sglang_laguna.checkpoint.flavours import MODELOPT
-from sglang_laguna.demo.check import PROMPTS, TOLERANCE, ask
-from sglang_laguna.demo.network import HOST, free_port
+from sglang_laguna.checkpoint.nvfp4_layouts import MODELOPT
 from sglang_laguna.demo.run import MODEL
-from sglang_laguna.demo.server import Process, server_environment
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.storage.files import read_json, write_json
+from sglang_laguna.testing.check import PROMPTS, TOLERANCE, ask
+from sglang_laguna.testing.network import HOST, free_port
+from sglang_laguna.testing.server import Process, server_environment
 
 pytestmark = pytest.mark.server
 

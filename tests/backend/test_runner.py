@@ -26,7 +26,7 @@ def dense_experts(device):
     weights = MODEL.layer_weights(1)
     experts = {
         expert: tier.dequantize(slot)
-        for tier in (weights.hot, weights.tail)
+        for tier in weights.groups
         for slot, expert in enumerate(tier.ids)
     }
     by_id = [experts[expert] for expert in range(MODEL.num_experts)]

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from sglang_laguna.checkpoint.flavours import MODELOPT
-from sglang_laguna.demo.check import PROMPTS, TOLERANCE, Reference, ask
+from sglang_laguna.checkpoint.nvfp4_layouts import MODELOPT
 from sglang_laguna.demo.run import MODEL
+from sglang_laguna.testing.check import PROMPTS, TOLERANCE, Reference, ask
 from tests.backend.models import edited_tensors, write_family
 
 pytestmark = pytest.mark.server

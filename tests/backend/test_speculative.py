@@ -5,11 +5,11 @@ from unittest import mock
 import pytest
 import torch
 
-from sglang_laguna.checkpoint.files import write_json
-from sglang_laguna.checkpoint.synthetic import RandomLaguna
-from sglang_laguna.checkpoint.synthetic_writer import write_dequantized, write_hybrid
-from sglang_laguna.demo.check import TOLERANCE, ask
 from sglang_laguna.demo.run import MODEL
+from sglang_laguna.storage.files import write_json
+from sglang_laguna.testing.check import TOLERANCE, ask
+from sglang_laguna.testing.random_model import RandomLaguna
+from sglang_laguna.testing.writers import write_dequantized, write_hybrid
 from tests.backend.in_process import publish, resolve
 
 DRAFT_TOKENS = 4

@@ -8,12 +8,12 @@ from unittest import mock
 import pytest
 import torch
 
-from sglang_laguna.checkpoint.files import save_tensors, write_json
-from sglang_laguna.checkpoint.flavours import MODELOPT
-from sglang_laguna.checkpoint.synthetic_writer import write_hybrid
+from sglang_laguna.checkpoint.nvfp4_layouts import MODELOPT
 from sglang_laguna.demo.run import MODEL
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.ops.reference import reference_moe
+from sglang_laguna.storage.files import save_tensors, write_json
+from sglang_laguna.testing.writers import write_hybrid
 from tests.backend.in_process import load_model, publish, resolve, start_worker
 from tests.backend.models import edited_tensors
 

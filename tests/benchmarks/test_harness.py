@@ -188,7 +188,7 @@ def test_only_our_runners_get_the_oversized_batch():
 def test_skewed_routes_favour_the_layers_own_hot_experts(monkeypatch, tier, hot_count, share):
     monkeypatch.setitem(cases.MODELS, "laguna-s", Model(256, 10, 128, 256))
     case = Case("laguna-s", tier, 1, "skewed", 1024)
-    hot = list(make_weights(case, True, CPU).hot.ids)
+    hot = list(make_weights(case, True, CPU).hot[0].ids)
     ids = torch.cat([batch.ids for batch in make_batches(case, CPU)])
     counts = ids.flatten().bincount(minlength=256)
     assert len(hot) == hot_count
@@ -200,8 +200,8 @@ def test_skewed_routes_favour_the_layers_own_hot_experts(monkeypatch, tier, hot_
 def test_copies_share_no_memory(tiny):
     weights = make_weights(Case("laguna-s", "TR3", 1, "uniform", 1), True, CPU)
     copy = clone_weights(weights)
-    assert copy.tail.up.trellis.data_ptr() != weights.tail.up.trellis.data_ptr()
-    assert copy.hot.down.codes.data_ptr() != weights.hot.down.codes.data_ptr()
+    assert copy.tail[0].up.trellis.data_ptr() != weights.tail[0].up.trellis.data_ptr()
+    assert copy.hot[0].down.codes.data_ptr() != weights.hot[0].down.codes.data_ptr()
 
 
 @pytest.mark.parametrize(("row", "factor"), [(999, 1.05), (0, 0.0), (1, torch.nan)])

@@ -9,9 +9,9 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from typer.testing import CliRunner
 
-from sglang_laguna.checkpoint.synthetic import RandomLaguna
-from sglang_laguna.checkpoint.synthetic_writer import write_hybrid
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.testing.random_model import RandomLaguna
+from sglang_laguna.testing.writers import write_hybrid
 
 
 @pytest.fixture(autouse=True)

@@ -10,12 +10,12 @@ import torch
 from safetensors.torch import load_file
 
 from sglang_laguna.checkpoint.base import INDEX_NAME, Base, write_index
-from sglang_laguna.checkpoint.flavours import COMPRESSED_TENSORS, MODELOPT, read_quantization
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
+from sglang_laguna.checkpoint.nvfp4_layouts import COMPRESSED_TENSORS, MODELOPT, read_quantization
 from sglang_laguna.checkpoint.sharding import WHOLE
-from sglang_laguna.checkpoint.synthetic_writer import write_hybrid, write_stock
 from sglang_laguna.ops.layer import prepare_layer
 from sglang_laguna.ops.moe import fused_moe
+from sglang_laguna.testing.writers import write_hybrid, write_stock
 
 FLAVOURS = pytest.mark.parametrize("flavour", [COMPRESSED_TENSORS, MODELOPT], ids=lambda f: f.name)
 SHARD = "model-00001.safetensors"
@@ -50,7 +50,7 @@ def test_threads_that_share_a_checkpoint_read_the_exact_values(model, tmp_path, 
     with ThreadPoolExecutor(len(layers)) as pool:
         found = pool.map(lambda layer: checkpoint.read_hot(layer, WHOLE), layers)
     for layer, experts in zip(layers, found, strict=True):
-        assert_same_experts(experts, model.layer_weights(layer).hot)
+        assert_same_experts(experts, model.layer_weights(layer).hot[0])
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -141,7 +141,7 @@ def test_the_index_may_list_absent_shards_of_tail_experts_only(folder, model, ed
     tail = f"model.layers.1.mlp.experts.{model.tier_map().layers[1].tail[0]}"
     with edit_json(folder / INDEX_NAME) as index:
         index["weight_map"][f"{tail}.up_proj.weight_packed"] = "gone.safetensors"
-    assert_same_experts(open_checkpoint(folder).read_hot(1, WHOLE), model.layer_weights(1).hot)
+    assert_same_experts(open_checkpoint(folder).read_hot(1, WHOLE), model.layer_weights(1).hot[0])
     (folder / "model-00000.safetensors").unlink()
     with refused("'model-00000.safetensors' is missing"):
         open_checkpoint(folder)
@@ -223,7 +223,7 @@ def test_modelopt_may_be_described_by_hf_quant_config_alone(model, tmp_path, edi
     checkpoint = open_checkpoint(tmp_path)
     assert checkpoint.flavour == MODELOPT
     assert checkpoint.quantization.excludes("model.layers.1.mlp.shared_expert.up_proj")
-    assert_same_experts(checkpoint.read_hot(2, WHOLE), model.layer_weights(2).hot)
+    assert_same_experts(checkpoint.read_hot(2, WHOLE), model.layer_weights(2).hot[0])
 
 
 @pytest.mark.parametrize(

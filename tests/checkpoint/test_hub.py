@@ -15,7 +15,7 @@ from huggingface_hub import constants
 from sglang_laguna.checkpoint.hub import fetch_model
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
 from sglang_laguna.checkpoint.settings import TAIL_DIR, TIER
-from sglang_laguna.checkpoint.synthetic_writer import write_hybrid
+from sglang_laguna.testing.writers import write_hybrid
 
 REPO = "owner/hybrid"
 OLD, NEW = "a" * 40, "b" * 40
@@ -118,7 +118,7 @@ def test_only_the_chosen_tier_is_fetched_at_one_commit_while_main_moves(hub, mod
     assert hub.main == NEW
     assert {commit for commit, _ in hub.downloads} == {OLD} == {checkpoint.model_dir.name}
     assert (len(downloaded(hub, "/tr3/")), downloaded(hub, "/tr2/")) == (12, [])
-    found, expected = checkpoint.read_layer(1).tail, model.layer_weights(1).tail
+    found, expected = checkpoint.read_layer(1).tail[0], model.layer_weights(1).tail[0]
     assert torch.equal(found.up.trellis[found.ids.index(expected.ids[0])], expected.up.trellis[0])
 
 

@@ -7,9 +7,9 @@ from safetensors.torch import load_file
 
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
 from sglang_laguna.checkpoint.sharding import Shard
-from sglang_laguna.checkpoint.synthetic import LAGUNA_S
-from sglang_laguna.checkpoint.synthetic_writer import write_hybrid
 from sglang_laguna.cli.inspect import command
+from sglang_laguna.testing.random_model import LAGUNA_S
+from sglang_laguna.testing.writers import write_hybrid
 
 
 def test_the_figures_are_those_of_the_files(pristine, run_command):

@@ -1,6 +1,6 @@
 import pytest
 
-from sglang_laguna.checkpoint.models import model_spec
+from sglang_laguna.models.spec import model_spec
 
 SIZES = {"num_hidden_layers": 4, "hidden_size": 1024, "num_experts_per_tok": 8}
 LAGUNA = SIZES | {"model_type": "laguna", "num_experts": 32, "moe_intermediate_size": 512}

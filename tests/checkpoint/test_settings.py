@@ -12,7 +12,7 @@ import sglang_laguna
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
 from sglang_laguna.checkpoint.settings import TAIL_DIR, TIER, TIER_MAP, UNFINISHED_MARKER
 from sglang_laguna.checkpoint.sharding import WHOLE
-from sglang_laguna.checkpoint.synthetic_writer import write_hybrid
+from sglang_laguna.testing.writers import write_hybrid
 
 
 @pytest.fixture(scope="module")
@@ -21,8 +21,8 @@ def loads(pristine):
 
     def check(model_path):
         found = open_checkpoint(model_path).read_layer(2)
-        same_hot = torch.equal(found.hot.up.codes, expected.hot.up.codes)
-        return same_hot and torch.equal(found.tail.up.trellis, expected.tail.up.trellis)
+        same_hot = torch.equal(found.hot[0].up.codes, expected.hot[0].up.codes)
+        return same_hot and torch.equal(found.tail[0].up.trellis, expected.tail[0].up.trellis)
 
     return check
 
@@ -121,7 +121,7 @@ def test_an_unfinished_conversion_is_refused_even_as_a_tail(folder, pristine, mo
 def test_dummy_weights_need_only_a_config_and_a_map(model, tmp_path, refused):
     write_hybrid(model, tmp_path, weights=False)
     layer = open_checkpoint(tmp_path, weights=False).dummy_layer(2, WHOLE, "cpu")
-    assert set(layer.hot.ids) == set(model.tier_map().layers[2].hot)
+    assert set(layer.hot[0].ids) == set(model.tier_map().layers[2].hot)
     with refused(tmp_path, "no safetensors"):
         open_checkpoint(tmp_path)
 

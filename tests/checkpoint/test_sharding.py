@@ -7,16 +7,16 @@ import pytest
 import torch
 
 import sglang_laguna
-from sglang_laguna.checkpoint.flavours import COMPRESSED_TENSORS, MODELOPT
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
+from sglang_laguna.checkpoint.nvfp4_layouts import COMPRESSED_TENSORS, MODELOPT
 from sglang_laguna.checkpoint.sharding import Shard
-from sglang_laguna.checkpoint.synthetic import RandomLaguna
-from sglang_laguna.checkpoint.synthetic_writer import write_hybrid
 from sglang_laguna.checkpoint.tail import tail_path
 from sglang_laguna.ops.layer import prepare_layer
 from sglang_laguna.ops.moe import fused_moe
 from sglang_laguna.ops.options import PLAIN, MoeOptions
 from sglang_laguna.ops.reference import reference_moe
+from sglang_laguna.testing.random_model import RandomLaguna
+from sglang_laguna.testing.writers import write_hybrid
 
 WIDE = RandomLaguna(hidden=256, width=1024, sparse_layers=1, dense_width=128, head_dim=16)
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -120,12 +120,12 @@ def test_an_ep_rank_may_lack_either_tier(written):
     for rank in range(8):
         share = checkpoint.read_layer(1, Shard(ep_rank=rank, ep_size=8))
         held, empty = (share.hot, share.tail) if rank in hot else (share.tail, share.hot)
-        assert (share.num_experts, held.ids, empty) == (1, (0,), None)
+        assert (share.num_experts, held[0].ids, empty) == (1, (0,), ())
 
 
 def stored_bytes(weights):
-    matrices = [m for tier in (weights.hot, weights.tail) for m in (tier.gate, tier.up, tier.down)]
-    return sum(t.untyped_storage().nbytes() for matrix in matrices for t in vars(matrix).values())
+    matrices = [m for tier in weights.groups for m in (tier.gate, tier.up, tier.down)]
+    return sum(t.untyped_storage().nbytes() for matrix in matrices for t in matrix.tensors)
 
 
 @pytest.mark.parametrize("shard", [Shard(), Shard(1, 2), Shard(5, 8)], ids=repr)
@@ -133,7 +133,7 @@ def test_a_rank_holds_the_bytes_that_are_reported_and_so_does_a_dummy(written, s
     checkpoint = open_checkpoint(written(WIDE))
     real, dummy = checkpoint.read_layer(1, shard), checkpoint.dummy_layer(1, shard, "cpu")
     assert stored_bytes(real) == stored_bytes(dummy) == checkpoint.expert_bytes(shard)
-    assert (real.hot.ids, real.tail.ids) == (dummy.hot.ids, dummy.tail.ids)
+    assert (real.hot[0].ids, real.tail[0].ids) == (dummy.hot[0].ids, dummy.tail[0].ids)
 
 
 def test_a_tp_rank_reads_only_its_slice(written, monkeypatch):

@@ -5,7 +5,7 @@ from safetensors.torch import load_file
 
 from sglang_laguna.checkpoint.base import Base
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
-from sglang_laguna.checkpoint.synthetic_writer import write_dequantized, write_hybrid, write_stock
+from sglang_laguna.testing.writers import write_dequantized, write_hybrid, write_stock
 
 
 def test_the_state_dict_is_what_the_hybrid_files_hold(model, tmp_path):
@@ -14,7 +14,7 @@ def test_the_state_dict_is_what_the_hybrid_files_hold(model, tmp_path):
     checkpoint = open_checkpoint(tmp_path)
     base, layer = checkpoint.base, checkpoint.read_layer(1)
     stored = {name: base.read(name) for name in base.names if name.endswith(("weight", "bias"))}
-    for tier in (layer.hot, layer.tail):
+    for tier in layer.groups:
         for slot, expert in enumerate(tier.ids):
             for projection, matrix in zip(
                 ("gate", "up", "down"), tier.dequantize(slot), strict=True

@@ -78,7 +78,7 @@ def test_short_reads_are_continued(pristine, monkeypatch):
     monkeypatch.setattr(os, "preadv", read_a_little)
     found = checkpoint.read_tail(1, WHOLE)
     for name in ("gate", "up", "down"):
-        ours, theirs = vars(getattr(found, name)), vars(getattr(expected, name))
+        ours, theirs = getattr(found, name).tensors, getattr(expected, name).tensors
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
@@ -180,7 +180,7 @@ def test_a_failed_write_leaves_the_old_file_and_no_other(path, model, expert, re
         partial.write_bytes(b"half")
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("sglang_laguna.checkpoint.files.save_file", fill_the_disk)
+    monkeypatch.setattr("sglang_laguna.storage.files.save_file", fill_the_disk)
     with refused(path, "No space left"):
         write_tail_expert(path, 1, expert, *matrices)
     assert {file: file.read_bytes() for file in path.parent.iterdir()} == before

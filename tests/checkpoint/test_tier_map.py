@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sglang_laguna.checkpoint.synthetic import LAGUNA_S, RandomLaguna
 from sglang_laguna.checkpoint.tier_map import LayerPlan, TierMap, read_tier_map, write_tier_map
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.testing.random_model import LAGUNA_S, RandomLaguna
 
 SPEC = RandomLaguna(num_experts=4).spec
 LAYER = {"hot_encoding": "nvfp4", "tail_encoding": "trellis3"}

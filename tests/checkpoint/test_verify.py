@@ -3,11 +3,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from sglang_laguna import verify
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
-from sglang_laguna.checkpoint.synthetic_writer import write_hybrid
 from sglang_laguna.cli.verify import command
 from sglang_laguna.ops.schedule import Problem, choose_schedule
+from sglang_laguna.reports import verify
+from sglang_laguna.testing.writers import write_hybrid
 
 
 @pytest.fixture

@@ -7,7 +7,8 @@ import functools
 
 import torch
 
-from sglang_laguna.formats.exl3 import MCG_MULTIPLIER, rotate
+from sglang_laguna.formats.codebooks import MCG
+from sglang_laguna.formats.exl3 import rotate
 
 BEAM = 16
 CODEBOOK_DEVIATION = 1.244
@@ -44,7 +45,7 @@ def _quantize(data, shape, bits, seed):
 
 @functools.cache
 def codebook():
-    words = ((torch.arange(1 << 16) * MCG_MULTIPLIER) & 0x8FFF8FFF) ^ 0x3B603B60
+    words = ((torch.arange(1 << 16) * MCG.multiplier) & 0x8FFF8FFF) ^ 0x3B603B60
     return words.int().view(torch.float16).view(-1, 2).sum(1).float()
 
 

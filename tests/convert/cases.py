@@ -10,14 +10,14 @@ import torch
 import transformers
 
 from sglang_laguna.checkpoint.base import Base
-from sglang_laguna.checkpoint.files import save_tensors, write_json
-from sglang_laguna.checkpoint.flavours import COMPRESSED_TENSORS, MODELOPT
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
-from sglang_laguna.checkpoint.models import PROJECTIONS
-from sglang_laguna.checkpoint.synthetic import RandomLaguna
-from sglang_laguna.checkpoint.synthetic_writer import write_dequantized, write_stock
+from sglang_laguna.checkpoint.nvfp4_layouts import COMPRESSED_TENSORS, MODELOPT
 from sglang_laguna.convert import pipeline
 from sglang_laguna.convert.settings import CalibrationOptions, PlanOptions
+from sglang_laguna.models.spec import PROJECTIONS
+from sglang_laguna.storage.files import save_tensors, write_json
+from sglang_laguna.testing.random_model import RandomLaguna
+from sglang_laguna.testing.writers import write_dequantized, write_stock
 
 LAGUNA = RandomLaguna(hidden=128, num_experts=4, dense_width=128, max_positions=256)
 TOKENS = 600  # two whole rows and a short one
@@ -111,7 +111,7 @@ def write_dequantized_copy(out, folder):
             tensors[name] = base.read(name).float()
     for layer in hybrid.tier_map.layers:
         weights = hybrid.read_layer(layer)
-        for tier in filter(None, (weights.hot, weights.tail)):
+        for tier in weights.groups:
             for slot, expert in enumerate(tier.ids):
                 for projection, matrix in zip(PROJECTIONS, tier.dequantize(slot), strict=True):
                     tensors[f"{spec.matrix_name(layer, expert, projection)}.weight"] = matrix

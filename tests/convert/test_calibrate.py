@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from sglang_laguna.checkpoint.base import Base
-from sglang_laguna.checkpoint.files import read_json, save_tensors, write_json
 from sglang_laguna.convert.expert import DenseExpert
 from sglang_laguna.convert.nvfp4 import quantize_expert
 from sglang_laguna.convert.options import Stage
@@ -14,6 +13,7 @@ from sglang_laguna.convert.text import read_documents
 from sglang_laguna.convert.tokens import token_rows
 from sglang_laguna.convert.work import Work
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.storage.files import read_json, save_tensors, write_json
 from tests.convert.cases import TOKENS, convert, whole_model
 
 CPU = torch.device("cpu")

@@ -5,13 +5,13 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from sglang_laguna.checkpoint.files import read_json, write_json
 from sglang_laguna.cli.main import app
-from sglang_laguna.convert.evaluate import evaluate
 from sglang_laguna.convert.source import Source
 from sglang_laguna.convert.text import read_documents
 from sglang_laguna.convert.tokens import token_rows
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.reports.evaluate import evaluate
+from sglang_laguna.storage.files import read_json, write_json
 from tests.convert.cases import convert, whole_model, write_dequantized_copy
 
 

@@ -7,15 +7,15 @@ from compressed_tensors import QuantizationConfig
 from safetensors import safe_open
 
 from sglang_laguna.checkpoint.base import CONFIG_KEY, INDEX_NAME
-from sglang_laguna.checkpoint.files import read_json, write_json
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
-from sglang_laguna.checkpoint.models import PROJECTIONS
-from sglang_laguna.checkpoint.synthetic_writer import write_stock
 from sglang_laguna.convert.description import config_files
 from sglang_laguna.convert.disk import GIB
 from sglang_laguna.convert.source import Source
 from sglang_laguna.convert.work import Work
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.models.spec import PROJECTIONS
+from sglang_laguna.storage.files import read_json, write_json
+from sglang_laguna.testing.writers import write_stock
 from tests.convert.cases import LAGUNA, contents, convert
 
 CPU = torch.device("cpu")
@@ -52,7 +52,7 @@ def test_the_result_is_the_source_with_its_experts_recoded(encoder, sources, tex
             assert same_bytes(base.read(name), source.base.read(name))
     for layer in spec.sparse_layers:
         weights, originals = hybrid.read_layer(layer), source.dense_experts(layer, CPU)
-        for tier, limit in ((weights.hot, 0.11), (weights.tail, 0.25)):
+        for tier, limit in ((weights.hot[0], 0.11), (weights.tail[0], 0.25)):
             for slot, expert in enumerate(tier.ids):
                 for found, wanted in zip(tier.dequantize(slot), originals[expert], strict=True):
                     assert (found - wanted).norm() < limit * wanted.norm()

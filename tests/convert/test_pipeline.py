@@ -5,12 +5,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from sglang_laguna.checkpoint.files import read_json, write_json
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
 from sglang_laguna.convert import disk, encode, pipeline
 from sglang_laguna.convert.options import Stage
 from sglang_laguna.convert.stream import StreamedModel
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.storage.files import read_json, write_json
 from tests.convert.cases import contents, convert, write_text
 
 

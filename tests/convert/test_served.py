@@ -8,12 +8,12 @@ from importlib.util import find_spec
 import pytest
 
 from sglang_laguna.backend import FLAG
-from sglang_laguna.checkpoint.synthetic_writer import write_stock
-from sglang_laguna.convert.evaluate import evaluate
-from sglang_laguna.demo.check import TOLERANCE, Reference, ask
-from sglang_laguna.demo.network import loopback_only
 from sglang_laguna.demo.run import MODEL
-from sglang_laguna.demo.server import start_server
+from sglang_laguna.reports.evaluate import evaluate
+from sglang_laguna.testing.check import TOLERANCE, Reference, ask
+from sglang_laguna.testing.network import loopback_only
+from sglang_laguna.testing.server import start_server
+from sglang_laguna.testing.writers import write_stock
 from tests.convert.cases import convert, write_dequantized_copy
 
 pytestmark = pytest.mark.server

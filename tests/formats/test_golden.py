@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from sglang_laguna.formats.codebooks import CODEBOOKS
 from sglang_laguna.formats.exl3 import Exl3Matrix, decode_inner, rotate
 from sglang_laguna.formats.experts import Experts, LayerWeights
 from sglang_laguna.ops.reference import reference_moe
@@ -15,6 +16,15 @@ GOLDEN = Path(__file__).parents[1] / "golden"
 
 def relative_error(out, expected):
     return (out.double() - expected.double()).norm() / expected.double().norm()
+
+
+def test_every_codebook_and_rate_decodes_to_the_bit():
+    golden = load_file(GOLDEN / "tiles.safetensors")
+    pairs = {f"{book.name}/{rate:g}": book for book in CODEBOOKS.values() for rate in book.rates}
+    assert len(pairs) == 27 and set(pairs) == {name.rsplit("/", 1)[0] for name in golden}
+    for pair, codebook in pairs.items():
+        inner = decode_inner(golden[f"{pair}/trellis"], codebook)
+        assert torch.equal(inner.view(torch.int16), golden[f"{pair}/inner"].view(torch.int16)), pair
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4])
@@ -43,6 +53,6 @@ def test_a_layer(name, slices):
         for projection in ("gate", "up", "down")
     )
     tail = Experts((0, 1, 2, 3), gate, up, down)
-    weights = LayerWeights(4, gate.suh.shape[-1], slices * gate.svh.shape[-1], None, tail)
+    weights = LayerWeights(4, gate.suh.shape[-1], slices * gate.svh.shape[-1], tail=(tail,))
     out = reference_moe(golden["x"], golden["topk_weights"], golden["topk_ids"], weights)
     assert relative_error(out, golden["out"]) < 2e-3

@@ -24,16 +24,16 @@ def test_one_channel_far_above_the_rest(path):
     x, router, ids = random_batch(weights, 2, top_k=4)
     x[:, 5] = 3e4
     # The model ignores that channel, so the others must keep their precision beside it.
-    for matrix in (weights.tail.gate, weights.tail.up):
+    for matrix in (weights.tail[0].gate, weights.tail[0].up):
         matrix.suh[..., 5] = 0
-    for matrix in (weights.hot.gate, weights.hot.up):
+    for matrix in (weights.hot[0].gate, weights.hot[0].up):
         matrix.codes[..., 2] &= 0x0F
     path.check(weights, (x, router, ids))
 
 
 def test_the_largest_sums_stay_finite(path):
     weights = small_layer(hot_count=4)
-    for matrix in (weights.hot.gate, weights.hot.up, weights.hot.down):
+    for matrix in (weights.hot[0].gate, weights.hot[0].up, weights.hot[0].down):
         matrix.codes.fill_(0x77)
         matrix.scales.view(torch.uint8).fill_(0x7E)
     x, router, ids = random_batch(weights, 1)
@@ -42,7 +42,7 @@ def test_the_largest_sums_stay_finite(path):
 
 def test_channel_scales_at_the_ends_of_fp16(path):
     weights = small_layer(hot_count=0)
-    for matrix, factor in ((weights.tail.gate, 2.0**-13), (weights.tail.down, 2.0**15)):
+    for matrix, factor in ((weights.tail[0].gate, 2.0**-13), (weights.tail[0].down, 2.0**15)):
         matrix.suh[:, 0] *= factor
         matrix.svh[:, 0] /= factor
     path.check(weights, random_batch(weights, 2))
@@ -59,7 +59,7 @@ def test_ids_outside_the_experts_add_nothing(path):
 
 def test_gate_and_up_keep_their_own_global_scales(path):
     weights = small_layer(hot_count=4)
-    weights.hot.gate.multiplier.mul_(10)
+    weights.hot[0].gate.multiplier.mul_(10)
     path.check(weights, random_batch(weights, 2))
 
 
@@ -75,7 +75,9 @@ def test_every_finite_scale_byte_and_code(path):
     eye = torch.eye(128, 256, dtype=torch.uint8) * 2
     ones = torch.ones(1, 128, 16).to(torch.float8_e4m3fn)
     identity = Nvfp4Matrix((eye[:, ::2] | eye[:, 1::2] << 4)[None], ones, torch.ones(1))
-    weights = replace(weights, hot=replace(weights.hot, gate=identity, up=identity, down=down))
+    weights = replace(
+        weights, hot=(replace(weights.hot[0], gate=identity, up=identity, down=down),)
+    )
     x = 64 * torch.eye(16, 256, dtype=torch.bfloat16)
     out = path.run(weights, (x, torch.ones(16, 1), torch.zeros(16, 1, dtype=torch.int32)))
     expected = 64 * 64 * down.dequantize(torch.float64)[0, :, :16].mT
@@ -85,7 +87,7 @@ def test_every_finite_scale_byte_and_code(path):
 def test_many_rows_on_one_expert(path):
     weights = small_layer(width=128, slices=1)
     x, router, ids = random_batch(weights, 512, top_k=1)
-    path.check(weights, (x, router, torch.full_like(ids, weights.tail.ids[0])))
+    path.check(weights, (x, router, torch.full_like(ids, weights.tail[0].ids[0])))
 
 
 def test_every_row_on_the_same_ten_experts(path):
@@ -102,9 +104,9 @@ def test_more_rows_than_the_workspace_was_sized_for(scheduled_path):
 
 def test_an_infinite_expert_at_weight_zero_does_no_harm(path):
     weights = small_layer()
-    weights.hot.down.multiplier[0] = weights.tail.down.svh[0] = torch.inf
+    weights.hot[0].down.multiplier[0] = weights.tail[0].down.svh[0] = torch.inf
     x, _, _ = random_batch(weights, 2)
-    (bad_hot, hot), (bad_tail, tail) = weights.hot.ids, weights.tail.ids
+    (bad_hot, hot), (bad_tail, tail) = weights.hot[0].ids, weights.tail[0].ids
     ids = torch.tensor([[bad_hot, tail, bad_hot, bad_hot], [hot, bad_tail, bad_tail, tail]])
     router = torch.tensor([[0, 1.0, 0, 0], [0.5, 0, 0, 0.5]])
     assert path.check(weights, (x, router, ids)).isfinite().all()

@@ -69,9 +69,7 @@ def test_laguna_s_is_deterministic_on_request(laguna_s):
 
 
 def test_packed_weights_take_no_more_room_than_stored_ones(laguna_s):
-    stored = sum(
-        t.nbytes for tier in (laguna_s.weights.hot, laguna_s.weights.tail) for t in tier.tensors
-    )
+    stored = sum(t.nbytes for tier in laguna_s.weights.groups for t in tier.tensors)
     on_host = laguna_s.weights.to("cpu")
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()

@@ -46,7 +46,7 @@ def test_an_unknown_device_is_refused():
 
 def test_packing_adds_no_bytes_to_speak_of_and_leaves_its_input_alone():
     weights = small_layer(num_experts=20, hot_count=9)
-    stored = [tensor for tier in (weights.hot, weights.tail) for tensor in tier.tensors]
+    stored = [tensor for tier in weights.groups for tensor in tier.tensors]
     before = [tensor.clone() for tensor in stored]
     packed = pack_layer(weights, torch.device("cpu"))
     assert packed.nbytes <= 1.001 * prepare_layer(weights, "cpu").nbytes

@@ -12,8 +12,8 @@ import torch
 from transformers import AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
-from sglang_laguna.demo.server import Process
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.testing.server import Process
 
 # For the median: a single token can be far off when rounding flips a router's choice.
 TOLERANCE = 0.03

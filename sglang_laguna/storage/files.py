@@ -25,7 +25,7 @@ _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 
 @contextmanager
-def blame(path: Path) -> Iterator[None]:
+def errors_at(path: Path) -> Iterator[None]:
     """Name `path` in any refusal or operating-system error that the block raises."""
     try:
         yield
@@ -46,7 +46,7 @@ def regular_size(path: Path) -> int:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    with blame(path):
+    with errors_at(path):
         if regular_size(path) > MAX_JSON_BYTES:
             raise LagunaError(f"the file is larger than {MAX_JSON_BYTES // 10**6} MB.")
         return parse_json(path.read_bytes())
@@ -91,7 +91,7 @@ def save_tensors(
 def replacing(path: Path) -> Iterator[Path]:
     """A file to write, which takes the place of `path` once it is whole and on the disk."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    with blame(path):
+    with errors_at(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             partial.touch()

@@ -89,8 +89,7 @@ def _hybrid_experts(hybrid: Checkpoint, index: int, device: torch.device) -> Rou
     weights = hybrid.read_layer(index).to(device)
     experts = {
         expert: DenseExpert(*tier.dequantize(slot))
-        for tier in (weights.hot, weights.tail)
-        if tier
+        for tier in weights.groups
         for slot, expert in enumerate(tier.ids)
     }
     return RoutedExperts([experts[expert] for expert in sorted(experts)])

@@ -12,18 +12,18 @@ from typing import Any
 
 import torch
 
-from sglang_laguna.checkpoint.fields import as_list, as_object, as_word, shown, wrong
-from sglang_laguna.checkpoint.files import blame, read_json
-from sglang_laguna.checkpoint.tensor_file import TensorInfo, check_tensor, describe
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.nvfp4 import GROUP, Nvfp4Matrix
+from sglang_laguna.storage.fields import as_list, as_object, as_word, shown, wrong
+from sglang_laguna.storage.files import errors_at, read_json
+from sglang_laguna.storage.tensor_file import TensorInfo, check_tensor, describe
 
 _E4M3_NAN = 0x7F  # with either sign; the format has no infinity
 _MAX_PATTERNS = 1 << 18
 
 
 @dataclass(frozen=True)
-class Flavour:
+class Nvfp4Layout:
     """The suffixes of a matrix's tensors."""
 
     name: str
@@ -105,7 +105,7 @@ class Flavour:
         }
 
 
-COMPRESSED_TENSORS = Flavour(
+COMPRESSED_TENSORS = Nvfp4Layout(
     "compressed-tensors",
     codes="weight_packed",
     scales="weight_scale",
@@ -113,7 +113,7 @@ COMPRESSED_TENSORS = Flavour(
     input_scale="input_global_scale",
     divides=True,
 )
-MODELOPT = Flavour(
+MODELOPT = Nvfp4Layout(
     "ModelOpt",
     codes="weight",
     scales="weight_scale",
@@ -125,7 +125,7 @@ MODELOPT = Flavour(
 
 @dataclass(frozen=True)
 class Quantization:
-    flavour: Flavour
+    flavour: Nvfp4Layout
     ignore: tuple[str, ...]
 
     def excludes(self, module: str) -> bool:
@@ -150,7 +150,7 @@ def read_quantization(model_dir: Path, config: Mapping[str, Any]) -> Quantizatio
         path, raw = legacy, read_json(legacy)
     if not raw:
         return None
-    with blame(path):
+    with errors_at(path):
         raw = as_object(raw, "quantization_config")
         if raw.get("transform_config") or config.get("transform_config"):
             raise LagunaError(
@@ -163,7 +163,7 @@ def read_quantization(model_dir: Path, config: Mapping[str, Any]) -> Quantizatio
         return Quantization(_flavour(scheme), tuple(map(str, patterns)))
 
 
-def _flavour(scheme: dict[str, Any]) -> Flavour:
+def _flavour(scheme: dict[str, Any]) -> Nvfp4Layout:
     if "quant_algo" in scheme:
         if as_word(scheme["quant_algo"]) not in ("nvfp4", "w4a16_nvfp4"):
             raise wrong("quant_algo", scheme["quant_algo"], "NVFP4")

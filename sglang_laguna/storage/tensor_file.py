@@ -17,9 +17,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from sglang_laguna.checkpoint.fields import as_object, shown
-from sglang_laguna.checkpoint.files import MAX_JSON_BYTES, parse_json, regular_size
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.storage.fields import as_object, shown
+from sglang_laguna.storage.files import MAX_JSON_BYTES, parse_json, regular_size
 
 _LENGTH_BYTES = 8
 _MAX_AXES = 8
@@ -51,7 +51,7 @@ class TensorInfo(NamedTuple):
 
 
 class TensorFile:
-    """An open file. Its refusals do not name it: use it inside `files.blame`."""
+    """An open file. Its refusals do not name it: use it inside `files.errors_at`."""
 
     def __init__(self, path: Path) -> None:
         self._size = regular_size(path)

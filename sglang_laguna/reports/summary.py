@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from sglang_laguna.checkpoint.hybrid import Checkpoint
-from sglang_laguna.checkpoint.models import PROJECTIONS
 from sglang_laguna.checkpoint.sharding import Shard, working_tp_sizes
+from sglang_laguna.models.spec import PROJECTIONS
 
 _GIB = 2**30
 _SHOWN_EXPERTS = 4

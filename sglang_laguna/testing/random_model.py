@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from sglang_laguna.checkpoint.flavours import COMPRESSED_TENSORS, Flavour
-from sglang_laguna.checkpoint.models import PROJECTIONS, ModelSpec, model_spec
+from sglang_laguna.checkpoint.nvfp4_layouts import COMPRESSED_TENSORS, Nvfp4Layout
 from sglang_laguna.checkpoint.tail import slice_count
 from sglang_laguna.checkpoint.tier_map import CUSTOM, LayerPlan, TierMap, tier_budget
 from sglang_laguna.formats.experts import Experts, LayerWeights
 from sglang_laguna.formats.nvfp4 import Nvfp4Matrix
 from sglang_laguna.formats.synthetic import random_layer
+from sglang_laguna.models.spec import PROJECTIONS, ModelSpec, model_spec
 
 Tensors = dict[str, torch.Tensor]
 END_TOKEN = 256  # the ids below it are bytes
@@ -45,7 +45,7 @@ class RandomLaguna:
     kept_layers: tuple[int, ...] = ()
     # Layers whose experts are unquantized, in the stock twin and wherever they are kept.
     bf16_layers: tuple[int, ...] = ()
-    flavour: Flavour = COMPRESSED_TENSORS
+    flavour: Nvfp4Layout = COMPRESSED_TENSORS
     kv_scales: tuple[float, float] | None = None
     # One NVFP4 global scale for an expert's gate and up, which stock SGLang needs.
     fused_global_scales: bool = False
@@ -111,12 +111,15 @@ class RandomLaguna:
             seed=self._seed(f"experts {layer}"),
             device=self.device,
         )
-        hot = weights.hot and Experts(
-            plan.hot, *(storable(getattr(weights.hot, name)) for name in PROJECTIONS)
-        )
-        if hot and self.fused_global_scales:
-            hot = replace(hot, up=replace(hot.up, multiplier=hot.gate.multiplier.clone()))
-        return replace(weights, hot=hot, tail=weights.tail and replace(weights.tail, ids=plan.tail))
+        hot = tuple(self._as_stored(group, plan.hot) for group in weights.hot)
+        tail = tuple(replace(group, ids=plan.tail) for group in weights.tail)
+        return replace(weights, hot=hot, tail=tail)
+
+    def _as_stored(self, group: Experts[Any], ids: tuple[int, ...]) -> Experts[Nvfp4Matrix]:
+        gate, up, down = map(storable, group.matrices)
+        if self.fused_global_scales:
+            up = replace(up, multiplier=gate.multiplier.clone())
+        return Experts(ids, gate, up, down)
 
     def outer_tensors(self) -> Tensors:
         """The embedding, the last norm and the head."""
@@ -155,9 +158,7 @@ class RandomLaguna:
         weights = self.layer_weights(layer)
         rounded = layer in self.bf16_layers and layer in self.kept_layers
         tensors = {}
-        for tier in (weights.hot, weights.tail):
-            if tier is None:
-                continue
+        for tier in weights.groups:
             for slot, expert in enumerate(tier.ids):
                 for projection, matrix in zip(PROJECTIONS, tier.dequantize(slot), strict=True):
                     name = f"{self.spec.matrix_name(layer, expert, projection)}.weight"

@@ -17,16 +17,16 @@ from sglang_laguna.checkpoint.base import (
     stock_guard,
     write_index,
 )
-from sglang_laguna.checkpoint.files import save_tensors, write_json
-from sglang_laguna.checkpoint.flavours import MODELOPT
-from sglang_laguna.checkpoint.models import PROJECTIONS
-from sglang_laguna.checkpoint.synthetic import END_TOKEN, RandomLaguna, Tensors, storable
+from sglang_laguna.checkpoint.nvfp4_layouts import MODELOPT
 from sglang_laguna.checkpoint.tail import tail_path, write_tail_expert
-from sglang_laguna.checkpoint.threads import in_parallel
 from sglang_laguna.checkpoint.tier_map import map_name, write_tier_map
 from sglang_laguna.formats.exl3 import Exl3Matrix
 from sglang_laguna.formats.experts import Experts, LayerWeights
 from sglang_laguna.formats.nvfp4 import GROUP, Nvfp4Matrix
+from sglang_laguna.models.spec import PROJECTIONS
+from sglang_laguna.storage.files import save_tensors, write_json
+from sglang_laguna.storage.threads import in_parallel
+from sglang_laguna.testing.random_model import END_TOKEN, RandomLaguna, Tensors, storable
 
 _E2M1_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
 _E2M1_MAX, _E4M3_MAX = 6.0, 448.0
@@ -53,8 +53,8 @@ def write_hybrid(
         yield _dense_part(model) | guards
         for layer in model.spec.sparse_layers:
             experts = model.layer_weights(layer)
-            if experts.tail:
-                _write_tail(tail_dir, tier_map.tier, layer, experts.tail.to("cpu"))
+            for tail in experts.tail:
+                _write_tail(tail_dir, tier_map.tier, layer, tail.to("cpu"))
             in_base = replace(experts, tail=None) if compact else experts
             yield _sparse_part(model, layer, in_base, layer in bf16_layers)
 
@@ -115,10 +115,10 @@ def _sparse_part(model: RandomLaguna, layer: int, experts: LayerWeights, bf16: b
             else:
                 tensors.update(model.flavour.tensors(prefix, matrix))
 
-    if hot := experts.hot:
+    for hot in experts.groups[: len(experts.hot)]:
         for slot, expert in enumerate(hot.ids):
             add(expert, (hot.gate[slot], hot.up[slot], hot.down[slot]))
-    if tail := experts.tail:
+    for tail in experts.tail:
         for slot, expert in enumerate(tail.ids):
             matrices = tail.dequantize(slot)
             peaks = [matrix.abs().max() for matrix in matrices]

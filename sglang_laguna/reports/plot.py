@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from sglang_laguna.checkpoint.files import blame
-from sglang_laguna.checkpoint.summary import Summary
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.reports.summary import Summary
+from sglang_laguna.storage.files import errors_at
 
 _FAINTEST_SHARE = 1e-5
 
@@ -45,7 +45,7 @@ def plot_summary(summary: Summary, path: Path) -> None:
         panel.images[0].set_interpolation("nearest")
         for axis in (panel.xaxis, panel.yaxis):
             axis.set_major_locator(MaxNLocator(integer=True))
-    with blame(path):
+    with errors_at(path):
         if path.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
             raise LagunaError("the name must end in a picture format, such as .png or .svg.")
         figure.savefig(path, dpi=150)

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import torch
 
 from sglang_laguna.checkpoint.hybrid import Checkpoint, open_checkpoint
-from sglang_laguna.checkpoint.models import PROJECTIONS
 from sglang_laguna.checkpoint.sharding import Shard
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.experts import LayerWeights
+from sglang_laguna.models.spec import PROJECTIONS
 from sglang_laguna.ops.layer import HybridLayer, prepare_layer
 from sglang_laguna.ops.moe import build_kernels, hybrid_moe
 from sglang_laguna.ops.reference import reference_moe
@@ -146,7 +146,7 @@ def _check_tail(checkpoint: Checkpoint, layer: int, device: torch.device) -> Che
             error = (matrix - original).norm() / original.norm().clamp(min=1e-30)
             errors[expert, projection] = error.nan_to_num(torch.inf).item()
     (expert, projection), worst = max(errors.items(), key=lambda item: item[1])
-    limit = TAIL_LIMITS[tail.gate.bits]
+    limit = TAIL_LIMITS[int(tail.gate.bits)]
     detail = f"worst error {worst:.2f} (limit {limit}), in expert {expert}'s {projection} matrix"
     if worst > limit:
         detail += "; was the tail made from another revision?"

@@ -1,0 +1,1 @@
+"""What the commands tell about a checkpoint."""

@@ -1,0 +1,1 @@
+"""JSON, safetensors, atomic writes and threads. Knows no model."""

@@ -1,0 +1,1 @@
+"""Random models, their writers, and a real server to try them on."""
