@@ -11,13 +11,13 @@ from pathlib import Path
 import torch
 
 from benchmarks.provenance import versions
-from sglang_laguna.convert import trellis
-from sglang_laguna.convert.encode import encode_layer
-from sglang_laguna.convert.expert import DenseExpert, StoredExpert
-from sglang_laguna.convert.hessian import plain_hessians
 from sglang_laguna.convert.options import DEFAULT_MIN_ROUTED_TOKENS, DEFAULT_TOKENS
+from sglang_laguna.convert.quantizers import trellis
+from sglang_laguna.convert.quantizers.hessian import plain_hessians
 from sglang_laguna.convert.settings import CalibrationSettings, PlanSettings
-from sglang_laguna.convert.work import LayerSplit, RoutedInputs, Work, write_record
+from sglang_laguna.convert.sources.expert import DenseExpert, StoredExpert
+from sglang_laguna.convert.stages.encode import encode_layer
+from sglang_laguna.convert.work.folder import LayerSplit, RoutedInputs, Work, write_record
 from sglang_laguna.formats.synthetic import random_nvfp4
 
 HIDDEN, WIDTH, EXPERTS, TOP_K = 3072, 1024, 256, 10

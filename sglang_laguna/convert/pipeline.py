@@ -13,13 +13,11 @@ import torch
 from sglang_laguna.checkpoint.hub import fetch_model
 from sglang_laguna.checkpoint.settings import user_path
 from sglang_laguna.checkpoint.tail import slice_count, tail_expert_bytes
-from sglang_laguna.convert import disk, folders, trellis
-from sglang_laguna.convert.calibrate import calibrate, pending_layers
-from sglang_laguna.convert.encode import check_written, encode_layer, pending_experts
+from sglang_laguna.convert.data.text import default_documents, read_documents
+from sglang_laguna.convert.data.tokens import token_rows
 from sglang_laguna.convert.options import DEFAULT_TOKENS, Stage
-from sglang_laguna.convert.pack import TAIL_FOLDER, pack, pending_shards
-from sglang_laguna.convert.plan import export_tail, hot_total, plan
 from sglang_laguna.convert.progress import progress
+from sglang_laguna.convert.quantizers import trellis
 from sglang_laguna.convert.settings import (
     CalibrationOptions,
     CalibrationSettings,
@@ -29,11 +27,14 @@ from sglang_laguna.convert.settings import (
     differences,
     parse_layers,
 )
-from sglang_laguna.convert.shards import Shards
-from sglang_laguna.convert.source import Source
-from sglang_laguna.convert.text import default_documents, read_documents
-from sglang_laguna.convert.tokens import token_rows
-from sglang_laguna.convert.work import Work
+from sglang_laguna.convert.sources.source import Source
+from sglang_laguna.convert.stages.calibrate import calibrate, pending_layers
+from sglang_laguna.convert.stages.encode import check_written, encode_layer, pending_experts
+from sglang_laguna.convert.stages.pack import TAIL_FOLDER, pack, pending_shards
+from sglang_laguna.convert.stages.plan import export_tail, hot_total, plan
+from sglang_laguna.convert.stages.shards import Shards
+from sglang_laguna.convert.work import disk, guards
+from sglang_laguna.convert.work.folder import Work
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.models.spec import ModelSpec
 
@@ -66,20 +67,20 @@ class _Run:
         self.work = Work(user_path(request.work) if request.work else self.out / "work")
 
     def run(self) -> bool:
-        if finished := folders.finished_id(self.out):
+        if finished := guards.finished_id(self.out):
             return self._already_finished(finished)
         if Stage.ENCODE in self.stages and not self.request.plan.has_no_tail:
             trellis.require_encoder()
         if self._has_source():
-            folders.refuse_overlap(user_path(self.request.source), self.out, self.work)
-        folders.refuse_foreign(self.out, self.work)
-        folders.check_calibration(self.work, self.calibration)
-        folders.check_output(self.out, self.work, self.calibration, self.settings)
+            guards.refuse_overlap(user_path(self.request.source), self.out, self.work)
+        guards.refuse_foreign(self.out, self.work)
+        guards.check_calibration(self.work, self.calibration)
+        guards.check_output(self.out, self.work, self.calibration, self.settings)
         disk.require_space(self._space_needed())
-        folders.mark_unfinished(self.out, self.work, self.calibration, self.settings)
+        guards.mark_unfinished(self.out, self.work, self.calibration, self.settings)
         if not self.work.calibration_path.exists():
-            folders.record_calibration(self.work, self.source, self.calibration)
-        if changes := folders.record_plan(self.work, self.settings):
+            guards.record_calibration(self.work, self.source, self.calibration)
+        if changes := guards.record_plan(self.work, self.settings):
             self.say(f"The plan has changed: {changes}.")
         if Stage.CALIBRATE in self.stages:
             calibrate(self.source, self.work, self.rows, self.layers, self.split_layers)
@@ -92,7 +93,7 @@ class _Run:
     @cached_property
     def source(self) -> Source:
         source = Source(fetch_model(self.request.source))
-        folders.refuse_overlap(source.folder, self.out, self.work)
+        guards.refuse_overlap(source.folder, self.out, self.work)
         source.require_every_expert()
         return source
 

@@ -12,12 +12,12 @@ from sglang_laguna.checkpoint.hub import fetch_model, local_folder
 from sglang_laguna.checkpoint.hybrid import Checkpoint, open_checkpoint
 from sglang_laguna.checkpoint.settings import Settings, user_path
 from sglang_laguna.checkpoint.tier_map import map_name
-from sglang_laguna.convert.expert import DenseExpert
+from sglang_laguna.convert.data.text import default_documents, read_documents
+from sglang_laguna.convert.data.tokens import token_rows
 from sglang_laguna.convert.progress import progress
-from sglang_laguna.convert.source import Source
-from sglang_laguna.convert.stream import RoutedExperts, StreamedModel, compute_device
-from sglang_laguna.convert.text import default_documents, read_documents
-from sglang_laguna.convert.tokens import token_rows
+from sglang_laguna.convert.sources.expert import DenseExpert
+from sglang_laguna.convert.sources.source import Source
+from sglang_laguna.convert.sources.stream import RoutedExperts, StreamedModel, compute_device
 from sglang_laguna.errors import LagunaError
 
 _POSITIONS_AT_ONCE = 256

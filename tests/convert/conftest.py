@@ -3,7 +3,7 @@ import functools
 import pytest
 import torch
 
-from sglang_laguna.convert import trellis
+from sglang_laguna.convert.quantizers import trellis
 from tests.convert import beam_search, cases
 
 

@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from sglang_laguna.checkpoint.base import Base
-from sglang_laguna.convert.expert import DenseExpert
-from sglang_laguna.convert.nvfp4 import quantize_expert
+from sglang_laguna.convert.data.text import read_documents
+from sglang_laguna.convert.data.tokens import token_rows
 from sglang_laguna.convert.options import Stage
-from sglang_laguna.convert.source import Source
-from sglang_laguna.convert.stream import StreamedModel
-from sglang_laguna.convert.text import read_documents
-from sglang_laguna.convert.tokens import token_rows
-from sglang_laguna.convert.work import Work
+from sglang_laguna.convert.quantizers.nvfp4 import quantize_expert
+from sglang_laguna.convert.sources.expert import DenseExpert
+from sglang_laguna.convert.sources.source import Source
+from sglang_laguna.convert.sources.stream import StreamedModel
+from sglang_laguna.convert.work.folder import Work
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.storage.files import read_json, save_tensors, write_json
 from tests.convert.cases import TOKENS, convert, whole_model

@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
-from sglang_laguna.convert import trellis
-from sglang_laguna.convert.expert import DenseExpert
-from sglang_laguna.convert.hessian import plain_hessians, routed_hessians
-from sglang_laguna.convert.nvfp4 import quantize_expert
-from sglang_laguna.convert.source import Source
-from sglang_laguna.convert.work import Work
+from sglang_laguna.convert.quantizers import trellis
+from sglang_laguna.convert.quantizers.hessian import plain_hessians, routed_hessians
+from sglang_laguna.convert.quantizers.nvfp4 import quantize_expert
+from sglang_laguna.convert.sources.expert import DenseExpert
+from sglang_laguna.convert.sources.source import Source
+from sglang_laguna.convert.work.folder import Work
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.experts import Experts
 from tests.convert.cases import convert

@@ -6,9 +6,9 @@ import torch
 from typer.testing import CliRunner
 
 from sglang_laguna.cli.main import app
-from sglang_laguna.convert.source import Source
-from sglang_laguna.convert.text import read_documents
-from sglang_laguna.convert.tokens import token_rows
+from sglang_laguna.convert.data.text import read_documents
+from sglang_laguna.convert.data.tokens import token_rows
+from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.reports.evaluate import evaluate
 from sglang_laguna.storage.files import read_json, write_json

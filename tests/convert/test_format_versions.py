@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import sglang_laguna
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
-from sglang_laguna.convert.work import Work
+from sglang_laguna.convert.work.folder import Work
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 pytestmark = pytest.mark.parametrize("version", [1])

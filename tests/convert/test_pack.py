@@ -8,10 +8,10 @@ from safetensors import safe_open
 
 from sglang_laguna.checkpoint.base import CONFIG_KEY, INDEX_NAME
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
-from sglang_laguna.convert.description import config_files
-from sglang_laguna.convert.disk import GIB
-from sglang_laguna.convert.source import Source
-from sglang_laguna.convert.work import Work
+from sglang_laguna.convert.sources.source import Source
+from sglang_laguna.convert.stages.description import config_files
+from sglang_laguna.convert.work.disk import GIB
+from sglang_laguna.convert.work.folder import Work
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.models.spec import PROJECTIONS
 from sglang_laguna.storage.files import read_json, write_json

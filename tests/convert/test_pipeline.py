@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
-from sglang_laguna.convert import disk, encode, pipeline
+from sglang_laguna.convert import pipeline
 from sglang_laguna.convert.options import Stage
-from sglang_laguna.convert.stream import StreamedModel
+from sglang_laguna.convert.sources.stream import StreamedModel
+from sglang_laguna.convert.stages import encode
+from sglang_laguna.convert.work import disk
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.storage.files import read_json, write_json
 from tests.convert.cases import contents, convert, write_text

@@ -4,11 +4,11 @@ import pytest
 
 from sglang_laguna.checkpoint.hot import hot_expert_bytes
 from sglang_laguna.checkpoint.tail import tail_expert_bytes
-from sglang_laguna.convert.disk import GIB
-from sglang_laguna.convert.plan import plan
 from sglang_laguna.convert.settings import CalibrationSettings, PlanOptions, parse_layers
-from sglang_laguna.convert.source import Source
-from sglang_laguna.convert.work import LayerSplit, LayerStats, Work, write_record
+from sglang_laguna.convert.sources.source import Source
+from sglang_laguna.convert.stages.plan import plan
+from sglang_laguna.convert.work.disk import GIB
+from sglang_laguna.convert.work.folder import LayerSplit, LayerStats, Work, write_record
 from sglang_laguna.errors import LagunaError
 from tests.convert.cases import LAGUNA
 

@@ -4,11 +4,11 @@ import torch
 
 from benchmarks import encoder as encoder_benchmark
 from benchmarks import quality
-from sglang_laguna.convert import text as texts
-from sglang_laguna.convert import trellis
-from sglang_laguna.convert.encode import encode_layer
+from sglang_laguna.convert.data import text as texts
 from sglang_laguna.convert.options import Stage
-from sglang_laguna.convert.work import Work
+from sglang_laguna.convert.quantizers import trellis
+from sglang_laguna.convert.stages.encode import encode_layer
+from sglang_laguna.convert.work.folder import Work
 from tests.convert.cases import convert
 
 

@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from sglang_laguna.convert.source import Source
-from sglang_laguna.convert.text import default_documents, read_documents
-from sglang_laguna.convert.tokens import token_rows
+from sglang_laguna.convert.data.text import default_documents, read_documents
+from sglang_laguna.convert.data.tokens import token_rows
+from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.errors import LagunaError
 
 LINES = ["Plain text.", "  Привет, 世界 🙂\u2028नमस्ते", "[1] last"]

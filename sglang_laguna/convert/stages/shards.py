@@ -12,12 +12,12 @@ import torch
 from sglang_laguna.checkpoint.base import stock_guard
 from sglang_laguna.checkpoint.hot import hot_expert_bytes
 from sglang_laguna.checkpoint.tier_map import LayerPlan, TierMap
-from sglang_laguna.convert.expert import DenseExpert
-from sglang_laguna.convert.nvfp4 import global_scale, quantize_expert
+from sglang_laguna.convert.quantizers.nvfp4 import global_scale, quantize_expert
 from sglang_laguna.convert.settings import PlanSettings
-from sglang_laguna.convert.source import Source
-from sglang_laguna.convert.stream import compute_device
-from sglang_laguna.convert.work import Work
+from sglang_laguna.convert.sources.expert import DenseExpert
+from sglang_laguna.convert.sources.source import Source
+from sglang_laguna.convert.sources.stream import compute_device
+from sglang_laguna.convert.work.folder import Work
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.storage.files import errors_at, save_tensors
 from sglang_laguna.storage.tensor_file import TensorFile

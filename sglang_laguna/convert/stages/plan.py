@@ -9,10 +9,10 @@ from collections.abc import Collection
 from sglang_laguna.checkpoint.hot import hot_expert_bytes
 from sglang_laguna.checkpoint.tail import slice_count, tail_expert_bytes
 from sglang_laguna.checkpoint.tier_map import tier_budget
-from sglang_laguna.convert.disk import GIB
 from sglang_laguna.convert.settings import PlanSettings
-from sglang_laguna.convert.source import Source
-from sglang_laguna.convert.work import LayerSplit, LayerStats, Work
+from sglang_laguna.convert.sources.source import Source
+from sglang_laguna.convert.work.disk import GIB
+from sglang_laguna.convert.work.folder import LayerSplit, LayerStats, Work
 from sglang_laguna.errors import LagunaError
 
 

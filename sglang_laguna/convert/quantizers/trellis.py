@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from sglang_laguna.convert.expert import DenseExpert
+from sglang_laguna.convert.sources.expert import DenseExpert
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.exl3 import TILE, Exl3Matrix
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from sglang_laguna.convert.expert import DenseExpert
+from sglang_laguna.convert.sources.expert import DenseExpert
 
 _ROWS_AT_ONCE = 16384
 # The search pushes its error into directions that the tokens did not show. With few tokens for each

@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 
 from sglang_laguna.checkpoint.tail import open_tail_file, slice_count, tail_path, write_tail_expert
-from sglang_laguna.convert.expert import DenseExpert, StoredExpert
-from sglang_laguna.convert.hessian import plain_hessians, routed_hessians
-from sglang_laguna.convert.trellis import Encoded, Encoder, Task, batch_size, error_limit
-from sglang_laguna.convert.work import RoutedInputs, Work
+from sglang_laguna.convert.quantizers.hessian import plain_hessians, routed_hessians
+from sglang_laguna.convert.quantizers.trellis import Encoded, Encoder, Task, batch_size, error_limit
+from sglang_laguna.convert.sources.expert import DenseExpert, StoredExpert
+from sglang_laguna.convert.work.folder import RoutedInputs, Work
 from sglang_laguna.errors import LagunaError
 
 _SEEDS_A_LAYER = 1 << 16

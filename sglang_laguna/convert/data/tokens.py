@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer
 
-from sglang_laguna.convert.source import Source
-from sglang_laguna.convert.text import Chat, Document
+from sglang_laguna.convert.data.text import Chat, Document
+from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.errors import LagunaError
 
 _ROW_LENGTH = 2048

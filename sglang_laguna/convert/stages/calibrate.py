@@ -7,11 +7,17 @@ from contextlib import suppress
 
 import torch
 
-from sglang_laguna.convert.expert import DenseExpert
 from sglang_laguna.convert.progress import progress
-from sglang_laguna.convert.source import Source
-from sglang_laguna.convert.stream import RoutedExperts, StreamedModel, compute_device
-from sglang_laguna.convert.work import LayerStats, RoutedInputs, Work, read_tensors, write_tensors
+from sglang_laguna.convert.sources.expert import DenseExpert
+from sglang_laguna.convert.sources.source import Source
+from sglang_laguna.convert.sources.stream import RoutedExperts, StreamedModel, compute_device
+from sglang_laguna.convert.work.folder import (
+    LayerStats,
+    RoutedInputs,
+    Work,
+    read_tensors,
+    write_tensors,
+)
 from sglang_laguna.errors import LagunaError
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from sglang_laguna.checkpoint.nvfp4_layouts import MODELOPT, Quantization
-from sglang_laguna.convert.source import Source
+from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.models.spec import PROJECTIONS
 from sglang_laguna.storage.files import read_json
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from sglang_laguna.checkpoint.settings import UNFINISHED_MARKER
 from sglang_laguna.checkpoint.tier_map import map_name
-from sglang_laguna.convert.pack import TAIL_FOLDER
 from sglang_laguna.convert.settings import CalibrationSettings, PlanSettings, differences
-from sglang_laguna.convert.source import Source
-from sglang_laguna.convert.work import Work, write_record
+from sglang_laguna.convert.sources.source import Source
+from sglang_laguna.convert.stages.pack import TAIL_FOLDER
+from sglang_laguna.convert.work.folder import Work, write_record
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.storage.files import errors_at, read_json, write_json
 

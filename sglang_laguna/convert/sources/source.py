@@ -12,7 +12,7 @@ import torch
 from sglang_laguna.checkpoint.base import Base
 from sglang_laguna.checkpoint.nvfp4_layouts import COMPRESSED_TENSORS, read_quantization
 from sglang_laguna.checkpoint.settings import refuse_unfinished
-from sglang_laguna.convert.expert import DenseExpert, StoredExpert, StoredMatrix
+from sglang_laguna.convert.sources.expert import DenseExpert, StoredExpert, StoredMatrix
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.nvfp4 import Nvfp4Matrix
 from sglang_laguna.models.spec import PROJECTIONS, model_spec

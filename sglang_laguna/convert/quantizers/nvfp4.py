@@ -8,7 +8,7 @@ from compressed_tensors.quantization import preset_name_to_scheme
 from compressed_tensors.quantization.lifecycle.forward import quantize
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
-from sglang_laguna.convert.expert import DenseExpert
+from sglang_laguna.convert.sources.expert import DenseExpert
 from sglang_laguna.formats.nvfp4 import GROUP, Nvfp4Matrix
 
 _WEIGHTS = preset_name_to_scheme("NVFP4A16", []).weights

@@ -15,13 +15,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
-from sglang_laguna.convert.expert import StoredExpert
 from sglang_laguna.convert.settings import (
     CalibrationSettings,
     PlanSettings,
     calibration_id,
     conversion_id,
 )
+from sglang_laguna.convert.sources.expert import StoredExpert
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.nvfp4 import Nvfp4Matrix
 from sglang_laguna.models.spec import PROJECTIONS, ModelSpec, model_spec

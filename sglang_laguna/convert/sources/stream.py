@@ -12,8 +12,8 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from sglang_laguna.convert.expert import DenseExpert
-from sglang_laguna.convert.source import Source
+from sglang_laguna.convert.sources.expert import DenseExpert
+from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.errors import LagunaError
 
 _LAYERS = "model.layers."

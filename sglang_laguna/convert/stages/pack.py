@@ -11,11 +11,11 @@ from sglang_laguna.checkpoint.base import CONFIG_KEY, Base, base_fingerprint, wr
 from sglang_laguna.checkpoint.hub import COMPANIONS, EXTRA_TEMPLATES
 from sglang_laguna.checkpoint.settings import UNFINISHED_MARKER
 from sglang_laguna.checkpoint.tier_map import LayerPlan, TierMap, map_name, write_tier_map
-from sglang_laguna.convert.description import config_files
-from sglang_laguna.convert.encode import check_written, pending_experts
 from sglang_laguna.convert.progress import progress
-from sglang_laguna.convert.shards import Shards
-from sglang_laguna.convert.work import remove_leftovers
+from sglang_laguna.convert.stages.description import config_files
+from sglang_laguna.convert.stages.encode import check_written, pending_experts
+from sglang_laguna.convert.stages.shards import Shards
+from sglang_laguna.convert.work.folder import remove_leftovers
 from sglang_laguna.storage.files import replacing, write_json
 
 TAIL_FOLDER = "tail"

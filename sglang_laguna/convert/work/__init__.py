@@ -1,0 +1,1 @@
+"""The scratch folder, and the guards on it and on the output."""
