@@ -8,6 +8,7 @@ import torch
 
 from benchmarks.inputs import Batch
 from sglang_laguna.formats.experts import LayerWeights
+from sglang_laguna.ops.options import MoeOptions
 from sglang_laguna.ops.reference import reference_moe
 
 # Enough that every expert is almost surely among the checked routes.
@@ -18,7 +19,9 @@ class WrongOutput(Exception):
     pass
 
 
-def expected_rows(weights: LayerWeights, groups: Sequence[list[Batch]]) -> list[torch.Tensor]:
+def expected_rows(
+    weights: LayerWeights, groups: Sequence[list[Batch]], options: MoeOptions
+) -> list[torch.Tensor]:
     """For each group of batches, the reference's answer at the rows that `check` looks at."""
     samples = [
         Batch(_sample(batch.x), _sample(batch.weights), _sample(batch.ids))
@@ -31,6 +34,7 @@ def expected_rows(weights: LayerWeights, groups: Sequence[list[Batch]]) -> list[
         torch.cat([sample.weights for sample in samples]),
         torch.cat([sample.ids for sample in samples]),
         weights,
+        options,
     )
     sizes = [sum(min(len(batch.x), _CHECKED_ROWS) for batch in group) for group in groups]
     return list(answer.split(sizes))

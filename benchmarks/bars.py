@@ -5,31 +5,43 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from statistics import geometric_mean
 from typing import Any
 
+from benchmarks import baseline
 from benchmarks.cases import (
     ALL_TOKENS,
-    MODELS,
-    OVERSIZED_ROWS,
+    FEW_TOKENS,
+    HEADLINE,
+    OTHER_SHAPES,
     PLANNED_ROWS,
-    ROUTINGS,
+    PUBLISHED_TIERS,
     TIERS,
-    TP_SIZES,
     Case,
-    select_cases,
+    usual_cases,
 )
 from benchmarks.results import case_of, failures, series
 
-_DECODE = [tokens for tokens in ALL_TOKENS if tokens <= 256]
-_PREFILL = [tokens for tokens in ALL_TOKENS if tokens > 256]
 _MIB = 2**20
-# More bandwidth on the same processor favours NVFP4, so an H200 is held to the H100's times.
-_H100_LIMITS_US = {
-    "TR3": {1: 48, 4: 114, 16: 318, 64: 599, 256: 728},
-    "TR2": {1: 48, 4: 101, 16: 310, 64: 599, 256: 728},
-}
+_PEERS = {"best NVFP4": ("marlin", "humming"), "Marlin": ("marlin",), "exllamav3": ("exllamav3",)}
+# Tier, runner, peer, the first and last row count, the limit and the goal.
+_SPEED_BARS = (
+    ("mixed", "ours", "best NVFP4", 1, 128, 0.92, 0.75),
+    ("mixed", "ours", "best NVFP4", 256, 1024, 1.08, 0.9),
+    ("mixed", "ours", "best NVFP4", 2048, 8192, 0.97, 0.8),
+    ("mixed", "int8", "best NVFP4", 4096, 8192, 0.75, 0.55),
+    ("mixed", "portable", "Marlin", 2048, 8192, 0.75, 0.6),
+    ("mixed", "portable_int8", "Marlin", 4096, 8192, 0.6, 0.4),
+    ("K3-mul1", "ours", "best NVFP4", 1, 8192, 1.02, 0.9),
+    ("K4-mcg", "ours", "best NVFP4", 1, 8192, 1.12, 1.0),
+    ("TR3", "ours", "best NVFP4", 1, 8192, 1.05, 0.95),
+    ("TR2", "ours", "best NVFP4", 1, 8192, 1.0, 0.9),
+    ("K3-mul1", "ours", "exllamav3", 1, 8192, 0.5, 0.33),
+    ("K4-mcg", "ours", "exllamav3", 1, 8192, 0.5, 0.33),
+)
 # Twice the rows take between one and two times as long; beyond this margin it is a cliff.
 _CLIFF = 1.15
+_JUDGED_CONCURRENCY = ("16", "64")
 
 
 class NotMeasured(Exception):
@@ -45,6 +57,7 @@ class Verdict:
     limit: float
     goal: float | None = None
     at_least: bool = False
+    averaged: bool = False  # the geometric mean is judged, not each value
 
     @property
     def measured(self) -> dict[str, float]:
@@ -55,15 +68,25 @@ class Verdict:
         choose = min if self.at_least else max
         return choose(self.measured, key=self.measured.__getitem__, default=None)
 
-    def misses(self, limit: float) -> list[str]:
-        sign = -1 if self.at_least else 1
-        return [place for place, value in self.measured.items() if sign * value > sign * limit]
+    @property
+    def figure(self) -> float | None:
+        if self.worst is None:
+            return None
+        return (
+            geometric_mean(self.measured.values()) if self.averaged else self.measured[self.worst]
+        )
+
+    def passes(self, value: float, limit: float) -> bool:
+        return value >= limit if self.at_least else value <= limit
 
     @property
     def status(self) -> str:
-        if self.misses(self.limit):
+        figure, whole = self.figure, len(self.measured) == len(self.values)
+        if figure is None or (self.averaged and not whole):
+            return "incomplete"
+        if not self.passes(figure, self.limit):
             return "missed"
-        return "met" if self.values and len(self.measured) == len(self.values) else "incomplete"
+        return "met" if whole else "incomplete"
 
 
 class _Figures:
@@ -82,11 +105,11 @@ class _Figures:
             raise NotMeasured
         return float(row["us"][runner])
 
-    def speedup(self, runner: str) -> Callable[[Case], float]:
-        return lambda case: self.us(case, "best_hybrid_parts") / self.us(case, runner)
+    def over(self, runner: str, peers: Sequence[str]) -> Callable[[Case], float]:
+        return lambda case: self.us(case, runner) / min(self.us(case, peer) for peer in peers)
 
-    def over_nvfp4(self, case: Case) -> float:
-        return self.us(case, "ours") / min(self.us(case, "marlin"), self.us(case, "humming"))
+    def over_tr3(self, case: Case) -> float:
+        return self.us(case, "ours") / self.us(replace(case, tier="TR3"), "ours")
 
     def growth(self, case: Case) -> float:
         """How much slower than the count before a row is, or how much quicker the whole batch."""
@@ -96,66 +119,50 @@ class _Figures:
         return max(step * before.tokens / case.tokens, 1 / step)
 
     def workspace_mib(self, case: Case) -> float:
-        if (size := self._rows.get(case, {}).get("workspace_bytes")) is None:
+        return self._size(case, "workspace_bytes") / _MIB
+
+    def resident_over_stored(self, case: Case) -> float:
+        return self._size(case, "resident_bytes") / self._size(case, "stored_bytes")
+
+    def _size(self, case: Case, field: str) -> int:
+        if (size := self._rows.get(case, {}).get(field)) is None:
             raise NotMeasured
-        return float(size / _MIB)
+        return int(size)
 
 
 def layer_verdicts(data: dict[str, Any]) -> list[Verdict]:
     figures = _Figures(data)
-    us, ours, portable = figures.us, figures.speedup("ours"), figures.speedup("portable")
-    decode, prefill = _headline(_DECODE, ["uniform"]), _headline(_PREFILL)
-    usual = select_cases(list(MODELS), list(TIERS), TP_SIZES, ROUTINGS, None)
-    others = [case for case in usual if not case.is_headline] + _headline(_DECODE, ["skewed"])
-    steps = [case for case in usual if 1 < case.tokens <= PLANNED_ROWS]
+    verdicts: list[Verdict] = []
 
-    def bar(
-        title: str, cases: Sequence[Case], value: Callable[[Case], float], **limits: Any
-    ) -> Verdict:
-        return Verdict(title, {str(case): _try(value, case) for case in cases}, **limits)
+    def bar(title: str, cases: Sequence[Case], value: Callable[[Case], float], **how: Any) -> None:
+        verdicts.append(Verdict(title, {str(case): _try(value, case) for case in cases}, **how))
 
-    if "H200" in data["card"]:
-        nvfp4 = bar(
-            "Decode: time over the H100's limit",
-            [case for case in decode if case.tokens in _H100_LIMITS_US[case.tier]],
-            lambda case: us(case, "ours") / _H100_LIMITS_US[case.tier][case.tokens],
-            limit=1,
+    for tier, runner, peer, first, last, limit, goal in _SPEED_BARS:
+        path = "" if runner == "ours" else f", {runner.replace('_', ' ')}"
+        title, value = (
+            f"{tier}{path}, {first} to {last} rows, over {peer}",
+            figures.over(runner, _PEERS[peer]),
         )
-    else:
-        nvfp4 = bar("Decode: time over best NVFP4", decode, figures.over_nvfp4, limit=1.25, goal=1)
-    over_parts = "speed over best hybrid parts"
-    return [
-        bar(f"Decode: {over_parts}", decode, ours, limit=2, goal=3, at_least=True),
-        bar(f"Decode, portable: {over_parts}", decode, portable, limit=2, goal=3, at_least=True),
-        nvfp4,
-        bar(f"Laguna-XS, TP2, skewed decode: {over_parts}", others, ours, limit=1, at_least=True),
-        bar("No cliff between neighbouring counts", steps, figures.growth, limit=_CLIFF),
-        bar(f"Prefill: {over_parts}", prefill, ours, limit=2, goal=3, at_least=True),
-        bar(
-            "Prefill, 512 to 2048 rows: time over best NVFP4",
-            _headline([512, 1024, 2048]), figures.over_nvfp4, limit=1.5, goal=1,
-        ),
-        bar(
-            "Prefill, 4096 and 8192 rows: time over best NVFP4",
-            _headline([4096, 8192]), figures.over_nvfp4, limit=1.3, goal=1,
-        ),
-        bar(f"Prefill, portable: {over_parts}", prefill, portable, limit=1.3, at_least=True),
-        bar(
-            "Prefill, portable: time over Marlin",
-            prefill, lambda case: us(case, "portable") / us(case, "marlin"), limit=1.5, goal=1,
-        ),
-        bar("Workspace at 256 rows, MiB", _headline([256]), figures.workspace_mib, limit=128),
-        bar(
-            "Workspace at 8192 and 81920 rows, MiB",
-            _headline([PLANNED_ROWS, OVERSIZED_ROWS]), figures.workspace_mib, limit=1024, goal=512,
-        ),
-        bar(
-            "Time at 81920 rows over that at 8192",
-            _headline([OVERSIZED_ROWS]),
-            lambda case: us(case, "ours") / us(replace(case, tokens=PLANNED_ROWS), "ours"),
-            limit=11,
-        ),
-    ]  # fmt: skip
+        bar(title, _headline(tier, first, last), value, limit=limit, goal=goal, averaged=True)
+    for model, tp in OTHER_SHAPES:
+        cases = [Case(model, "mixed", tp, "uniform", tokens) for tokens in FEW_TOKENS]
+        value = figures.over("ours", _PEERS["best NVFP4"])
+        bar(f"mixed, {model} at TP{tp}, over best NVFP4", cases, value, limit=1.05, averaged=True)
+    bar("K3-mul1 over TR3", _headline("K3-mul1"), figures.over_tr3, limit=1.1, averaged=True)
+    if any(baseline.RUNNER in row["variants"] for row in data["rows"]):
+        for tier in PUBLISHED_TIERS:
+            value = figures.over("ours", [baseline.RUNNER])
+            bar(
+                f"{tier} over the other checkout", _headline(tier), value, limit=1.03, averaged=True
+            )
+
+    steps = [case for case in usual_cases() if 1 < case.tokens <= PLANNED_ROWS]
+    bar("No cliff between neighbouring counts", steps, figures.growth, limit=_CLIFF)
+    largest = _headline("mixed", PLANNED_ROWS)
+    bar("mixed, workspace for 8192 rows, MiB", largest, figures.workspace_mib, limit=768, goal=512)
+    layers = [case for tier in TIERS for case in _headline(tier, 1, 1)]
+    bar("Resident over stored bytes", layers, figures.resident_over_stored, limit=1.03)
+    return verdicts
 
 
 def serve_verdicts(data: dict[str, Any]) -> list[Verdict]:
@@ -164,13 +171,18 @@ def serve_verdicts(data: dict[str, Any]) -> list[Verdict]:
     )
     values = {
         f"concurrency {level}": ours[level] / stock[level] if level in ours.keys() & stock else None
-        for level in map(str, data["workload"]["concurrency"])
+        for level in _JUDGED_CONCURRENCY
     }
-    return [Verdict("Serving: decode rate over stock NVFP4", values, 0.85, 1, at_least=True)]
+    return [Verdict("Serving: decode rate over stock NVFP4", values, 1, at_least=True)]
 
 
-def _headline(tokens: list[int], routings: Sequence[str] = ROUTINGS) -> list[Case]:
-    return select_cases(["laguna-s"], list(TIERS), [1], routings, tokens)
+def build_verdicts(data: dict[str, Any]) -> list[Verdict]:
+    return [Verdict("A cold build, seconds", {" ".join(data["encodings"]): data["seconds"]}, 120)]
+
+
+def _headline(tier: str, first: int = 1, last: int = PLANNED_ROWS) -> list[Case]:
+    model, tp = HEADLINE
+    return [Case(model, tier, tp, "uniform", rows) for rows in ALL_TOKENS if first <= rows <= last]
 
 
 def _try(value: Callable[[Case], float], case: Case) -> float | None:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import accumulate, pairwise, product
 from typing import Any
+
+from sglang_laguna.formats.codebooks import MUL1
+from sglang_laguna.formats.encodings import NVFP4, Encoding, Trellis
 
 
 @dataclass(frozen=True)
@@ -17,17 +20,68 @@ class Model:
 
 
 @dataclass(frozen=True)
+class Skew:
+    """Under skewed routing, the first `experts` of a layer take `routes` of the routes."""
+
+    name: str
+    experts: float
+    routes: float
+
+
+@dataclass(frozen=True)
 class Tier:
-    hot_fraction: float
-    bits: int
-    skewed_hot_share: float  # of routes; measured on Granite MoE with experts chosen by saliency
+    """How a layer's experts are stored."""
+
+    summary: str
+    shares: Mapping[Encoding, float]  # of the experts, the most precise encoding first
+    skew: Skew
+    slices: int = 1
+    shared_vectors: bool = False
+
+    @property
+    def is_published(self) -> bool:
+        return NVFP4 in self.shares
+
+    @property
+    def is_stock(self) -> bool:
+        return len(self.shares) == 1
+
+    @property
+    def has_mul1(self) -> bool:
+        return any(isinstance(each, Trellis) and each.codebook == MUL1 for each in self.shares)
+
+    def group_sizes(self, num_experts: int) -> dict[Encoding, int]:
+        ends = [round(num_experts * end) for end in accumulate(self.shares.values(), initial=0.0)]
+        return dict(zip(self.shares, (end - start for start, end in pairwise(ends)), strict=True))
 
 
-MODELS = {"laguna-s": Model(256, 10, 3072, 1024), "laguna-xs": Model(256, 8, 2048, 512)}
-TIERS = {"TR3": Tier(1 / 4, 3, 0.43), "TR2": Tier(3 / 8, 2, 0.59)}
+MODELS = {
+    "laguna-s": Model(256, 10, 3072, 1024),
+    "laguna-xs": Model(256, 8, 2048, 512),
+    "glm-5.3-flash": Model(288, 8, 4096, 2048),
+    "qwen3.6-35b": Model(256, 8, 2048, 512),
+}
+# Measured on Granite MoE, with the hot experts chosen by saliency.
+_TR3_SKEW, _TR2_SKEW = Skew("TR3", 1 / 4, 0.43), Skew("TR2", 3 / 8, 0.59)
+_MIXED_RATES = {5: 0.06, 4: 0.32, 3: 0.55, 2: 0.07}  # as `convert --bpw 3.375` writes
+TIERS = {
+    "mixed": Tier(
+        "mul1 at 2 to 5 bits, shared vectors",
+        {Trellis(bits, MUL1): share for bits, share in _MIXED_RATES.items()},
+        _TR3_SKEW,
+        shared_vectors=True,
+    ),
+    "K3-mul1": Tier("a stock 3-bit pack", {Trellis(3, MUL1): 1}, _TR3_SKEW),
+    "K4-mcg": Tier("a stock 4-bit pack", {Trellis(4): 1}, _TR3_SKEW),
+    "TR3": Tier("NVFP4 and 3-bit mcg", {NVFP4: 1 / 4, Trellis(3): 3 / 4}, _TR3_SKEW, slices=2),
+    "TR2": Tier("NVFP4 and 2-bit mcg", {NVFP4: 3 / 8, Trellis(2): 5 / 8}, _TR2_SKEW, slices=2),
+}
+PUBLISHED_TIERS = tuple(name for name, tier in TIERS.items() if tier.is_published)
 TP_SIZES = (1, 2)
 ROUTINGS = ("uniform", "skewed")
-STORED_SLICES = 2
+# Each is a model and a TP size.
+HEADLINE = ("laguna-s", 1)
+OTHER_SHAPES = (("glm-5.3-flash", 1), ("glm-5.3-flash", 2), ("qwen3.6-35b", 1))
 
 PLANNED_ROWS = 8192  # the largest batch that a workspace is sized for
 OVERSIZED_ROWS = 10 * PLANNED_ROWS
@@ -47,17 +101,13 @@ class Case:
 
     @property
     def is_headline(self) -> bool:
-        return self.model == "laguna-s" and self.tp == 1
-
-    @property
-    def hot_count(self) -> int:
-        return round(MODELS[self.model].num_experts * TIERS[self.tier].hot_fraction)
+        return (self.model, self.tp) == HEADLINE
 
     @property
     def hot_share(self) -> float:
-        """The expected share of routes that go to hot experts."""
-        tier = TIERS[self.tier]
-        return tier.skewed_hot_share if self.routing == "skewed" else tier.hot_fraction
+        """The expected share of routes that go to a published tier's NVFP4 experts."""
+        skew = TIERS[self.tier].skew
+        return skew.routes if self.routing == "skewed" else skew.experts
 
     @property
     def routes(self) -> int:
@@ -65,9 +115,9 @@ class Case:
 
     @property
     def batch_key(self) -> str:
-        """Equal for cases that get the same inputs and routes. Uniform routes ignore the tier."""
-        tier = self.tier if self.routing == "skewed" else "any"
-        return f"{self.model} tp{self.tp} {tier} {self.routing} {self.tokens}"
+        """Equal for cases that get the same inputs and routes. It also seeds them."""
+        skew = TIERS[self.tier].skew.name if self.routing == "skewed" else "any"
+        return f"{self.model} tp{self.tp} {skew} {self.routing} {self.tokens}"
 
     def __str__(self) -> str:
         return f"{self.model} tp{self.tp} {self.tier} {self.routing} {self.tokens}"
@@ -91,6 +141,24 @@ def select_cases(
             counts = FEW_TOKENS if routing == routings[0] else ()
         cases += [Case(model, tier, tp, routing, count) for count in counts]
     return cases
+
+
+def usual_cases(
+    tiers: Sequence[str] = tuple(TIERS),
+    routings: Sequence[str] = ROUTINGS,
+    tokens: Sequence[int] | None = None,
+) -> list[Case]:
+    """Whole Laguna-S in each of `tiers`, and the other shapes in `mixed`."""
+    cases = []
+    for model, tp in (HEADLINE, *OTHER_SHAPES):
+        chosen = [tier for tier in tiers if (model, tp) == HEADLINE or tier == "mixed"]
+        cases += select_cases([model], chosen, [tp], routings, tokens)
+    return cases
+
+
+def tier_name(text: str) -> str:
+    """A tier's name, from that name in any case."""
+    return {name.lower(): name for name in TIERS}.get(text.lower(), text)
 
 
 def _unique(values: Sequence[Any]) -> list[Any]:

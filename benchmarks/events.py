@@ -9,7 +9,7 @@ from benchmarks.cases import Case
 
 @dataclass(frozen=True)
 class Task:
-    """One runner on one set of weights: the cases share their model, tier and TP size."""
+    """One runner on one set of weights: the cases share a shape and, if it matters, a tier."""
 
     runner: str
     cases: tuple[Case, ...]
@@ -37,6 +37,7 @@ class Floors:
     case: Case
     bytes_us: float
     flops_us: float
+    stored_bytes: int  # of the whole layer's experts
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Timed:
     us: float
     error: float
     workspace_bytes: int | None = None
+    resident_bytes: int | None = None
 
 
 @dataclass(frozen=True)

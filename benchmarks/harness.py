@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import cycle
+from typing import NamedTuple
 
 import torch
 
@@ -40,6 +41,15 @@ from benchmarks.provenance import versions
 from benchmarks.runners import RUNNERS
 from benchmarks.runners.base import Adapter, Variant
 from sglang_laguna.formats.experts import LayerWeights
+from sglang_laguna.ops.options import MoeOptions
+
+
+class _Question(NamedTuple):
+    """What fixes the right answer: cases that ask the same are the same work."""
+
+    form: str
+    batch_key: str
+    int8: bool
 
 
 class Harness:
@@ -48,9 +58,9 @@ class Harness:
         self._shape: tuple[str, int] | None = None
         # By format: a tier's name, or "nvfp4" for the layer that has no tail.
         self._weights: dict[str, LayerWeights] = {}
-        self._expected: dict[tuple[str, str], torch.Tensor] = {}
+        self._expected: dict[_Question, torch.Tensor] = {}
         self._batches: dict[str, list[Batch]] = {}
-        self._timed: dict[tuple[str, str, str, str], Timed] = {}
+        self._timed: dict[tuple[str, str | None, _Question], Timed] = {}
         self._floored: set[Case] = set()
 
     def run(self, tasks: Sequence[Task]) -> None:
@@ -75,27 +85,34 @@ class Harness:
         self._load_inputs(cases)
         form = cases[0].tier if runner.hybrid else "nvfp4"
         weights = self._layer(cases[0], runner.hybrid)
-        if new := [case for case in cases if (form, case.batch_key) not in self._expected]:
-            answers = accuracy.expected_rows(weights, [self._batches[c.batch_key] for c in new])
-            self._expected |= {(form, c.batch_key): a for c, a in zip(new, answers, strict=True)}
         copies = (clone_weights(weights) for _ in range(self._copy_count(weights, cases)))
         adapter: Adapter = build(copies, cases)
-        for case in cases:
-            for label, variant in adapter.variants(case).items():
+        variants = {case: found for case in cases if (found := adapter.variants(case))}
+        questions = {case: _Question(form, case.batch_key, runner.int8) for case in variants}
+        if new := [
+            each for each in dict.fromkeys(questions.values()) if each not in self._expected
+        ]:
+            options = MoeOptions(int8=True) if runner.int8 else MoeOptions()
+            batches = [self._batches[question.batch_key] for question in new]
+            self._expected.update(
+                zip(new, accuracy.expected_rows(weights, batches, options), strict=True)
+            )
+        for case, question in questions.items():
+            for label, variant in variants[case].items():
                 step = Step(task.runner, (case,), label)
-                self._attempt(step, partial(self._measure, step, variant, form))
+                self._attempt(step, partial(self._measure, step, variant, question))
                 self._emit(Started(Step(task.runner, cases)))
 
-    def _measure(self, step: Step, variant: Variant, form: str) -> None:
-        (case,) = step.cases
-        # An all-NVFP4 layer on uniform routes is the same work in both tiers' rows.
-        work = (step.runner, str(step.variant), form, case.batch_key)
+    def _measure(self, step: Step, variant: Variant, question: _Question) -> None:
+        work = (step.runner, step.variant, question)
         if work not in self._timed:
-            pairs = zip(cycle(variant.calls), self._batches[case.batch_key])
+            pairs = zip(cycle(variant.calls), self._batches[question.batch_key])
             outputs = self._gpu.capture([partial(call, batch) for call, batch in pairs])
-            expected = self._expected[form, case.batch_key]
-            error = accuracy.check(outputs, expected, RUNNERS[step.runner].tolerance)
-            self._timed[work] = Timed(step, self._gpu.time(), error, variant.workspace_bytes)
+            error = accuracy.check(
+                outputs, self._expected[question], RUNNERS[step.runner].tolerance
+            )
+            memory = variant.workspace_bytes, variant.resident_bytes
+            self._timed[work] = Timed(step, self._gpu.time(), error, *memory)
         self._emit(replace(self._timed[work], step=step))
 
     def _attempt(self, step: Step, action: Callable[[], None]) -> None:
@@ -142,7 +159,5 @@ class Harness:
         read = sum(sizes[batch.ids.cpu().unique()].sum().item() for batch in batches) / len(batches)
         traffic = read + 2 * batches[0].x.nbytes
         flops = 2 * 3 * case.routes * layer.hidden * layer.width
-        gpu = self._gpu
-        return Floors(
-            case, 1e6 * traffic / gpu.bytes_per_second, 1e6 * flops / gpu.flops_per_second
-        )
+        seconds = traffic / self._gpu.bytes_per_second, flops / self._gpu.flops_per_second
+        return Floors(case, 1e6 * seconds[0], 1e6 * seconds[1], layer.nbytes)

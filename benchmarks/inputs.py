@@ -5,12 +5,15 @@ from __future__ import annotations
 import zlib
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import torch
 
-from benchmarks.cases import MODELS, PLANNED_ROWS, STORED_SLICES, TIERS, Case
-from sglang_laguna.formats.experts import Experts, LayerWeights
-from sglang_laguna.formats.synthetic import random_layer
+from benchmarks.cases import MODELS, PLANNED_ROWS, TIERS, Case, Model, Tier
+from sglang_laguna.formats.encodings import NVFP4
+from sglang_laguna.formats.experts import Experts, LayerWeights, layer_of
+from sglang_laguna.formats.nvfp4 import Nvfp4Matrix
+from sglang_laguna.formats.synthetic import random_group, with_shared_vectors
 
 _POPULARITY_SPREAD = 0.75  # deviation of an expert's log-popularity under skewed routing
 
@@ -24,28 +27,23 @@ class Batch:
 
 def make_weights(case: Case, hybrid: bool, device: torch.device) -> LayerWeights:
     """One rank's layer: the case's tier, or with every expert in NVFP4 in the order of its id."""
-    model = MODELS[case.model]
-    layer = random_layer(
-        num_experts=model.num_experts,
-        hot_count=case.hot_count if hybrid else model.num_experts,
-        hidden=model.hidden,
-        width=model.width // case.tp,
-        bits=TIERS[case.tier].bits,
-        slices=STORED_SLICES // case.tp,
-        device=device,
-    )
-    drawn = layer.groups[0]
-    order = _expert_order(case) if hybrid else list(range(model.num_experts))
-    # Marlin holds one bf16 global scale for gate and up together.
-    shared = drawn.gate.multiplier.bfloat16().float()
-    hot = Experts(
-        tuple(order[: len(drawn.ids)]),
-        replace(drawn.gate, multiplier=shared),
-        replace(drawn.up, multiplier=shared.clone()),
-        replace(drawn.down, multiplier=drawn.down.multiplier.bfloat16().float()),
-    )
-    tail = tuple(replace(group, ids=tuple(order[case.hot_count :])) for group in layer.tail)
-    return replace(layer, hot=(hot,), tail=tail)
+    model = replace(MODELS[case.model], width=MODELS[case.model].width // case.tp)
+    rng = torch.Generator(device).manual_seed(0)
+    if hybrid:
+        tier = TIERS[case.tier]
+        return draw_layer(model, replace(tier, slices=max(1, tier.slices // case.tp)), rng)
+    group = random_group(range(model.num_experts), NVFP4, model.hidden, model.width, rng)
+    return layer_of(model.num_experts, model.hidden, [_as_marlin_stores(group)])
+
+
+def draw_layer(model: Model, tier: Tier, rng: torch.Generator) -> LayerWeights:
+    order, groups = iter(_expert_order(model)), []
+    for encoding, size in tier.group_sizes(model.num_experts).items():
+        ids = list(islice(order, size))
+        group = random_group(ids, encoding, model.hidden, model.width, rng, tier.slices)
+        groups.append(_as_marlin_stores(group) if encoding == NVFP4 else group)
+    layer = layer_of(model.num_experts, model.hidden, groups)
+    return with_shared_vectors(layer) if tier.shared_vectors else layer
 
 
 def clone_weights(layer: LayerWeights) -> LayerWeights:
@@ -56,14 +54,14 @@ def clone_weights(layer: LayerWeights) -> LayerWeights:
 def expert_bytes(layer: LayerWeights) -> torch.Tensor:
     """The stored size of each expert, by id, on the CPU."""
     sizes = torch.zeros(layer.num_experts, dtype=torch.int64)
-    for tier in layer.groups:
-        total = sum(tensor.nbytes for tensor in tier.tensors)
-        sizes[list(tier.ids)] = total // len(tier.ids)
+    for group in layer.groups:
+        total = sum(tensor.nbytes for tensor in group.tensors)
+        sizes[list(group.ids)] = total // len(group.ids)
     return sizes
 
 
 def batch_count(tokens: int) -> int:
-    """Small batches differ most in how many routes are hot, so they get the most draws."""
+    """Small batches differ most in which encodings they meet, so they get the most draws."""
     if tokens > PLANNED_ROWS:
         return 1
     return 32 if tokens <= 16 else 8 if tokens <= 256 else 4 if tokens <= 1024 else 2
@@ -90,23 +88,33 @@ def _draw_routes(case: Case, rows: int, rng: torch.Generator) -> torch.Tensor:
 
     if case.routing == "uniform":
         return uniform(model.num_experts).topk(model.top_k).indices
-    # Drawing each route's tier first makes the hot share exact, whatever the popularities.
-    is_hot = uniform(model.top_k) < case.hot_share
+    # Drawing each route's side first makes the shares exact, whatever the popularities.
+    skew = TIERS[case.tier].skew
+    favoured_count = round(model.num_experts * skew.experts)
+    is_favoured = uniform(model.top_k) < skew.routes
     normal = torch.randn(model.num_experts, generator=torch.Generator().manual_seed(1))
     popularity = (_POPULARITY_SPREAD * normal).exp().to(device).expand(rows, -1)
-    hot, tail = (
+    favoured, rest = (
         torch.multinomial(part, model.top_k, generator=rng)
-        for part in popularity.tensor_split([case.hot_count], dim=1)
+        for part in popularity.tensor_split([favoured_count], dim=1)
     )
     places = torch.where(
-        is_hot,
-        hot.gather(1, (is_hot.cumsum(1) - 1).clamp(min=0)),
-        tail.gather(1, ((~is_hot).cumsum(1) - 1).clamp(min=0)) + case.hot_count,
+        is_favoured,
+        favoured.gather(1, (is_favoured.cumsum(1) - 1).clamp(min=0)),
+        rest.gather(1, ((~is_favoured).cumsum(1) - 1).clamp(min=0)) + favoured_count,
     )
-    return torch.tensor(_expert_order(case), device=device)[places]
+    return torch.tensor(_expert_order(model), device=device)[places]
 
 
-def _expert_order(case: Case) -> list[int]:
-    """Expert ids in no order; a tier's hot experts are the first of them."""
-    rng = torch.Generator().manual_seed(0)
-    return torch.randperm(MODELS[case.model].num_experts, generator=rng).tolist()
+def _expert_order(model: Model) -> list[int]:
+    """Expert ids in no order. The first get the most precise encoding, and the skew's favour."""
+    return torch.randperm(model.num_experts, generator=torch.Generator().manual_seed(0)).tolist()
+
+
+def _as_marlin_stores(group: Experts[Nvfp4Matrix]) -> Experts[Nvfp4Matrix]:
+    """Marlin holds global scales in bf16, and one for gate and up together."""
+    gate, up, down = (
+        replace(matrix, multiplier=source.multiplier.bfloat16().float())
+        for matrix, source in zip(group.matrices, (group.gate, group.gate, group.down), strict=True)
+    )
+    return Experts(group.ids, gate, up, down)

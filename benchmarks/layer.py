@@ -6,10 +6,20 @@ import argparse
 import sys
 import time
 from collections.abc import Callable, Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 
-from benchmarks.cases import MODELS, ROUTINGS, TIERS, TP_SIZES, Case, select_cases
+from benchmarks import baseline
+from benchmarks.cases import (
+    MODELS,
+    ROUTINGS,
+    TIERS,
+    TP_SIZES,
+    Case,
+    select_cases,
+    tier_name,
+    usual_cases,
+)
 from benchmarks.events import Absent, Event, Failed, Fatal, Finished, Task, Timed
 from benchmarks.provenance import RESULTS, current_commit
 from benchmarks.results import Results
@@ -22,12 +32,15 @@ _SAVE_INTERVAL = 1.0
 
 
 def plan_tasks(cases: Sequence[Case], runners: Sequence[str]) -> list[Task]:
+    """A runner whose weights are the same in every tier gets one task for all of them."""
     tasks = []
-    for _, group in groupby(cases, lambda case: (case.model, case.tp, case.tier)):
+    for _, group in groupby(cases, lambda case: (case.model, case.tp)):
         alike = list(group)
-        for runner in dict.fromkeys(runners):
-            if chosen := tuple(case for case in alike if RUNNERS[runner].takes(case)):
-                tasks.append(Task(runner, chosen))
+        for name in dict.fromkeys(runners):
+            runner = RUNNERS[name]
+            chosen = filter(runner.takes, alike)
+            by_weights = groupby(chosen, lambda case: runner.hybrid and case.tier)  # noqa: B023
+            tasks += [Task(name, tuple(same)) for _, same in by_weights]
     return tasks
 
 
@@ -47,15 +60,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     commit = args.commit or current_commit()
     if commit is None:
         parser.error("this is not a git checkout: name the code with --commit")
-    cases = select_cases(args.models, args.tiers, args.tp, args.routings, args.tokens)
+    if args.models or args.tp:
+        models, tp_sizes = args.models or list(MODELS), args.tp or TP_SIZES
+        cases = select_cases(models, args.tiers, tp_sizes, args.routings, args.tokens)
+    else:
+        cases = usual_cases(args.tiers, args.routings, args.tokens)
     tasks = plan_tasks(cases, [*args.runners, *["deterministic"] * args.deterministic])
     if not tasks:
-        parser.error("none of these runners takes any of these token counts")
+        parser.error("none of these runners takes any of these cases")
 
     results = Results(args.out, commit, args.update)
     failed, began, saved = False, time.monotonic(), 0.0
     try:
-        for event in supervise(measure, tasks, args.patience):
+        other = baseline.Checkout(args.against, cases) if args.against else None
+        theirs = other.measure(args.patience) if other else ()
+        for event in chain(supervise(measure, tasks, args.patience), theirs):
             results.add(event)
             failed |= isinstance(event, Failed)
             now = time.monotonic()
@@ -64,6 +83,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             if isinstance(event, Finished) or now - saved > _SAVE_INTERVAL:
                 results.save()
                 saved = now
+        if other:
+            results.name_baseline(other.commit)
     except LagunaError as error:
         print(error, file=sys.stderr)
         return 1
@@ -88,13 +109,14 @@ def _describe(event: Event) -> str | None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.layer", description=__doc__)
     add = parser.add_argument
-    add("--models", nargs="+", choices=MODELS, default=list(MODELS), type=str.lower)
-    add("--tiers", nargs="+", choices=TIERS, default=list(TIERS), type=str.upper)
-    add("--tp", nargs="+", choices=TP_SIZES, default=TP_SIZES, type=int)
+    add("--models", nargs="+", choices=MODELS, type=str.lower)
+    add("--tiers", nargs="+", choices=TIERS, default=list(TIERS), type=tier_name)
+    add("--tp", nargs="+", choices=TP_SIZES, type=int)
     add("--routings", nargs="+", choices=ROUTINGS, default=ROUTINGS)
     add("--tokens", nargs="+", type=int, help="default: all for whole Laguna-S, else a few")
     add("--runners", nargs="+", choices=RUNNERS, default=DEFAULT_RUNNERS)
     add("--deterministic", action="store_true", help="also time ours in deterministic mode")
+    add("--against", type=Path, help="also time TR2 and TR3 with the code of this checkout")
     add("--out", type=Path, default=RESULTS, help="the folder for <card>.json")
     add("--update", action="store_true", help="keep the file's other timings")
     add("--commit", help="the code's commit, where git cannot tell")

@@ -16,7 +16,7 @@ from threading import Barrier
 
 import torch
 
-from benchmarks.cases import TIERS
+from benchmarks.cases import PUBLISHED_TIERS
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
 from sglang_laguna.checkpoint.sharding import Shard
 from sglang_laguna.checkpoint.tail import slice_count, tail_expert_bytes
@@ -50,7 +50,7 @@ def time_rank(folder: Path, together: Barrier, shard: Shard) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=8, help="each takes 1.2 GB of $TMPDIR")
-    parser.add_argument("--tier", choices=TIERS, default="TR3")
+    parser.add_argument("--tier", choices=PUBLISHED_TIERS, default="TR3")
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     if min(args.layers, args.repeats) < 1:

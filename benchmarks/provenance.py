@@ -25,8 +25,9 @@ def versions() -> dict[str, str]:
     return found
 
 
-def current_commit() -> str | None:
-    return _first_line("git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*")
+def current_commit(checkout: Path = Path(__file__).parent) -> str | None:
+    describe = ("describe", "--always", "--dirty", "--abbrev=12", "--exclude=*")
+    return _first_line("git", "-C", str(checkout), *describe)
 
 
 def file_stem(card: str) -> str:
@@ -44,9 +45,7 @@ def write_json(path: Path, value: dict[str, Any]) -> None:
 
 def _first_line(*command: str) -> str | None:
     try:
-        done = subprocess.run(
-            command, cwd=Path(__file__).parent, capture_output=True, text=True, check=True
-        )
+        done = subprocess.run(command, capture_output=True, text=True, check=True)
     except (OSError, subprocess.CalledProcessError):
         return None
     return done.stdout.partition("\n")[0].strip() or None

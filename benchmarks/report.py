@@ -7,50 +7,58 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.bars import Verdict, layer_verdicts, serve_verdicts
+from benchmarks.bars import Verdict, build_verdicts, layer_verdicts, serve_verdicts
 from benchmarks.results import read_results
-from benchmarks.tables import layer_tables, markdown, serve_table
+from benchmarks.tables import build_line, layer_tables, markdown, serve_table
 from sglang_laguna.errors import LagunaError
+
+# By the field that marks a kind of file: its figures, and its verdicts.
+_KINDS = {
+    "rows": (layer_tables, layer_verdicts),
+    "servers": (serve_table, serve_verdicts),
+    "seconds": (build_line, build_verdicts),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
-    parser.add_argument("files", nargs="+", type=Path, help="layer or serving results")
+    parser.add_argument("files", nargs="+", type=Path, help="layer, serving or build results")
     parser.add_argument("--targets-only", action="store_true", help="leave the figures out")
     args = parser.parse_args(argv)
     verdicts = []
     for path in args.files:
         try:
-            data = read_results(path, "rows", "servers")
+            data = read_results(path, *_KINDS)
         except LagunaError as error:
             parser.error(str(error))
-        is_layer = "rows" in data
+        describe, judge = next(_KINDS[field] for field in _KINDS if field in data)
         if not args.targets_only:
-            print(layer_tables(data) if is_layer else serve_table(data))
-        verdicts += layer_verdicts(data) if is_layer else serve_verdicts(data)
-    header = ["Target", "Must", "Goal", "Worst", "At", "Points at target", "At goal", "Status"]
+            print(describe(data))
+        verdicts += judge(data)
+    header = ["Target", "Must", "Goal", "Figure", "Worst point", "Points", "Status"]
     print(markdown(header, map(_cells, verdicts)))
     for verdict in verdicts:
-        if missed := verdict.misses(verdict.limit):
-            places = "; ".join(f"{place} ({verdict.measured[place]:.2f})" for place in missed)
+        if verdict.status == "missed" and not verdict.averaged:
+            places = "; ".join(
+                f"{place} ({value:.2f})"
+                for place, value in verdict.measured.items()
+                if not verdict.passes(value, verdict.limit)
+            )
             print(f"- {verdict.title}, missed at: {places}")
     return int(any(verdict.status != "met" for verdict in verdicts))
 
 
 def _cells(verdict: Verdict) -> list[str]:
-    def passing(limit: float) -> str:
-        return f"{len(verdict.measured) - len(verdict.misses(limit))} of {len(verdict.values)}"
-
-    goal, worst = verdict.goal, verdict.worst
+    goal, figure, worst = verdict.goal, verdict.figure, verdict.worst
+    at_goal = goal is not None and figure is not None and verdict.passes(figure, goal)
     return [
         verdict.title,
         f"{'≥' if verdict.at_least else '≤'} {verdict.limit:g}",
         "-" if goal is None else f"{goal:g}",
-        "-" if worst is None else f"{verdict.measured[worst]:.2f}",
-        worst or "-",
-        passing(verdict.limit),
-        "-" if goal is None else passing(goal),
-        verdict.status,
+        "-" if figure is None else f"{figure:.3f}",
+        "-" if worst is None else f"{verdict.measured[worst]:.2f} at {worst}",
+        f"{len(verdict.measured)} of {len(verdict.values)}",
+        "met, goal too" if at_goal and verdict.status == "met" else verdict.status,
     ]
 
 

@@ -31,15 +31,20 @@ class Results:
             self._open(event)
         elif isinstance(event, Floors):
             floors = {"bytes": round(event.bytes_us, 2), "flops": round(event.flops_us, 2)}
-            self._row(event.case)["floors_us"] = floors
+            self._row(event.case).update(floors_us=floors, stored_bytes=event.stored_bytes)
         elif isinstance(event, Timed):
             self._record(event.step, {"us": round(event.us, 2), "error": round(event.error, 5)})
             if event.step.runner == "ours":
-                self._row(event.step.cases[0])["workspace_bytes"] = event.workspace_bytes
+                self._row(event.step.cases[0]).update(
+                    workspace_bytes=event.workspace_bytes, resident_bytes=event.resident_bytes
+                )
         elif isinstance(event, Failed):
             self._record(event.step, {"failure": event.reason})
         elif isinstance(event, Absent):
             self.data["absent"][event.runner] = event.reason
+
+    def name_baseline(self, commit: str) -> None:
+        self.data["runs"][-1]["baseline_commit"] = commit
 
     def save(self) -> None:
         if self.path is not None:
@@ -82,7 +87,7 @@ class Results:
 
 
 def read_results(path: Path, *kinds: str) -> dict[str, Any]:
-    """`kinds` are "rows" for a layer file and "servers" for a serving file."""
+    """`kinds` are "rows" for a layer file, "servers" for a serving one, "seconds" for a build."""
     try:
         data = json.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:

@@ -22,7 +22,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.cases import TIERS
+from benchmarks.cases import PUBLISHED_TIERS
 from benchmarks.client import (
     Workload,
     decode_figures,
@@ -173,7 +173,7 @@ def _say(text: str) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.serve", description=__doc__)
     add = parser.add_argument
-    add("--tier", choices=TIERS, default="TR3", type=str.upper)
+    add("--tier", choices=PUBLISHED_TIERS, default="TR3", type=str.upper)
     add("--sparse-layers", type=int, default=8)
     add("--concurrency", type=int, nargs="+", default=Workload.concurrency)
     add("--stock-backend", default="auto", help="the stock server's --moe-runner-backend")

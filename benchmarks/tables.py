@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from benchmarks import baseline
 from benchmarks.results import Row, best_nvfp4, case_of, failures, series
 from benchmarks.runners import RUNNERS
 
@@ -61,19 +62,35 @@ def serve_table(data: dict[str, Any]) -> str:
     return title + markdown(["", "Stock NVFP4", "Ours", "Ours / stock"], lines) + "".join(notes)
 
 
+def build_line(data: dict[str, Any]) -> str:
+    return (
+        f"{data['card']}: a cold build for {', '.join(data['encodings'])} took "
+        f"{data['seconds']:.0f} s on {data['cores']} cores. Commit {data['commit']}.\n"
+    )
+
+
 def _table(rows: list[Row]) -> str:
+    titles = {name: runner.title for name, runner in RUNNERS.items()}
     lines = [
-        [runner.title, *(_time_cell(row, name) for row in rows)]
-        for name, runner in RUNNERS.items()
+        [title, *(_time_cell(row, name) for row in rows)]
+        for name, title in (titles | {baseline.RUNNER: "The other checkout"}).items()
         if any(name in row["variants"] for row in rows)
     ]
     for title, key in (("Byte floor", "bytes"), ("FLOP floor", "flops")):
         lines.append([title, *(_us(row.get("floors_us", {}).get(key)) for row in rows)])
-    ours = [row["us"].get("ours") for row in rows]
-    parts = [row["us"].get("best_hybrid_parts") for row in rows]
+
+    def times(runner: str) -> list[float | None]:
+        return [row["us"].get(runner) for row in rows]
+
+    ours, nvfp4 = times("ours"), list(map(best_nvfp4, rows))
     derived = {
-        "Best hybrid parts / ours": list(map(_ratio, parts, ours)),
-        "Ours / best NVFP4": list(map(_ratio, ours, map(best_nvfp4, rows))),
+        "Ours / best NVFP4": list(map(_ratio, ours, nvfp4)),
+        "int8 / best NVFP4": list(map(_ratio, times("int8"), nvfp4)),
+        "Portable / Marlin": list(map(_ratio, times("portable"), times("marlin"))),
+        "Portable int8 / Marlin": list(map(_ratio, times("portable_int8"), times("marlin"))),
+        "Ours / exllamav3": list(map(_ratio, ours, times("exllamav3"))),
+        "Ours / best hybrid parts": list(map(_ratio, ours, times("best_hybrid_parts"))),
+        "Ours / the other checkout": list(map(_ratio, ours, times(baseline.RUNNER))),
         "Workspace, MiB": [_ratio(row["workspace_bytes"], 2**20) for row in rows],
     }
     for title, values in derived.items():
@@ -91,7 +108,8 @@ def _time_cell(row: Row, runner: str) -> str:
 def _describe_run(run: dict[str, Any]) -> str:
     bandwidth, flops = run["bytes_per_second"] / 1e12, run["flops_per_second"] / 1e12
     floors = f"floors from {bandwidth:.2f} TB/s and {flops:.0f} TFLOP/s"
-    return f"Commit {run['commit']}; {_versions(run['versions'])}; {floors}.\n"
+    against = f" against {run['baseline_commit']}" if "baseline_commit" in run else ""
+    return f"Commit {run['commit']}{against}; {_versions(run['versions'])}; {floors}.\n"
 
 
 def _versions(versions: dict[str, str]) -> str:

@@ -21,6 +21,7 @@ class Variant:
 
     calls: Sequence[Call]  # one for each copy of the weights
     workspace_bytes: int | None = None
+    resident_bytes: int | None = None  # of one copy
 
 
 class Adapter(Protocol):

@@ -1,8 +1,9 @@
-"""Tail experts on exllamav3's kernels. Each method returns their fp32 sum."""
+"""Trellis experts on exllamav3's kernels."""
 
 from __future__ import annotations
 
-from functools import cache
+from collections.abc import Iterable, Sequence
+from functools import cache, partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -10,16 +11,24 @@ import torch
 from exllamav3.ext import exllamav3_ext as ext
 from exllamav3.modules import moe_batch_recon
 
+from benchmarks.cases import Case
 from benchmarks.inputs import Batch
+from benchmarks.runners.base import Call, Variant
 from benchmarks.runners.stacks import look_up, slot_list
+from sglang_laguna.formats.codebooks import MCG, MUL1
 from sglang_laguna.formats.experts import LayerWeights
 
 _COOPERATIVE_SLOTS = 256
-_SILU, _NO_LIMIT, _MCG, _ROW_TILE = 0, 0.0, (True, False), 16
+_SILU, _NO_LIMIT, _ROW_TILE = 0, 0.0, 16
+_MUL1_ROW_TILES = (16, 32, 64)
 _PUBLISHED_CHUNK = 128
 # An expert with no more rows than this is quicker on the fused kernel than reconstructed.
 _LIGHT_ROWS = 32
 _RECONSTRUCTED_TOGETHER = 64
+# The token counts at which each path is tried. They overlap well past where the best changes.
+_COOPERATIVE_UP_TO = 64
+_FUSED_FROM, _FUSED_UP_TO = 4, 2048
+_RECONSTRUCTED_FROM = 512
 
 
 class _SortedRoutes(NamedTuple):
@@ -30,7 +39,10 @@ class _SortedRoutes(NamedTuple):
 
 
 class ExllamaTail:
-    """A unit is one slice of one expert: exllamav3 sees each as an expert of its own."""
+    """A unit is one slice of one expert: exllamav3 sees each as an expert of its own.
+
+    Each path returns the fp32 sum of the layer's trellis experts.
+    """
 
     def __init__(self, weights: LayerWeights) -> None:
         self._tail = tail = weights.tail[0]  # keeps alive what the address tables point to
@@ -38,6 +50,8 @@ class ExllamaTail:
         self._units, self._bits = experts * self._slices, int(tail.gate.bits)
         self._hidden, self._channels = weights.hidden, weights.width // self._slices
         self._device = tail.gate.suh.device
+        self._is_mul1 = tail.gate.codebook == MUL1
+        self._codebook = (tail.gate.codebook == MCG, self._is_mul1)
         parts = (tail.gate, tail.up, tail.down)
         self._tables = [_addresses(t) for part in parts for t in (part.trellis, part.suh, part.svh)]
         self._slice_tables = [
@@ -52,6 +66,17 @@ class ExllamaTail:
         self._counters = torch.zeros(1 << 16, dtype=torch.int32, device=self._device)
         self._counts: dict[int, list[int]] = {}
         self._recon = self._batch_reconstructor()
+
+    def paths(self, case: Case) -> dict[str, Call]:
+        paths: dict[str, Call] = {}
+        if case.tokens <= _COOPERATIVE_UP_TO:
+            paths["cooperative"] = self.cooperative
+        # mul1's taller tiles keep the fused kernel in the running at every count.
+        if case.tokens >= _FUSED_FROM and (case.tokens <= _FUSED_UP_TO or self._is_mul1):
+            paths["fused"] = self.fused
+        if case.tokens >= _RECONSTRUCTED_FROM:
+            paths["reconstructed"] = self.reconstructed
+        return paths
 
     def published(self, batch: Batch) -> torch.Tensor:
         """For each 128 rows: sort the routes, then launch `exl3_moe` once a slice."""
@@ -76,28 +101,28 @@ class ExllamaTail:
         for *inputs, rows_out in zip(*pieces, strict=True):
             ext.exl3_moe_coop(
                 *inputs, 0, self._units, self._hidden, *self._tables, None, None, None,
-                *[self._bits] * 3, *_MCG, _SILU, _NO_LIMIT, True,
+                *[self._bits] * 3, *self._codebook, _SILU, _NO_LIMIT, True,
                 *scratch, self._counters, rows_out, None, None,
             )  # fmt: skip
         return out
 
     def fused(self, batch: Batch) -> torch.Tensor:
-        """One `exl3_moe` launch, with scratch for the worst case: every row on one expert."""
+        """One `exl3_moe` launch for each height of tile, over the experts that fill it."""
         out, routes = self._zeros(batch), _sort(*self._unit_routes(batch), self._units)
-        self._exl3_moe(batch.x.half(), out, routes, self._tables, max(len(out), _ROW_TILE))
+        x, counts = batch.x.half(), self._route_counts(batch, routes)
+        tiles = _MUL1_ROW_TILES if self._is_mul1 else (_ROW_TILE,)
+        capacity = tiles[-1] * (1 + max(counts) // tiles[-1])
+        spans = zip((0, *tiles[:-1]), (*tiles[:-1], capacity), tiles, strict=True)
+        for above, most, tile in reversed(list(spans)):
+            if active := sum(above < count <= most for count in counts):
+                self._exl3_moe(x, out, routes, self._tables, most, above + 1, tile, active)
         return out
 
     def reconstructed(self, batch: Batch) -> torch.Tensor:
-        """The prefill path: decode groups of experts to fp16 for cuBLAS, then gather by route.
-
-        exllamav3 plans the groups on the host. The plan is made at a batch's first, eager call
-        and replayed, so its wait for the route counts is not charged.
-        """
+        """The prefill path: decode groups of experts to fp16 for cuBLAS, then gather by route."""
         rows, (units, weights) = len(batch.x), self._unit_routes(batch)
         routes, out = _sort(units, weights, self._units), self._zeros(batch)
-        if id(batch) not in self._counts:
-            self._counts[id(batch)] = routes.counts.tolist()[:-1]
-        counts = self._counts[id(batch)]
+        counts = self._route_counts(batch, routes)
         starts = [0, *accumulate(counts)][:-1]
         heavy = [unit for unit, count in enumerate(counts) if count > _LIGHT_ROWS]
         groups = moe_batch_recon.plan_groups(heavy, counts.__getitem__, self._recon.cap)
@@ -137,23 +162,33 @@ class ExllamaTail:
         routes: _SortedRoutes,
         tables: list[torch.Tensor],
         capacity: int,
+        fewest: int = 1,
+        tile: int = _ROW_TILE,
+        active: int = -1,
     ) -> None:
-        """Adds into `out`. An expert with more rows than `capacity` is skipped, silently."""
+        """Adds into `out`. Experts with under `fewest` rows or over `capacity` are skipped."""
         groups = ext.exl3_moe_max_concurrency(self._device.index)
         widths = (self._hidden,) * 2 + (self._channels,) * 2
         scratch = [x.new_empty(groups, capacity, width) for width in widths]
         ext.exl3_moe(
             x, out, routes.counts, routes.tokens, routes.weights, *scratch,
-            _SILU, *[self._bits] * 3, *tables, *_MCG * 3, _NO_LIMIT,
-            -1, None, None, 1, capacity, _ROW_TILE,
+            _SILU, *[self._bits] * 3, *tables, *self._codebook * 3, _NO_LIMIT,
+            active, None, None, fewest, capacity, tile,
         )  # fmt: skip
+
+    def _route_counts(self, batch: Batch, routes: _SortedRoutes) -> list[int]:
+        """exllamav3 waits for these to plan its launches. Here they are read at a batch's first,
+        eager call and remembered, so the wait is not charged.
+        """
+        if id(batch) not in self._counts:
+            self._counts[id(batch)] = routes.counts.tolist()[:-1]
+        return self._counts[id(batch)]
 
     def _unit_routes(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         """Unit ids and fp16 weights, both `[rows, top_k * slices]`."""
         weights = batch.weights.new_empty((*batch.ids.shape, self._slices), dtype=torch.float16)
-        return look_up(self._unit_ids, batch.ids), weights.copy_(batch.weights[..., None]).flatten(
-            1
-        )
+        weights.copy_(batch.weights[..., None])
+        return look_up(self._unit_ids, batch.ids), weights.flatten(1)
 
     def _zeros(self, batch: Batch) -> torch.Tensor:
         return torch.zeros_like(batch.x, dtype=torch.float32)
@@ -166,12 +201,29 @@ class ExllamaTail:
             for name, part in (("g", tail.gate), ("u", tail.up), ("d", tail.down))
         }
         layer = moe_batch_recon.BatchReconLayer(
-            wide, wide, narrow, _MCG, _MCG, _MCG, "silu", _NO_LIMIT, self._device, scales
+            wide, wide, narrow, *[self._codebook] * 3, "silu", _NO_LIMIT, self._device, scales
         )
         layer.set_static_pointers(*self._tables[::3])
         layer.cap = _RECONSTRUCTED_TOGETHER
         moe_batch_recon.host_to_device = _upload
         return layer
+
+
+class Exllama:
+    """A stock pack's layer."""
+
+    def __init__(self, copies: Iterable[LayerWeights], cases: Sequence[Case]) -> None:
+        self._copies = [ExllamaTail(weights) for weights in copies]
+
+    def variants(self, case: Case) -> dict[str, Variant]:
+        paths = [tail.paths(case) for tail in self._copies]
+        return {
+            name: Variant([partial(_rounded, copy[name]) for copy in paths]) for name in paths[0]
+        }
+
+
+def _rounded(path: Call, batch: Batch) -> torch.Tensor:
+    return path(batch).to(batch.x.dtype)
 
 
 def _sort(units: torch.Tensor, weights: torch.Tensor, count: int) -> _SortedRoutes:

@@ -16,10 +16,7 @@ from benchmarks.runners.marlin import MarlinExperts
 from benchmarks.runners.stacks import hot_slots, look_up
 from sglang_laguna.formats.experts import LayerWeights
 
-# The token counts at which each part is tried. They overlap well past where the best changes.
-_COOPERATIVE_UP_TO = 64
-_FUSED_FROM, _FUSED_UP_TO = 4, 2048
-_RECONSTRUCTED_FROM = 512
+# Well below where Humming starts to beat Marlin.
 _HUMMING_FROM = 64
 
 
@@ -35,19 +32,12 @@ class PartsLayer:
             self._humming = HummingExperts(weights, large)
 
     def calls(self, case: Case) -> dict[str, Call]:
-        tails: dict[str, Call] = {}
-        if case.tokens <= _COOPERATIVE_UP_TO:
-            tails["cooperative"] = self._tail.cooperative
-        if _FUSED_FROM <= case.tokens <= _FUSED_UP_TO:
-            tails["fused"] = self._tail.fused
-        if case.tokens >= _RECONSTRUCTED_FROM:
-            tails["reconstructed"] = self._tail.reconstructed
         hots: dict[str, Call] = {"marlin": self._marlin}
         if self._humming and case.tokens >= _HUMMING_FROM:
             hots |= self._humming.calls(case)
         return {
             f"{tail_name} + {hot_name}": partial(self._run, tail, hot)
-            for tail_name, tail in tails.items()
+            for tail_name, tail in self._tail.paths(case).items()
             for hot_name, hot in hots.items()
         }
 

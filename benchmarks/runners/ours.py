@@ -1,4 +1,4 @@
-"""This project's layer: as served, with Hopper-only code off, and in deterministic mode."""
+"""This project's layer: as served, with Hopper-only code off, with int8, and deterministic."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from unittest.mock import patch
 
 import torch
 
@@ -13,60 +14,69 @@ from benchmarks.cases import MODELS, PLANNED_ROWS, Case
 from benchmarks.inputs import Batch
 from benchmarks.runners.base import Variant
 from sglang_laguna.formats.experts import LayerWeights
+from sglang_laguna.ops import moe
 from sglang_laguna.ops.layer import HybridLayer, prepare_layer
-from sglang_laguna.ops.moe import build_kernels, cast_output, fused_moe, hybrid_moe
 from sglang_laguna.ops.options import MoeOptions
 from sglang_laguna.ops.workspace import Workspace
 
-_PORTABLE = "LAGUNA_HYBRID_PORTABLE"
+_PORTABLE, _ACTIVATIONS = "LAGUNA_HYBRID_PORTABLE", "LAGUNA_HYBRID_ACTIVATIONS"
 
 
 class Ours:
-    portable = False
+    portable, int8 = False, False
 
     def __init__(self, copies: Iterable[LayerWeights], cases: Sequence[Case]) -> None:
         with self._setting():
-            self._layers = [prepare_layer(weights, _device(weights)) for weights in copies]
-            build_kernels(self._layers[0], torch.bfloat16)
+            before = torch.cuda.memory_allocated()
+            self._layers = [
+                prepare_layer(each, each.groups[0].tensors[0].device) for each in copies
+            ]
+            moe.build_kernels(self._layers[0], torch.bfloat16)
+        # The allocator's count, which no table or leftover copy escapes.
+        allocated = (torch.cuda.memory_allocated() - before) // len(self._layers)
+        self._resident_bytes = max(allocated, self._layers[0].nbytes)
 
     def variants(self, case: Case) -> dict[str, Variant]:
+        rows, top_k = min(case.tokens, PLANNED_ROWS), MODELS[case.model].top_k
         with self._setting():
-            rows = min(case.tokens, PLANNED_ROWS)
-            workspace = Workspace(self._layers, rows, MODELS[case.model].top_k)
+            if self.int8 and not moe.uses_int8(self._layers[0], rows, top_k):
+                return {}
+            workspace = Workspace(self._layers, rows, top_k)
         calls = [partial(self._call, layer, workspace) for layer in self._layers]
-        return {"fused": Variant(calls, workspace.nbytes)}
+        return {"fused": Variant(calls, workspace.nbytes, self._resident_bytes)}
 
     def _call(self, layer: HybridLayer, workspace: Workspace, batch: Batch) -> torch.Tensor:
         with self._setting():
             return self._run(layer, workspace, batch)
 
     def _run(self, layer: HybridLayer, workspace: Workspace, batch: Batch) -> torch.Tensor:
-        return hybrid_moe(batch.x, batch.weights, batch.ids, layer, workspace)
+        return moe.hybrid_moe(batch.x, batch.weights, batch.ids, layer, workspace)
 
     @contextmanager
     def _setting(self) -> Iterator[None]:
-        """Set either way, so that the user's shell cannot put one path under the other's name."""
-        before = os.environ.pop(_PORTABLE, None)
-        if self.portable:
-            os.environ[_PORTABLE] = "1"
-        try:
+        """Set either way, so that the user's shell cannot put one path under another's name."""
+        with patch.dict(os.environ, {_PORTABLE: "1", _ACTIVATIONS: "int8"}):
+            if not self.portable:
+                del os.environ[_PORTABLE]
+            if not self.int8:
+                del os.environ[_ACTIVATIONS]
             yield
-        finally:
-            os.environ.pop(_PORTABLE, None)
-            if before is not None:
-                os.environ[_PORTABLE] = before
 
 
 class Portable(Ours):
     portable = True
 
 
+class Int8(Ours):
+    int8 = True
+
+
+class PortableInt8(Ours):
+    portable, int8 = True, True
+
+
 class Deterministic(Ours):
     def _run(self, layer: HybridLayer, workspace: Workspace, batch: Batch) -> torch.Tensor:
         options = MoeOptions(deterministic=True)
-        out = fused_moe(batch.x, batch.weights, batch.ids, layer, workspace, options)
-        return cast_output(out, batch.x.dtype)
-
-
-def _device(weights: LayerWeights) -> torch.device:
-    return weights.groups[0].gate.codes.device
+        out = moe.fused_moe(batch.x, batch.weights, batch.ids, layer, workspace, options)
+        return moe.cast_output(out, batch.x.dtype)

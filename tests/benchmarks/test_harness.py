@@ -1,3 +1,4 @@
+import json
 import os
 import sys
 import time
@@ -15,6 +16,7 @@ from benchmarks.inputs import clone_weights, make_batches, make_weights
 from benchmarks.results import failures, read_results
 from benchmarks.runners import RUNNERS, Runner
 from benchmarks.runners.base import Variant
+from sglang_laguna.ops import moe
 from sglang_laguna.ops.reference import reference_moe
 
 CPU = torch.device("cpu")
@@ -111,6 +113,7 @@ def test_a_run_writes_the_documented_file(tiny, tmp_path, capsys):
     assert key == ["laguna-s", "TR3", 1, "uniform", 1]
     assert list(row["us"]) == ["ours", "portable", "deterministic"]
     assert isinstance(row["workspace_bytes"], int)
+    assert row["resident_bytes"] == row["stored_bytes"] > 8 * 98304 * 3 / 8
     assert row["floors_us"]["flops"] == pytest.approx(2 * 3 * 2 * 128 * 256 / 1e6, abs=0.01)
     # Two experts of 3 x 128 x 256 weights, at between 3 and 4.5 bits each.
     assert 2 * 98304 * 3 / 8e3 < row["floors_us"]["bytes"] < 2 * 98304 * 4.6 / 8e3
@@ -176,6 +179,86 @@ def test_tiers_share_a_timing_only_where_the_work_is_the_same(tiny, add_peer):
         ("hybrid", "uniform"): 2,
         ("hybrid", "skewed"): 2,
     }
+
+
+def test_a_peer_without_a_tail_is_set_up_once_for_all_tiers():
+    tasks = layer.plan_tasks(cases.usual_cases(), ["marlin", "exllamav3", "published", "int8"])
+    tiers = {}
+    for task in tasks:
+        if task.cases[0].is_headline:
+            tiers.setdefault(task.runner, []).append({case.tier for case in task.cases})
+    assert tiers == {
+        "marlin": [set(cases.TIERS)],
+        "exllamav3": [{"K3-mul1"}, {"K4-mcg"}],
+        "published": [{"TR3"}, {"TR2"}],
+        "int8": [{"mixed"}, {"K3-mul1"}],
+    }
+
+
+def test_mixed_has_its_rates_and_shared_vectors_and_a_stock_pack_has_none(monkeypatch):
+    monkeypatch.setitem(cases.MODELS, "laguna-s", Model(256, 10, 128, 128))
+    mixed, stock = (
+        make_weights(Case("laguna-s", tier, 1, "uniform", 1), True, CPU)
+        for tier in ("mixed", "K3-mul1")
+    )
+    counts = {str(group.encodings[0]): len(group.ids) for group in mixed.groups}
+    assert counts == {"K2-mul1": 18, "K3-mul1": 141, "K4-mul1": 82, "K5-mul1": 15}
+    assert sorted(expert for group in mixed.groups for expert in group.ids) == list(range(256))
+    for weights, distinct in ((mixed, 1), (stock, 512)):
+        vectors = torch.cat([m.suh for group in weights.tail for m in (group.gate, group.up)])
+        assert len(vectors.unique(dim=0)) == distinct
+
+
+def test_int8_is_timed_only_where_it_runs_and_against_its_own_reference(
+    tiny, monkeypatch, tmp_path
+):
+    def is_on():
+        return os.environ.get("LAGUNA_HYBRID_ACTIVATIONS") == "int8"
+
+    # Stand-ins whose int8 answer is far from the plain one.
+    def reference(x, weights, ids, layer, options):
+        return x.float() * (2 if options.int8 else 1)
+
+    monkeypatch.setenv("LAGUNA_HYBRID_ACTIVATIONS", "int8")
+    monkeypatch.setattr(
+        moe, "uses_int8", lambda layer, rows, top_k: is_on() and rows > 1, raising=False
+    )
+    monkeypatch.setattr(
+        "benchmarks.harness.MoeOptions", lambda int8=False: types.SimpleNamespace(int8=int8)
+    )
+    monkeypatch.setattr(moe, "hybrid_moe", lambda x, *rest: x * (2 if is_on() else 1))
+    monkeypatch.setattr(accuracy, "reference_moe", reference)
+    status, data = run(tmp_path, "ours", "int8", "portable_int8", extra="--tiers MIXED")
+    assert status == 0
+    assert [list(row["us"]) for row in data["rows"]] == [
+        ["ours"],
+        ["ours", "int8", "portable_int8"],
+    ]
+
+
+def test_another_checkout_is_timed_by_its_own_code(tiny, tmp_path):
+    other = tmp_path / "old"
+    for package in ("benchmarks", "sglang_laguna"):
+        (other / package).mkdir(parents=True)
+        (other / package / "__init__.py").write_text("US = 7.0")
+    row = {"model": "laguna-s", "tier": "TR3", "tp": 1, "routing": "uniform", "tokens": 1}
+    (other / "benchmarks/layer.py").write_text(
+        "import json, sys, sglang_laguna\n"
+        "variants = {'ours': {'fused': {'us': sglang_laguna.US, 'error': 0}}}\n"
+        f"data = dict(card='', rows=[{json.dumps(row)} | dict(variants=variants)])\n"
+        "open(sys.argv[sys.argv.index('--out') + 1] + '/card.json', 'w').write(json.dumps(data))"
+    )
+    status, data = run(tmp_path, "ours", extra=f"--against {other}")
+    timed, missing = data["rows"]
+    assert timed["us"] == {"ours": 1.0, "baseline": 7.0}
+    assert (status, failures(missing, "baseline")) == (1, {"set-up": "its run ended early"})
+    assert data["runs"][0]["baseline_commit"] == "old"
+
+
+def test_a_folder_that_is_no_checkout_is_refused_before_any_timing(tiny, tmp_path, capsys):
+    assert layer.main(["--against", str(tmp_path), "--commit", "a", "--out", str(tmp_path)]) == 1
+    assert "has no benchmarks/layer.py" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
 
 
 def test_only_our_runners_get_the_oversized_batch():

@@ -4,30 +4,32 @@ import numpy as np
 import pytest
 
 from benchmarks import cases, chart, report
-from benchmarks.bars import layer_verdicts, serve_verdicts
+from benchmarks.bars import build_verdicts, layer_verdicts, serve_verdicts
 from benchmarks.client import mean_distinct
 from benchmarks.events import Failed, Floors, Machine, Step, Timed
 from benchmarks.results import Results
 
 # Invented times, relative to ours, that meet every target.
-RELATIVE = {"ours": 1, "portable": 1.2, "best_hybrid_parts": 2.5, "marlin": 0.9, "humming": 1.0}
+RELATIVE = {
+    **{"ours": 1, "portable": 1.05, "int8": 0.9, "portable_int8": 0.87, "baseline": 1},
+    **{"exllamav3": 2.1, "marlin": 1.5, "humming": 1.25},
+}
 
 
-def invent(folder, changes=None, card="NVIDIA H100"):
-    """`changes` maps (runner, tokens) to a factor on TR2's uniform time, or to an excuse."""
+def invent(folder, changes=None, tier="mixed", workspace=2**26, resident=1000):
+    """`changes` maps (runner, tokens) to a factor on `tier`'s uniform time, or to an excuse."""
     results = Results(folder, "abc")
-    results.add(Machine(card, {"torch": "2"}, 3e12, 7e14))
-    axes = (cases.MODELS, cases.TIERS, cases.TP_SIZES, cases.ROUTINGS)
-    for case in cases.select_cases(*map(list, axes), None):
-        results.add(Floors(case, 10, case.tokens / 4))
-        chosen = case.is_headline and (case.tier, case.routing) == ("TR2", "uniform")
+    results.add(Machine("NVIDIA H100", {"torch": "2"}, 3e12, 7e14))
+    for case in cases.usual_cases():
+        results.add(Floors(case, 10, case.tokens / 4, 1000))
+        chosen = case.is_headline and (case.tier, case.routing) == (tier, "uniform")
         for runner, relative in RELATIVE.items():
             change = (changes or {}).get((runner, case.tokens), 1) if chosen else 1
             if isinstance(change, str):
                 results.add(Failed(Step(runner, (case,), "other"), change))
                 change = 1
             us = (40 + case.tokens) * relative * change
-            results.add(Timed(Step(runner, (case,), "only"), us, 0.001, 2**26))
+            results.add(Timed(Step(runner, (case,), "only"), us, 0.001, workspace, resident))
     results.save()
     return results
 
@@ -39,48 +41,70 @@ def unmet(results):
 def test_the_report_passes_only_when_every_target_is_met(tmp_path, capsys):
     assert report.main([str(invent(tmp_path).path)]) == 0
     assert "| Ours | 41 | 42 | 44 |" in capsys.readouterr().out
-    assert report.main([str(invent(tmp_path, {("best_hybrid_parts", 4): 0.79}).path)]) == 1
-    assert "missed at: laguna-s tp1 TR2 uniform 4 (1.9" in capsys.readouterr().out
+    assert report.main([str(invent(tmp_path, {("ours", 4): 0.8}).path)]) == 1
+    assert "missed at: laguna-s tp1 mixed uniform 4 (1.19" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
-    ("runner", "tokens", "factor", "title"),
+    ("tier", "runner", "tokens", "points", "margin", "title"),
     [
-        ("portable", 256, 1.05, "Decode, portable: speed over best hybrid parts"),
-        ("humming", 1, 0.79, "Decode: time over best NVFP4"),
-        ("humming", 2048, 0.66, "Prefill, 512 to 2048 rows: time over best NVFP4"),
-        ("humming", 4096, 0.76, "Prefill, 4096 and 8192 rows: time over best NVFP4"),
-        ("portable", 512, 1.13, "Prefill, portable: time over Marlin"),
-        ("ours", 1024, 0.8, "No cliff between neighbouring counts"),
-        ("ours", 4, 0.8, "No cliff between neighbouring counts"),
-        ("ours", 81920, 1.11, "Time at 81920 rows over that at 8192"),
+        ("mixed", "humming", 128, 8, 0.92 / 0.8, "mixed, 1 to 128 rows, over best NVFP4"),
+        ("mixed", "humming", 256, 3, 1.08 / 0.8, "mixed, 256 to 1024 rows, over best NVFP4"),
+        ("mixed", "humming", 2048, 3, 0.97 / 0.8, "mixed, 2048 to 8192 rows, over best NVFP4"),
+        ("mixed", "humming", 8192, 2, 0.75 / 0.72, "mixed, int8, 4096 to 8192 rows"),
+        ("mixed", "marlin", 2048, 3, 0.75 / 0.7, "mixed, portable, 2048 to 8192 rows, over Marlin"),
+        ("mixed", "marlin", 4096, 2, 0.6 / 0.58, "mixed, portable int8, 4096 to 8192 rows"),
+        ("K3-mul1", "humming", 1, 14, 1.02 / 0.8, "K3-mul1, 1 to 8192 rows, over best NVFP4"),
+        ("K4-mcg", "humming", 1, 14, 1.12 / 0.8, "K4-mcg, 1 to 8192 rows, over best NVFP4"),
+        ("TR3", "humming", 1, 14, 1.05 / 0.8, "TR3, 1 to 8192 rows, over best NVFP4"),
+        ("TR2", "humming", 8192, 14, 1.0 / 0.8, "TR2, 1 to 8192 rows, over best NVFP4"),
+        ("K4-mcg", "exllamav3", 8, 14, 0.5 * 2.1, "K4-mcg, 1 to 8192 rows, over exllamav3"),
+        ("TR2", "baseline", 8, 14, 1.03, "TR2 over the other checkout"),
     ],
 )
-def test_each_target_is_missed_just_past_its_limit(tmp_path, runner, tokens, factor, title):
-    assert unmet(invent(tmp_path, {(runner, tokens): factor})) == {title: "missed"}
+def test_each_mean_is_missed_just_past_its_limit(
+    tmp_path, tier, runner, tokens, points, margin, title
+):
+    def quicker_peer(slack):
+        return unmet(invent(tmp_path, {(runner, tokens): (slack * margin) ** -points}, tier))
+
+    assert quicker_peer(0.995) == {}
+    ((missed, status),) = quicker_peer(1.005).items()
+    assert (missed[: len(title)], status) == (title, "missed")
+
+
+def test_a_stock_pack_is_held_to_tr3(tmp_path):
+    quicker = {("ours", tokens): 0.9 for tokens in cases.ALL_TOKENS}
+    assert unmet(invent(tmp_path, quicker, "TR3")) == {"K3-mul1 over TR3": "missed"}
+
+
+def test_the_memory_and_build_targets(tmp_path):
+    assert unmet(invent(tmp_path, workspace=768 * 2**20, resident=1030)) == {}
+    assert list(unmet(invent(tmp_path, workspace=769 * 2**20, resident=1031))) == [
+        "mixed, workspace for 8192 rows, MiB",
+        "Resident over stored bytes",
+    ]
+    builds = [{"encodings": ["nvfp4"], "seconds": seconds} for seconds in (119, 121)]
+    assert [build_verdicts(build)[0].status for build in builds] == ["met", "missed"]
 
 
 def test_a_peer_that_was_not_seen_at_its_best_proves_nothing(tmp_path):
     results = invent(tmp_path, {("humming", 16): "it crashed"})
-    assert unmet(results) == {"Decode: time over best NVFP4": "incomplete"}
-
-
-def test_an_h200_is_held_to_the_h100s_times(tmp_path):
-    assert unmet(invent(tmp_path, {("marlin", 1): 0.5}, "NVIDIA H200")) == {}
-    slow = {(runner, tokens): 1.2 for runner in RELATIVE for tokens in (1, 2, 4, 8)}
-    assert list(unmet(invent(tmp_path, slow, "NVIDIA H200"))) == [
-        "Decode: time over the H100's limit"
-    ]
+    assert unmet(results) == {"mixed, 1 to 128 rows, over best NVFP4": "incomplete"}
 
 
 @pytest.mark.parametrize(
     ("ours", "status"),
-    [({"1": 86, "16": 900}, "met"), ({"1": 84, "16": 900}, "missed"), ({"1": 99}, "incomplete")],
+    [
+        ({"1": 50, "16": 1000, "64": 2000}, "met"),
+        ({"16": 1100, "64": 1990}, "missed"),
+        ({"16": 1100}, "incomplete"),
+    ],
 )
 def test_the_serving_target(ours, status):
-    rates = {"stock": {"1": 100, "16": 1000}, "ours": ours}
+    rates = {"stock": {"1": 100, "16": 1000, "64": 2000}, "ours": ours}
     servers = {name: {"tokens_per_second": rate} for name, rate in rates.items()}
-    (verdict,) = serve_verdicts({"servers": servers, "workload": {"concurrency": [1, 16]}})
+    (verdict,) = serve_verdicts({"servers": servers})
     assert verdict.status == status
 
 
@@ -94,7 +118,7 @@ def test_the_chart_shows_the_files_figures(tmp_path):
     results = invent(tmp_path)
     lines = {line.get_label(): line for line in chart.draw(results.data, "uniform").axes[0].lines}
     assert list(lines["sglang-laguna"].get_ydata()) == [40 + n for n in cases.ALL_TOKENS]
-    assert lines["All NVFP4 (best of Marlin, Humming)"].get_ydata()[0] == pytest.approx(0.9 * 41)
+    assert lines["All NVFP4 (best of Marlin, Humming)"].get_ydata()[0] == pytest.approx(1.25 * 41)
     chart.main([str(results.path), "--out", str(tmp_path / "chart.svg")])
     assert "<svg" in (tmp_path / "chart.svg").read_text()
 

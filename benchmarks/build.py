@@ -1,0 +1,68 @@
+"""Time a cold build of the kernels for a layer with several encodings."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+
+from benchmarks.provenance import RESULTS, current_commit, file_stem, versions, write_json
+from benchmarks.tables import build_line
+from sglang_laguna.formats.encodings import ENCODINGS
+from sglang_laguna.formats.experts import layer_of
+from sglang_laguna.formats.synthetic import random_group
+from sglang_laguna.ops.jit import CACHE_SETTING
+from sglang_laguna.ops.layer import prepare_layer
+from sglang_laguna.ops.moe import build_kernels
+
+_FIVE = ("K2-mul1", "K2.5-mul1", "K3-mul1", "K4-mul1", "K5-mul1")
+_SIZE = 256  # a library serves every size
+
+
+def cold_build_seconds(encodings: Sequence[str]) -> float:
+    rng = torch.Generator("cuda")
+    groups = [
+        random_group([expert], ENCODINGS[name], _SIZE, _SIZE, rng)
+        for expert, name in enumerate(encodings)
+    ]
+    weights = layer_of(len(groups), _SIZE, groups)
+    with tempfile.TemporaryDirectory() as cache, patch.dict(os.environ, {CACHE_SETTING: cache}):
+        began = time.monotonic()
+        build_kernels(prepare_layer(weights, "cuda"), torch.bfloat16)
+        return time.monotonic() - began
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.build", description=__doc__)
+    add = parser.add_argument
+    add("--encodings", nargs="+", choices=ENCODINGS, default=_FIVE, metavar="NAME")
+    add("--out", type=Path, default=RESULTS, help="the folder for <card>-build.json")
+    add("--commit", help="the code's commit, where git cannot tell")
+    args = parser.parse_args(argv)
+    commit = args.commit or current_commit()
+    if commit is None:
+        parser.error("this is not a git checkout: name the code with --commit")
+    if not torch.cuda.is_available():
+        parser.error("this benchmark needs a CUDA GPU")
+    encodings, card = list(dict.fromkeys(args.encodings)), torch.cuda.get_device_name()
+    data = {
+        "card": card,
+        "versions": versions(),
+        "commit": commit,
+        "encodings": encodings,
+        "cores": len(os.sched_getaffinity(0)),
+        "seconds": round(cold_build_seconds(encodings), 1),
+    }
+    path = args.out / f"{file_stem(card)}-build.json"
+    write_json(path, data)
+    print(f"{build_line(data)}Wrote {path}")
+
+
+if __name__ == "__main__":
+    main()
