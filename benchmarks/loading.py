@@ -18,8 +18,9 @@ import torch
 
 from benchmarks.cases import PUBLISHED_TIERS
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
-from sglang_laguna.checkpoint.sharding import Shard
-from sglang_laguna.checkpoint.tail import slice_count, tail_expert_bytes
+from sglang_laguna.checkpoint.layouts.published.budget import tail_expert_bytes
+from sglang_laguna.checkpoint.layouts.published.tail import slice_count
+from sglang_laguna.checkpoint.placement import Placement
 from sglang_laguna.testing.random_model import LAGUNA_S
 from sglang_laguna.testing.writers import write_hybrid
 
@@ -27,7 +28,7 @@ TP_SIZES = (1, 2, 4, 8)
 _PATIENCE_SECONDS = 600  # for the other ranks, of which one may have failed
 
 
-def time_rank(folder: Path, together: Barrier, shard: Shard) -> list[float]:
+def time_rank(folder: Path, together: Barrier, shard: Placement) -> list[float]:
     """Seconds until every rank is through the start-up checks, the tail, and the hot experts."""
     marks = []
 
@@ -38,12 +39,12 @@ def time_rank(folder: Path, together: Barrier, shard: Shard) -> list[float]:
     mark()
     checkpoint = open_checkpoint(folder)
     mark()
-    for layer in checkpoint.tier_map.layers:
-        checkpoint.read_tail(layer, shard, None)
-    mark()
-    for layer in checkpoint.tier_map.layers:
-        checkpoint.read_hot(layer, shard)
-    mark()
+    for hot in (False, True):
+        for layer in checkpoint.layers:
+            for group in checkpoint.groups(layer, shard):
+                if group.is_hot == hot:
+                    checkpoint.read_group(layer, group, shard.ranks)
+        mark()
     return [end - start for start, end in pairwise(marks)]
 
 
@@ -73,7 +74,7 @@ def main() -> None:
         print("TP  checks, s  tail, s  hot, s  tail, GB/s")
         for tp in TP_SIZES:
             work = partial(time_rank, Path(name), manager.Barrier(tp))
-            shards = [Shard(rank, tp) for rank in range(tp)]
+            shards = [Placement(rank, tp) for rank in range(tp)]
             runs = [ranks.map(work, shards, chunksize=1)[0] for _ in range(args.repeats)]
             checks, tail, hot = map(statistics.median, zip(*runs, strict=True))
             rate = size / tail / 1e9

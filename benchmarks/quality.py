@@ -25,7 +25,7 @@ from unittest.mock import patch
 import torch
 
 from benchmarks.provenance import versions, write_json
-from sglang_laguna.checkpoint.tail import read_tail_expert, tail_path
+from sglang_laguna.checkpoint.layouts.published.tail import read_tail_expert, tail_path
 from sglang_laguna.convert.quantizers import trellis
 from sglang_laguna.convert.sources.expert import DenseExpert
 from sglang_laguna.convert.stages.encode import encode_experts, encode_layer
@@ -61,12 +61,12 @@ Matrices = dict[int, tuple[Any, ...]]  # gate, up and down, by expert
 
 def prepare(work: Work, original: str, source: str, tokens: int) -> None:
     """Save the original's inputs, routes and outputs on held-out text, and the hot experts."""
-    from sglang_laguna.checkpoint.hub import fetch_model
     from sglang_laguna.convert.data.text import default_documents
     from sglang_laguna.convert.data.tokens import token_rows
     from sglang_laguna.convert.sources.source import Source
     from sglang_laguna.convert.sources.stream import RoutedExperts, StreamedModel, compute_device
     from sglang_laguna.convert.stages.calibrate import record_layer
+    from sglang_laguna.storage.hub import fetch_model
 
     plain, quantized = Source(fetch_model(original)), Source(fetch_model(source))
     layers, device = work.plan().split_layers(plain.spec), compute_device()

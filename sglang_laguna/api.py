@@ -7,7 +7,7 @@ import os
 import torch
 
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
-from sglang_laguna.checkpoint.sharding import Shard
+from sglang_laguna.checkpoint.placement import Placement
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.ops.layer import HybridLayer, prepare_layer
 from sglang_laguna.ops.moe import hybrid_moe
@@ -24,8 +24,8 @@ def load_layer(
     tp_size: int = 1,
 ) -> HybridLayer:
     """Read one rank's share of the routed experts of layer `index`, ready for `hybrid_moe`."""
-    shard = Shard(tp_rank, tp_size)
+    placement = Placement(tp_rank, tp_size)
     if torch.device(device).type == "cuda" and not torch.cuda.is_available():
         raise LagunaError('There is no CUDA GPU; pass device="cpu" to run the slow reference.')
     checkpoint = open_checkpoint(model_dir, layers=[index])
-    return prepare_layer(checkpoint.read_layer(index, shard), device)
+    return prepare_layer(checkpoint.read_layer(index, placement), device)

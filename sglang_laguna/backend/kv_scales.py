@@ -29,8 +29,8 @@ def load_kv_scales(model: torch.nn.Module, checkpoint: Checkpoint) -> int:
     """Give each attention layer its scales, and return how many layers got them."""
     names = {
         (int(match[1]), match[2]): name
-        for name in checkpoint.require_base().names
-        if (match := _NAME.search(name))
+        for name in checkpoint.layout.other_names
+        if (match := _NAME.search(name)) and not checkpoint.spec.is_draft(name)
     }
     if not names:
         return 0
@@ -48,7 +48,7 @@ def load_kv_scales(model: torch.nn.Module, checkpoint: Checkpoint) -> int:
 
 
 def _read_scale(checkpoint: Checkpoint, name: str) -> float:
-    tensor = checkpoint.require_base().read(name)
+    tensor = checkpoint.tensors.read(name)
     if tensor.numel() != 1 or not 0 < float(tensor) < math.inf:
         raise _unusable(checkpoint, f"has a {name} that is not one positive number")
     return float(tensor)

@@ -5,26 +5,37 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sglang.srt.arg_groups.overrides import declare_resolution, model_config_of, resolving_view
 from sglang.srt.environ import envs
 from sglang.srt.runtime_context import moe_ep_size_of, moe_tp_size_of
 
-from sglang_laguna.backend import FLAG, NAME
+from sglang_laguna.backend import FLAG, NAME, compat
 from sglang_laguna.backend.refusals import check_arguments, refusal
+from sglang_laguna.checkpoint.description import SLICED_KEY, is_exl3, quantization_config, setting
 from sglang_laguna.errors import LagunaError
-
-if TYPE_CHECKING:
-    from sglang_laguna.checkpoint.hybrid import Checkpoint
 
 
 def resolve_arguments(original: Callable[[Any], None], server_args: Any) -> None:
     """Wraps SGLang's resolution of its arguments."""
-    if server_args.moe_runner_backend != NAME:
-        original(server_args)
-        _refuse_hybrid_checkpoint(server_args)
+    if server_args.moe_runner_backend == NAME:
+        _resolve_hybrid(original, server_args)
         return
+    try:
+        original(server_args)
+    except ValueError as error:
+        # SGLang's words for a `quant_method` that it has not heard of.
+        if "Unknown quantization method: exl3." in str(error):
+            raise _needs_flag(server_args, "an EXL3 checkpoint") from None
+        raise
+    _refuse_hybrid_checkpoint(server_args)
+
+
+def _resolve_hybrid(original: Callable[[Any], None], server_args: Any) -> None:
+    # Imported late, to cost a server on another backend nothing.
+    from sglang_laguna.backend.served import open_served_checkpoint
+    from sglang_laguna.checkpoint.placement import Placement
 
     arguments = resolving_view(server_args)
     check_arguments(arguments)
@@ -32,10 +43,14 @@ def resolve_arguments(original: Callable[[Any], None], server_args: Any) -> None
         declare_resolution(server_args, NAME, model_path=os.path.expanduser(arguments.model_path))
     if envs.SGLANG_USE_MODELSCOPE.get() and not os.path.isdir(arguments.model_path):
         raise refusal("ModelScope ids", "download the model, and give --model-path its folder")
-    if arguments.speculative_moe_runner_backend is None:
+    choose_draft_runner = arguments.speculative_moe_runner_backend is None
+    if choose_draft_runner:
         declare_resolution(server_args, NAME, speculative_moe_runner_backend="auto")
+    declare_resolution(server_args, NAME, disable_shared_experts_fusion=True)
     # For a hub id this is the download, done once here and not in each worker.
     checkpoint = open_served_checkpoint(arguments)
+    if checkpoint.snapshot:
+        _pin_commit(server_args, checkpoint.snapshot.commit)
 
     original(server_args)
     check_arguments(arguments)  # some flags switch others on
@@ -44,36 +59,59 @@ def resolve_arguments(original: Callable[[Any], None], server_args: Any) -> None
             f"settings that make SGLang choose {arguments.moe_runner_backend}",
             "remove --quantization and the other MoE flags",
         )
-    _check_sharding(checkpoint, arguments)
+    tp_size, ep_size = moe_tp_size_of(arguments), moe_ep_size_of(arguments)
+    checkpoint.check_placement(Placement(tp_size=tp_size, ep_size=ep_size))
+    if choose_draft_runner and arguments.speculative_draft_model_path:
+        runner = compat.stock_runner(_draft_quantization(server_args))
+        declare_resolution(server_args, NAME, speculative_moe_runner_backend=runner)
 
 
-def open_served_checkpoint(arguments: Any) -> Checkpoint:
-    # Imported late, to cost a server on another backend nothing.
-    from sglang_laguna.checkpoint.hybrid import open_checkpoint
+def _pin_commit(server_args: Any, commit: str) -> None:
+    """A branch may move before the workers start."""
+    from sglang_laguna.storage.hub import COMPANIONS, EXTRA_TEMPLATES, Snapshot
 
-    return open_checkpoint(
-        arguments.model_path,
-        revision=arguments.revision,
-        cache_dir=arguments.download_dir,
-        weights=arguments.load_format != "dummy",
+    arguments = resolving_view(server_args)
+    model, tokenizer = arguments.model_path, arguments.tokenizer_path
+    pinned = {"revision": commit}
+    if tokenizer not in (None, model) and not os.path.exists(tokenizer):
+        # SGLang would look for the model's commit in the tokenizer's repository.
+        wanted = [*COMPANIONS, EXTRA_TEMPLATES]
+        snapshot = Snapshot.open(tokenizer, arguments.revision, arguments.download_dir, wanted)
+        pinned["tokenizer_path"] = str(snapshot.folder)
+    if arguments.speculative_draft_model_path == model:
+        pinned["speculative_draft_model_revision"] = (
+            arguments.speculative_draft_model_revision or commit
+        )
+    declare_resolution(server_args, NAME, **pinned)
+
+
+def _draft_quantization(server_args: Any) -> str | None:
+    from sglang.srt.configs.model_config import ModelConfig
+
+    arguments = resolving_view(server_args)
+    path, revision = (
+        arguments.speculative_draft_model_path,
+        arguments.speculative_draft_model_revision,
     )
-
-
-def _check_sharding(checkpoint: Checkpoint, arguments: Any) -> None:
-    from sglang_laguna.checkpoint.sharding import Shard
-
-    shard = Shard(tp_size=moe_tp_size_of(arguments), ep_size=moe_ep_size_of(arguments))
-    shard.channels(checkpoint.spec.width)
-    shard.experts(checkpoint.spec.num_experts)
+    quantization: str | None = ModelConfig.from_server_args(
+        server_args, model_path=path, model_revision=revision, is_draft_model=True
+    ).quantization
+    return quantization
 
 
 def _refuse_hybrid_checkpoint(server_args: Any) -> None:
-    """Some of SGLang's models would serve a compacted base with its tail experts uninitialised."""
-    model_path = resolving_view(server_args).model_path
-    if model_path.lower() in ("none", "dummy"):  # SGLang's names for no model
+    """Some of SGLang's models would serve one with its trellis experts uninitialised."""
+    if resolving_view(server_args).model_path.lower() in ("none", "dummy"):  # names for no model
         return
-    if getattr(model_config_of(server_args).hf_config, NAME, None):
-        raise LagunaError(
-            f"{Path(model_path, 'config.json')} describes a hybrid checkpoint, "
-            f"whose tail experts no other backend can load: add {FLAG}."
-        )
+    config = model_config_of(server_args).hf_config.to_dict()
+    if is_exl3(quantization_config(config)):
+        return  # SGLang accepted it, so another plugin reads EXL3
+    if config.get(NAME) or setting(config, SLICED_KEY):
+        raise _needs_flag(server_args, "a hybrid checkpoint")
+
+
+def _needs_flag(server_args: Any, kind: str) -> LagunaError:
+    return LagunaError(
+        f"{Path(resolving_view(server_args).model_path, 'config.json')} describes {kind}, "
+        f"whose trellis experts no other backend can load: add {FLAG}."
+    )

@@ -8,7 +8,9 @@ import torch
 from sglang.srt.layers.moe.moe_runner import MoeRunner, MoeRunnerConfig
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 from sglang.srt.runtime_context import get_exec
+from sglang.srt.utils import is_cuda
 
+from sglang_laguna.backend import compat
 from sglang_laguna.backend.refusals import (
     WEIGHT_EXPORT_REFUSAL,
     WEIGHT_UPDATE_REFUSAL,
@@ -16,9 +18,9 @@ from sglang_laguna.backend.refusals import (
     lora_refusal,
 )
 from sglang_laguna.backend.runner import BACKEND, HybridQuantInfo
-from sglang_laguna.backend.weights import PLACEHOLDER, ExpertSource
-from sglang_laguna.checkpoint.sharding import Shard
-from sglang_laguna.errors import LagunaError
+from sglang_laguna.backend.source import ExpertSource
+from sglang_laguna.backend.weights import PLACEHOLDER
+from sglang_laguna.checkpoint.placement import Placement
 from sglang_laguna.ops.layer import prepare_layer
 from sglang_laguna.ops.moe import build_kernels
 
@@ -35,12 +37,10 @@ class HybridMoeMethod(FusedMoEMethodBase):
     def __init__(self, source: ExpertSource, index: int) -> None:
         self.source = source
         self.index = index
-        source.layers.add(index)
 
     def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
         check_layer(layer)
-        self._check_sizes(layer)
-        self.shard = Shard(
+        self.placement = self.source.placements[self.index] = Placement(
             layer.moe_tp_rank, layer.moe_tp_size, layer.moe_ep_rank, layer.moe_ep_size
         )
         for stack in ("w13", "w2"):
@@ -48,18 +48,21 @@ class HybridMoeMethod(FusedMoEMethodBase):
             parameter.weight_loader = _ignore_placeholder
             layer.register_parameter(f"{stack}_{PLACEHOLDER}", parameter)
         self.device = parameter.device
-        # SGLang answers every request for a weight update with this.
-        layer._derived_weight_cache_error = WEIGHT_UPDATE_REFUSAL
-        # The experts are not parameters, so an export would leave them out.
-        layer._weight_export_error = WEIGHT_EXPORT_REFUSAL
+        # The experts are not parameters, so an update or an export would leave them out.
+        compat.refuse_updates_and_exports(layer, WEIGHT_UPDATE_REFUSAL, WEIGHT_EXPORT_REFUSAL)
 
     def create_moe_runner(self, layer: Any, moe_runner_config: MoeRunnerConfig) -> None:
         self.runner = MoeRunner(BACKEND, moe_runner_config)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        weights = self.source.read(self.index, self.shard, self.device)
-        deterministic = get_exec().deterministic.enable_deterministic_inference
-        self.quant_info = HybridQuantInfo(prepare_layer(weights, self.device), deterministic)
+        weights = self.source.read(self.index, self.device)
+        family = self.source.checkpoint.spec.family
+        self.quant_info = HybridQuantInfo(
+            prepare_layer(weights, self.device),
+            deterministic=get_exec().deterministic.enable_deterministic_inference,
+            ep_size=self.placement.ep_size,
+            model_applies_scale=family.scales_off_cuda and not is_cuda(),
+        )
         self.kernel_path = build_kernels(self.quant_info.layer, layer.params_dtype)
 
     def apply(self, layer: Any, dispatch_output: Any) -> Any:
@@ -68,18 +71,6 @@ class HybridMoeMethod(FusedMoEMethodBase):
     def get_moe_quant_info(self, layer: Any, runner_backend: Any) -> NoReturn:
         """Only SGLang's LoRA wrapper asks, when an adapter's own config names the experts."""
         raise lora_refusal()
-
-    def _check_sizes(self, layer: Any) -> None:
-        checkpoint = self.source.checkpoint
-        spec = checkpoint.spec
-        width = layer.intermediate_size_per_partition * layer.moe_tp_size
-        built = (layer.num_experts, layer.hidden_size, width)
-        if built != (stored := (spec.num_experts, spec.hidden, spec.width)):
-            raise LagunaError(
-                f"{checkpoint.model_dir / 'config.json'} gives experts, hidden size and width as "
-                f"{stored}, but SGLang built layer {self.index} with {built}: "
-                "remove --json-model-override-args."
-            )
 
 
 def _ignore_placeholder(*args: Any, **kwargs: Any) -> None:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from sglang_laguna.backend import FLAG, NAME
+from sglang_laguna.backend import FLAG, NAME, compat
 from sglang_laguna.errors import LagunaError
+
+if TYPE_CHECKING:
+    from sglang_laguna.checkpoint.hybrid import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,7 @@ def check_arguments(arguments: Any) -> None:
         raise refusal("ROCm", "serve on an NVIDIA GPU of sm_80 or newer")
     for rule in _RULES:
         default = rule.accepted[0]
-        if getattr(arguments, rule.field, default) not in rule.accepted:
+        if compat.argument(arguments, rule.field, default) not in rule.accepted:
             flag = "--" + rule.field.replace("_", "-")
             raise refusal(rule.feature, f"use {flag} {default}" if default else f"remove {flag}")
     device = (arguments.device or "cuda").partition(":")[0]
@@ -85,6 +88,18 @@ def check_arguments(arguments: Any) -> None:
         raise refusal(_UPDATES, "add --enable-weights-cpu-backup to --enable-memory-saver")
     if arguments.speculative_moe_runner_backend == NAME:
         raise refusal("hybrid draft models", "remove --speculative-moe-runner-backend")
+
+
+def check_sizes(checkpoint: Checkpoint, index: int, given: Mapping[str, Any]) -> None:
+    """`given` holds the arguments with which a `FusedMoE` is being built."""
+    spec, fused = checkpoint.spec, given.get("num_fused_shared_experts", 0)
+    built = given["num_experts"] - fused, given["hidden_size"], given["intermediate_size"]
+    if built != (stored := (spec.num_experts, spec.hidden, spec.width)):
+        raise LagunaError(
+            f"{checkpoint.model_dir / 'config.json'} gives experts, hidden size and width as "
+            f"{stored}, but SGLang built layer {index} with {built}: "
+            "remove --json-model-override-args."
+        )
 
 
 def check_layer(layer: Any) -> None:

@@ -32,8 +32,10 @@ BACKEND = RegisteredMoeRunnerBackend(NAME)
 
 @dataclass
 class HybridQuantInfo(MoeQuantInfo):
-    layer: HybridLayer  # holds the hot NVFP4 quant-info and the tail EXL3 quant-info
+    layer: HybridLayer  # holds the hot and the tail quant-info; either may be empty
     deterministic: bool = False
+    ep_size: int = 1
+    model_applies_scale: bool = False  # though it hands the routed scale to the runner too
     workspace: Workspace | None = None
 
 
@@ -42,6 +44,7 @@ class HybridRunnerInput(RunnerInput):
     hidden_states: torch.Tensor
     topk_weights: torch.Tensor
     topk_ids: torch.Tensor
+    layer: HybridLayer  # `layer.hot` and `layer.tail` are the two quant-infos
     options: MoeOptions
 
     @property
@@ -69,7 +72,9 @@ class HybridRunnerCore(MoeRunnerCore):
     ) -> HybridRunnerOutput:
         x = runner_input.hidden_states
         routes = runner_input.topk_weights, runner_input.topk_ids
-        total = fused_moe(x, *routes, quant_info.layer, quant_info.workspace, runner_input.options)
+        total = fused_moe(
+            x, *routes, runner_input.layer, quant_info.workspace, runner_input.options
+        )
         return HybridRunnerOutput(total, x.dtype)
 
     @property
@@ -87,6 +92,8 @@ def pre_permute(
     routes = dispatch_output.topk_output
     weights = routes.topk_weights
     scale = 1.0 if config.routed_scaling_factor is None else config.routed_scaling_factor
+    if quant_info.model_applies_scale:
+        scale = 1.0
     if config.no_combine:
         # As in SGLang's Triton runner, the caller that combines also applies the factors.
         scale = 1.0
@@ -98,8 +105,10 @@ def pre_permute(
         weight_on_input=config.apply_router_weight_on_input,
         no_combine=config.no_combine,
         deterministic=quant_info.deterministic,
+        ep_size=quant_info.ep_size,
     )
-    return HybridRunnerInput(dispatch_output.hidden_states, weights, routes.topk_ids, options)
+    x = dispatch_output.hidden_states
+    return HybridRunnerInput(x, weights, routes.topk_ids, quant_info.layer, options)
 
 
 def post_permute(

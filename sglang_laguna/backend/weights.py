@@ -1,78 +1,70 @@
-"""Dividing a checkpoint between SGLang's loader and ours."""
+"""The tensors that SGLang's own loader gets: all but the hybrid layers' experts."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any
+from itertools import product
+from pathlib import Path
 
 import torch
+from safetensors import safe_open
 
 from sglang_laguna.backend.kv_scales import is_kv_scale
 from sglang_laguna.checkpoint.hybrid import Checkpoint
-from sglang_laguna.checkpoint.sharding import Shard
-from sglang_laguna.errors import LagunaError
-from sglang_laguna.formats.experts import LayerWeights
+from sglang_laguna.checkpoint.trellis import TRELLIS_SUFFIXES
 from sglang_laguna.models.spec import PROJECTIONS
 
-# Laguna's loader raises unless a tensor of each expert's projections reached a parameter.
+# For loaders that raise unless a tensor of each expert's projections reached a parameter.
 PLACEHOLDER = "hybrid_placeholder"
 
 NamedTensor = tuple[str, torch.Tensor]
 
 
-class ExpertSource:
-    """Where one worker's hybrid layers come from."""
+def sglang_share(
+    checkpoint: Checkpoint, mtp: bool, device: torch.device, dtype: torch.dtype, mapped: bool
+) -> Iterator[NamedTensor]:
+    """For the model itself, or for its `mtp` layers. Trellis matrices come decoded, on `device`."""
+    spec, dense = checkpoint.spec, checkpoint.layout.dense
 
-    def __init__(self, checkpoint: Checkpoint, dummy: bool) -> None:
-        self.checkpoint = checkpoint
-        self.dummy = dummy
-        self.layers: set[int] = set()  # those built here: a pipeline stage has only some
-        self._progress: Any = None
-        self._drawn: dict[tuple[int, int], LayerWeights] = {}
+    def is_wanted(name: str) -> bool:
+        if is_kv_scale(name) and not spec.family.loads_kv_scales:
+            return False
+        return (
+            spec.is_draft(name) or spec.layer_of(name) is None if mtp else not spec.is_draft(name)
+        )
 
-    def read(self, index: int, shard: Shard, device: torch.device) -> LayerWeights:
-        if self.dummy:
-            return self._draw(index, shard, device)
-        if self._progress is None:
-            self._progress = self.checkpoint.tail_progress(shard, self.layers)
-        return self.checkpoint.read_layer(index, shard, self._progress)
+    def is_replaced(name: str) -> bool:
+        module, _, suffix = name.rpartition(".")
+        return module in dense and (suffix in TRELLIS_SUFFIXES or suffix == "weight")
 
-    def _draw(self, index: int, shard: Shard, device: torch.device) -> LayerWeights:
-        """Dummy weights lie on the host, as real ones do. A run of like layers shares one draw."""
-        plan = self.checkpoint.hybrid_plan(index)
-        sizes = len(shard.owned(plan.hot, self.checkpoint.spec.num_experts)), plan.bits
-        if sizes not in self._drawn:
-            self._drawn = {sizes: self.checkpoint.dummy_layer(index, shard, device).to("cpu")}
-        return self._drawn[sizes]
-
-
-def sglang_share(checkpoint: Checkpoint, weights: Iterable[NamedTensor]) -> Iterator[NamedTensor]:
-    """`weights` without the tensors that the backend loads itself."""
-    spec, hybrid_layers = checkpoint.spec, checkpoint.tier_map.layers
-    for name, tensor in _unstacked(checkpoint, weights):
-        expert = spec.parse(name)
-        if not (is_kv_scale(name) or (expert and expert.layer in hybrid_layers)):
-            yield name, tensor
-    nothing = torch.empty(0, dtype=torch.uint8)
-    for layer in hybrid_layers:
-        for expert_id in range(spec.num_experts):
-            for projection in PROJECTIONS:
-                yield f"{spec.matrix_name(layer, expert_id, projection)}.{PLACEHOLDER}", nothing
+    names = [
+        name for name in checkpoint.layout.other_names if is_wanted(name) and not is_replaced(name)
+    ]
+    for name, tensor in _unstacked(checkpoint, _read(checkpoint, names, mapped)):
+        module, _, suffix = name.rpartition(".")
+        yield (
+            name,
+            tensor[: dense[module].shape[0]] if module in dense and suffix == "bias" else tensor,
+        )
+    for module, matrix in dense.items():
+        if is_wanted(name := f"{module}.weight"):
+            yield name, matrix.decode(device, dtype)
+    if spec.family.counts_experts and not mtp:
+        nothing = torch.empty(0, dtype=torch.uint8)
+        for key in product(checkpoint.layers, range(spec.num_experts), PROJECTIONS):
+            yield f"{spec.matrix_name(*key)}.{PLACEHOLDER}", nothing
 
 
-def mark_unloaded(model: torch.nn.Module) -> None:
-    """SGLang serves whatever lay in memory for a weight that the checkpoint lacks."""
-    for _, weight in _plain_weights(model):
-        weight.fill_(torch.nan)
-
-
-def require_loaded(model: torch.nn.Module, checkpoint: Checkpoint) -> None:
-    for name, weight in _plain_weights(model):
-        if weight.max().isnan():  # `max` passes a NaN on, and needs no second tensor
-            raise LagunaError(
-                f"{checkpoint.model_dir} lacks a tensor of {name}, or holds NaN in it: "
-                "download or convert the checkpoint again."
-            )
+def _read(checkpoint: Checkpoint, names: Iterable[str], mapped: bool) -> Iterator[NamedTensor]:
+    """Of a `mapped` tensor, a rank reads only the part that it copies."""
+    by_shard: dict[Path, list[str]] = defaultdict(list)
+    for name in names:
+        by_shard[checkpoint.tensors.path(name)].append(name)
+    for path, in_shard in by_shard.items():
+        with safe_open(path, "pt") as file:
+            for name in in_shard:
+                yield name, file.get_tensor(name) if mapped else checkpoint.tensors.read(name)
 
 
 def _unstacked(checkpoint: Checkpoint, weights: Iterable[NamedTensor]) -> Iterator[NamedTensor]:
@@ -80,23 +72,17 @@ def _unstacked(checkpoint: Checkpoint, weights: Iterable[NamedTensor]) -> Iterat
     spec = checkpoint.spec
     stacks = {
         name: (layer, projections)
-        for layer in checkpoint.tier_map.kept_layers
+        for layer in (*checkpoint.kept_layers, *spec.draft_layers)
         for name, projections in zip(
             spec.stacked_names(layer), (PROJECTIONS[:2], PROJECTIONS[2:]), strict=True
         )
     }
     for name, tensor in weights:
-        if name not in stacks:
+        # Quantized stacks have stacked scales, which only a loader that knows them can cut.
+        if name not in stacks or tensor.element_size() == 1:
             yield name, tensor
             continue
         layer, projections = stacks[name]
         for expert, joined in enumerate(tensor):
             for projection, matrix in zip(projections, joined.chunk(len(projections)), strict=True):
                 yield f"{spec.matrix_name(layer, expert, projection)}.weight", matrix
-
-
-def _plain_weights(model: torch.nn.Module) -> Iterator[NamedTensor]:
-    for name, parameter in model.named_parameters():
-        unquantized = parameter.is_floating_point() and parameter.element_size() > 1
-        if name.endswith("weight") and unquantized and parameter.numel() > 0:
-            yield name, parameter.data

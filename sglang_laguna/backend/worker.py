@@ -1,74 +1,81 @@
-"""The hooks of a worker that serves a hybrid checkpoint."""
+"""The hooks of a worker that serves a checkpoint with trellis experts."""
 
 from __future__ import annotations
 
 import inspect
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import torch
 from sglang.srt.arg_groups.overrides import resolving_view
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.utils import MoeRunnerBackend
 from sglang.srt.managers.io_struct import BeginWeightUpdateReqOutput
-from sglang.srt.runtime_context import get_disagg, get_flags, get_model, get_server_args
+from sglang.srt.runtime_context import get_flags, get_model, get_parallel, get_server_args
+from sglang.srt.utils.model_file_verifier import verify
 
-from sglang_laguna.backend import NAME
-from sglang_laguna.backend.hooks import Hook, apply_now, lost_hook
+from sglang_laguna.backend import NAME, compat
+from sglang_laguna.backend.compat import Hook, Original, lost_hook
 from sglang_laguna.backend.kv_scales import has_scaled_cache, load_kv_scales
-from sglang_laguna.backend.launch import open_served_checkpoint
 from sglang_laguna.backend.method import HybridMoeMethod
 from sglang_laguna.backend.refusals import (
     WEIGHT_UPDATE_REFUSAL,
     check_arguments,
     check_lora_targets,
+    check_sizes,
 )
 from sglang_laguna.backend.runner import register_runner
+from sglang_laguna.backend.served import open_served_checkpoint
+from sglang_laguna.backend.source import ExpertSource
+from sglang_laguna.backend.summary import log_fields
+from sglang_laguna.backend.unloaded import requiring_every_weight
 from sglang_laguna.backend.warmup import planned_rows, warm_up
-from sglang_laguna.backend.weights import (
-    ExpertSource,
-    NamedTensor,
-    mark_unloaded,
-    require_loaded,
-    sglang_share,
-)
+from sglang_laguna.backend.weights import NamedTensor, sglang_share
+from sglang_laguna.checkpoint.hybrid import Checkpoint
+from sglang_laguna.checkpoint.layouts.published.layout import PublishedLayout
 from sglang_laguna.checkpoint.nvfp4_layouts import MODELOPT
+from sglang_laguna.ops.cuda import expect_encodings
 
 logger = logging.getLogger(__name__)
-
-_INITIALIZE = "sglang.srt.model_executor.model_runner.ModelRunner.initialize"
-_BUILD_LAYER = "sglang.srt.layers.moe.fused_moe_triton.layer.FusedMoE.__init__"
-_LOADER = "sglang.srt.model_loader.loader"
-_UPDATER = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
-
-Original = Callable[..., Any]
 
 
 @cache
 def activate() -> None:
     arguments = resolving_view(get_server_args())
     check_arguments(arguments)
-    source = ExpertSource(open_served_checkpoint(arguments), arguments.load_format == "dummy")
-    apply_now(Worker(source, arguments.model_path).hooks())
+    checkpoint = open_served_checkpoint(arguments)
+    expect_encodings(checkpoint.encodings)
+    worker = Worker(checkpoint, arguments.model_path, arguments.load_format == "dummy")
+    compat.apply_hooks(worker.hooks())
     register_runner()
 
 
+@dataclass(frozen=True)
+class Build:
+    """A model that SGLang is building."""
+
+    runner: Any
+    source: ExpertSource | None  # `None` for a draft from another checkpoint
+    mtp: bool  # it is the checkpoint's MTP layers
+
+
 class Worker:
-    def __init__(self, source: ExpertSource, model_path: str) -> None:
-        self.source, self.model_path = source, model_path
-        self.checkpoint = source.checkpoint
-        self.building: str | None = None  # "target" or "draft", while SGLang builds that model
+    def __init__(self, checkpoint: Checkpoint, model_path: str, dummy: bool) -> None:
+        self.checkpoint, self.model_path, self.dummy = checkpoint, model_path, dummy
+        self.build: Build | None = None
+        self._architectures: list[str] = []  # the target's, which is built first
 
     def hooks(self) -> dict[str, Hook]:
         return {
-            "sglang.srt.layers.moe.utils.initialize_moe_config": self.choose_stock_backend,
-            _INITIALIZE: self.initialize,
-            _BUILD_LAYER: self.build_layer,
-            f"{_LOADER}.DefaultModelLoader._prepare_weights": self.find_base,
-            f"{_LOADER}.filter_duplicate_safetensors_files": self.list_shards,
-            f"{_LOADER}.DefaultModelLoader.load_weights_only": self.load_base,
-            f"{_UPDATER}.begin_weight_update": self.refuse_update,
+            compat.INITIALIZE_MOE: self.choose_stock_backend,
+            compat.INITIALIZE_RUNNER: self.initialize,
+            compat.BUILD_LAYER: self.build_layer,
+            compat.ITERATE_WEIGHTS: self.iterate_weights,
+            compat.LOAD_WEIGHTS: self.load_weights,
+            compat.BEGIN_UPDATE: self.refuse_update,
         }
 
     def choose_stock_backend(self, original: Original) -> None:
@@ -77,45 +84,59 @@ class Worker:
         Hybrid layers carry their own runner, so kept layers can have the process's setting.
         """
         original()
+        layout = self.checkpoint.layout
+        modelopt = isinstance(layout, PublishedLayout) and layout.flavour is MODELOPT
         # Left to itself, ModelOpt's method picks a runner that only some Blackwell cards have.
-        marlin = self.checkpoint.flavour is MODELOPT and self.checkpoint.tier_map.kept_layers
-        stock = MoeRunnerBackend.MARLIN if marlin else MoeRunnerBackend.AUTO
-        get_flags().moe.runner_backend = stock
+        marlin = modelopt and self.checkpoint.kept_layers
+        get_flags().moe.runner_backend = (
+            MoeRunnerBackend.MARLIN if marlin else MoeRunnerBackend.AUTO
+        )
 
     def initialize(self, original: Original, runner: Any, *args: Any, **kwargs: Any) -> None:
-        self.building = "draft" if runner.is_draft_worker else "target"
+        architectures = list(runner.model_config.hf_config.architectures)
+        if not runner.is_draft_worker:
+            self._architectures = architectures
+        is_ours = not runner.is_draft_worker or runner.model_config.model_path == self.model_path
+        source = ExpertSource(self.checkpoint, self.dummy) if is_ours else None
+        build = self.build = Build(runner, source, mtp=architectures != self._architectures)
         try:
             original(runner, *args, **kwargs)
         finally:
-            self.building = None
-        if not runner.is_draft_worker:
-            self._finish(runner)
+            self.build = None
+        if source:
+            self._finish(build)
 
     def build_layer(self, original: Original, *args: Any, **kwargs: Any) -> None:
-        if self.building is None:
-            raise lost_hook(_INITIALIZE)
-        index = inspect.signature(original).bind(*args, **kwargs).arguments["layer_id"]
-        if self.building == "target" and self.checkpoint.plan(index) is not None:
-            kwargs["quant_method"] = HybridMoeMethod(self.source, index)
-        original(*args, **kwargs)
+        if self.build is None:
+            raise lost_hook(compat.INITIALIZE_RUNNER)
+        call = inspect.signature(original).bind(*args, **kwargs)
+        given, spec = call.arguments, self.checkpoint.spec
+        index = given["layer_id"]
+        if self.build.mtp and index < spec.num_layers:  # most MTP models count from zero
+            index += spec.num_layers + (self.build.runner.draft_model_idx or 0)
+        if self.build.source and self._is_hybrid(index):
+            check_sizes(self.checkpoint, index, given)
+            given["quant_method"] = HybridMoeMethod(self.build.source, index)
+            # SGLang insists on even shares, but only the method cuts these experts.
+            given["intermediate_size"] += -spec.width % get_parallel().moe_tp_size
+        original(*call.args, **call.kwargs)
 
-    def find_base(
-        self, original: Original, loader: Any, path: str, *args: Any, **kwargs: Any
-    ) -> Any:
-        """Given a hub id, SGLang would download every tier's tail. Adapters come here too."""
-        if path == self.model_path:
-            path = str(self.checkpoint.model_dir)
-        return original(loader, path, *args, **kwargs)
+    def iterate_weights(self, original: Original, loader: Any, source: Any, **kwargs: Any) -> Any:
+        """SGLang would download every tier, and open every expert's tensors on every rank."""
+        build = self.build
+        if not (build and build.source and source.model_or_path == self.model_path):
+            return original(loader, source, **kwargs)
+        if (checksums := get_model().model_checksum) is not None:
+            folder = str(self.checkpoint.model_dir)
+            verify(model_path=folder, checksums_source=checksums or self.model_path)
+        device, dtype = torch.device(build.runner.device), build.runner.model_config.dtype
+        mapped = not get_model().weight_loader_disable_mmap
+        weights = sglang_share(self.checkpoint, build.mtp, device, dtype, mapped)
+        if (layer := loader.load_config.draft_model_idx) is not None:
+            return compat.keep_one_draft_layer(weights, source.prefix, layer)
+        return ((source.prefix + name, tensor) for name, tensor in weights)
 
-    def list_shards(
-        self, original: Original, files: list[str], folder: str, *args: Any, **kwargs: Any
-    ) -> Any:
-        """SGLang would refuse an index that still lists shards which held only tail experts."""
-        if folder == str(self.checkpoint.model_dir):
-            return [str(path) for path in self.checkpoint.require_base().shards]
-        return original(files, folder, *args, **kwargs)
-
-    def load_base(
+    def load_weights(
         self,
         original: Original,
         model: Any,
@@ -123,61 +144,49 @@ class Worker:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        if self.building != "target":
+        if not (self.build and self.build.source):
             return original(model, weights, *args, **kwargs)
-        mark_unloaded(model)
-        result = original(model, sglang_share(self.checkpoint, weights), *args, **kwargs)
-        require_loaded(model, self.checkpoint)
-        return result
+        with requiring_every_weight(model, self.checkpoint, self.build.mtp):
+            return original(model, weights, *args, **kwargs)
 
     def refuse_update(self, original: Original, *args: Any) -> BeginWeightUpdateReqOutput:
         return BeginWeightUpdateReqOutput(success=False, message=WEIGHT_UPDATE_REFUSAL)
 
-    def _finish(self, runner: Any) -> None:
-        layers = self._hybrid_layers(runner)
+    def _is_hybrid(self, index: int) -> bool:
+        checkpoint = self.checkpoint
+        if index not in (*checkpoint.kept_layers, *checkpoint.spec.draft_layers):
+            checkpoint.forms(index)  # refuses a layer that config.json does not make sparse
+        return index in checkpoint.layout.forms
+
+    def _finish(self, build: Build) -> None:
+        runner = build.runner
+        layers = self._hybrid_layers(build)
         if runner.lora_manager:  # an adapter's own config may name more than the flags did
             check_lora_targets(runner.lora_manager.target_modules)
-        if not self.source.dummy and has_scaled_cache(
-            runner.kv_cache_dtype, get_model().kv_cache_dtype
-        ):
+        ours_to_scale = not (self.dummy or build.mtp or self.checkpoint.spec.family.loads_kv_scales)
+        if ours_to_scale and has_scaled_cache(runner.kv_cache_dtype, get_model().kv_cache_dtype):
             scaled = load_kv_scales(runner.model, self.checkpoint)
             if scaled:
                 logger.info("%s: loaded the FP8 KV-cache scales of %d layers", NAME, scaled)
         if layers:  # a pipeline stage may hold none
-            rows = planned_rows()
-            self._log_summary(layers, rows, warm_up(layers, rows).nbytes)
+            rows, methods = planned_rows(), [layer.quant_method for layer in layers]
+            fields = log_fields(
+                self.checkpoint, methods, build.mtp, rows, warm_up(layers, rows).nbytes
+            )
+            line = " ".join(f"{key}={value}" for key, value in fields.items())
+            logger.info("%s%s: %s", NAME, " draft" if runner.is_draft_worker else "", line)
 
-    def _hybrid_layers(self, runner: Any) -> list[Any]:
-        layers = [
-            module
-            for module in runner.model.modules()
-            if isinstance(module, FusedMoE) and isinstance(module.quant_method, HybridMoeMethod)
-        ]
-        stage = range(runner.layer_info.start_layer, runner.layer_info.end_layer)
-        wanted = {index for index in self.checkpoint.tier_map.layers if index in stage}
-        if {layer.layer_id for layer in layers} != wanted:
-            raise lost_hook(_BUILD_LAYER)
-        return layers
-
-    def _log_summary(self, layers: list[Any], rows: int, workspace_bytes: int) -> None:
-        tier_map = self.checkpoint.tier_map
-        methods = [layer.quant_method for layer in layers]
-        role = get_disagg().disaggregation_mode
-        facts = {
-            "tier": tier_map.tier,
-            "layers": len(tier_map.layers),
-            "kept_layers": len(tier_map.kept_layers),
-            "hot_experts": sum(len(plan.hot) for plan in tier_map.layers.values()),
-            "tail_experts": sum(len(plan.tail) for plan in tier_map.layers.values()),
-            "map": tier_map.fingerprint,
-            "weights": _mib(sum(method.quant_info.layer.nbytes for method in methods)),
-            "workspace": _mib(workspace_bytes),
-            "rows": rows,
-            "role": "both" if role == "null" else role,
-            "kernels": "+".join(sorted({method.kernel_path for method in methods})),
-        }
-        logger.info("%s: %s", NAME, " ".join(f"{key}={value}" for key, value in facts.items()))
-
-
-def _mib(count: int) -> str:
-    return f"{count / 2**20:.1f}MiB"
+    def _hybrid_layers(self, build: Build) -> list[Any]:
+        runner, checkpoint = build.runner, self.checkpoint
+        layers = [module for module in runner.model.modules() if isinstance(module, FusedMoE)]
+        hybrid = [layer for layer in layers if isinstance(layer.quant_method, HybridMoeMethod)]
+        if build.mtp:
+            all_hybrid = set(checkpoint.spec.draft_layers) <= set(checkpoint.layers)
+            lost = bool(checkpoint.spec.draft_layers) and all_hybrid and hybrid != layers
+        else:
+            stage = range(runner.layer_info.start_layer, runner.layer_info.end_layer)
+            wanted = set(stage).intersection(checkpoint.spec.sparse_layers, checkpoint.layers)
+            lost = {layer.quant_method.index for layer in hybrid} != wanted
+        if lost:
+            raise lost_hook(compat.BUILD_LAYER)
+        return hybrid

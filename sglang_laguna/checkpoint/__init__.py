@@ -1,1 +1,1 @@
-"""Hybrid checkpoints on disk: finding, checking, reading and writing them. No SGLang."""
+"""Opening a checkpoint in any layout, and reading one rank's share of its experts."""

@@ -1,156 +1,153 @@
-"""A hybrid checkpoint as a whole: opened, checked, and read a layer at a time."""
+"""A checkpoint as a whole: opened, checked, and read a layer at a time."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import torch
-from tqdm.auto import tqdm
-
-from sglang_laguna.checkpoint.base import Base
-from sglang_laguna.checkpoint.base_checks import check_base, check_hot_scales
-from sglang_laguna.checkpoint.hot import hot_expert_bytes, read_hot
-from sglang_laguna.checkpoint.hub import Snapshot, local_folder
-from sglang_laguna.checkpoint.nvfp4_layouts import Nvfp4Layout, Quantization, read_quantization
-from sglang_laguna.checkpoint.settings import TIER, Settings, refuse_unfinished
-from sglang_laguna.checkpoint.sharding import WHOLE, Shard
-from sglang_laguna.checkpoint.tail import piece_width, slice_count, tail_expert_bytes
-from sglang_laguna.checkpoint.tail_reader import LayerTail
-from sglang_laguna.checkpoint.tier_map import LayerPlan, TierMap, read_tier_map
+from sglang_laguna.checkpoint.layouts import DESCRIPTION_FILES, choose_layout
+from sglang_laguna.checkpoint.layouts.layout import Layout
+from sglang_laguna.checkpoint.markers import UNFINISHED_MARKER, refuse_unfinished
+from sglang_laguna.checkpoint.placement import WHOLE, Group, Placement
+from sglang_laguna.checkpoint.reader import read_group
+from sglang_laguna.checkpoint.stored import ExpertForm, is_hot
+from sglang_laguna.checkpoint.up_scale import UP_SCALE, forced_up_scale, measure_up_scale
+from sglang_laguna.checkpoint.values import check_values
 from sglang_laguna.errors import LagunaError
-from sglang_laguna.formats.exl3 import Exl3Matrix
-from sglang_laguna.formats.experts import Experts, LayerWeights
-from sglang_laguna.formats.nvfp4 import Nvfp4Matrix
-from sglang_laguna.formats.synthetic import random_layer
-from sglang_laguna.models.spec import PROJECTIONS, ModelSpec, model_spec
+from sglang_laguna.formats.encodings import Encoding
+from sglang_laguna.formats.experts import Experts, LayerWeights, layer_of
+from sglang_laguna.models.spec import ModelSpec, model_spec
+from sglang_laguna.ops.checks import MAX_EXPERTS, MAX_WIDTH
+from sglang_laguna.storage.checksums import CHECKSUMS_NAME
 from sglang_laguna.storage.files import errors_at, read_json
+from sglang_laguna.storage.hub import Snapshot, local_folder
+from sglang_laguna.storage.tensor_folder import TensorFolder
+from sglang_laguna.storage.threads import in_parallel
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    model_dir: Path
-    config: dict[str, Any]
-    spec: ModelSpec
-    quantization: Quantization
-    tier_map: TierMap
-    map_path: Path
-    tail_dir: Path
-    base: Base | None  # `None` when opened without weights
+    layout: Layout
+    snapshot: Snapshot | None = None
+    # What multiplies the trellis experts' up, in the layers where that had to be decided.
+    up_scales: dict[int, int] = field(default_factory=dict)
 
     @property
-    def flavour(self) -> Nvfp4Layout:
-        return self.quantization.flavour
+    def model_dir(self) -> Path:
+        return self.layout.model_dir
 
-    def plan(self, layer: int) -> LayerPlan | None:
-        """`None` for a layer that is left to the stock method."""
-        if layer in self.tier_map.kept_layers:
-            return None
-        if layer not in self.tier_map.layers:
-            raise LagunaError(f"{self.map_path}: the map has no entry for layer {layer}.")
-        return self.tier_map.layers[layer]
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.layout.config
 
-    def hybrid_plan(self, layer: int) -> LayerPlan:
-        if (plan := self.plan(layer)) is None:
-            raise LagunaError(f"{self.map_path}: layer {layer} is a kept layer, not a hybrid one.")
-        return plan
+    @property
+    def spec(self) -> ModelSpec:
+        return self.layout.spec
+
+    @property
+    def tensors(self) -> TensorFolder:
+        return self.layout.tensors
+
+    @property
+    def layers(self) -> list[int]:
+        """The hybrid layers, MTP's too. The other sparse layers are left to the stock method."""
+        return list(self.layout.forms)
+
+    @property
+    def kept_layers(self) -> list[int]:
+        return [layer for layer in self.spec.sparse_layers if layer not in self.layout.forms]
+
+    @cached_property
+    def encodings(self) -> frozenset[Encoding]:
+        forms = {form for layer in self.layout.forms.values() for form in layer}
+        return frozenset(encoding for form in forms for part in form for encoding in part.encodings)
+
+    def forms(self, layer: int) -> tuple[ExpertForm, ...]:
+        """By expert."""
+        if layer in self.kept_layers:
+            raise LagunaError(f"{self.model_dir}: layer {layer} is a kept layer, not a hybrid one.")
+        if layer not in self.layout.forms:
+            raise LagunaError(
+                f"{self.model_dir}: there is no entry for layer {layer} among the hybrid layers."
+            )
+        return self.layout.forms[layer]
+
+    def tiers(self, layer: int) -> tuple[list[int], list[int]]:
+        """The hot experts and the tail's."""
+        hot = [is_hot(form) for form in self.forms(layer)]
+        return [e for e, it in enumerate(hot) if it], [e for e, it in enumerate(hot) if not it]
+
+    def check_placement(self, placement: Placement) -> None:
+        """Refuse a share that cannot be cut, or that the kernels cannot hold."""
+        spec = self.spec
+        experts = len(placement.experts(spec.num_experts))
+        width = len(replace(placement, tp_rank=0).channels(spec.width))
+        if experts > MAX_EXPERTS or width > MAX_WIDTH:
+            raise LagunaError(
+                f"{self.model_dir / 'config.json'}: a rank would hold {experts} experts of width "
+                f"{width}, but the kernels take up to {MAX_EXPERTS} of width {MAX_WIDTH}."
+            )
+
+    def groups(self, layer: int, placement: Placement = WHOLE) -> list[Group]:
+        self.check_placement(placement)
+        return placement.groups(self.forms(layer), self.spec.width)
 
     def read_layer(
-        self, layer: int, shard: Shard = WHOLE, progress: tqdm | None = None
+        self, layer: int, placement: Placement = WHOLE, advance: Callable[[], object] = lambda: None
     ) -> LayerWeights:
-        """One rank's share of a layer, on the CPU. Under EP its ids are the rank's local ones."""
-        spec = self.spec
-        experts, channels = shard.experts(spec.num_experts), shard.channels(spec.width)
-        hot, tail = self.read_hot(layer, shard), self.read_tail(layer, shard, progress)
-        return LayerWeights(
-            len(experts), spec.hidden, len(channels), (hot,) if hot else (), (tail,) if tail else ()
-        )
+        """One rank's share of a layer, on the CPU, by the ids of its slots.
 
-    def read_hot(self, layer: int, shard: Shard) -> Experts[Nvfp4Matrix] | None:
-        base, hot = self.require_base(), self.hybrid_plan(layer).hot
-        return read_hot(base, self.spec, self.flavour, layer, hot, shard)
-
-    def tail_progress(self, shard: Shard, layers: Collection[int] | None = None) -> tqdm:
-        """One bar for these layers' calls of `read_layer`. Only the first rank draws it."""
-        plans = map(self.hybrid_plan, self.tier_map.layers if layers is None else layers)
-        total = sum(len(shard.owned(plan.tail, self.spec.num_experts)) for plan in plans)
-        hidden = total == 0 or shard.tp_rank > 0 or shard.ep_rank > 0
-        return tqdm(desc="Loading tail experts", total=total, unit="file", disable=hidden)
-
-    def read_tail(
-        self, layer: int, shard: Shard, progress: tqdm | None = None
-    ) -> Experts[Exl3Matrix] | None:
-        if progress is None:
-            return self._tail(layer).read(shard)
-        tail = self._tail(layer).read(shard, progress.update)
-        if progress.n >= progress.total:
-            progress.close()
-        return tail
-
-    def dummy_layer(self, layer: int, shard: Shard, device: torch.device | str) -> LayerWeights:
-        """Random weights with the sizes and the tiers of the real ones."""
-        spec, plan = self.spec, self.hybrid_plan(layer)
-        width = len(shard.channels(spec.width))
-        hot, tail = (shard.owned(ids, spec.num_experts) for ids in (plan.hot, plan.tail))
-        weights = random_layer(
-            num_experts=len(hot) + len(tail),
-            hot_count=len(hot),
-            hidden=spec.hidden,
-            width=width,
-            bits=plan.bits,
-            slices=width // piece_width(spec.width, slice_count(spec.width), shard.tp_size),
-            seed=layer,
-            device=device,
-        )
-        return replace(
-            weights,
-            hot=tuple(replace(group, ids=tuple(hot.values())) for group in weights.hot),
-            tail=tuple(replace(group, ids=tuple(tail.values())) for group in weights.tail),
-        )
-
-    def check_scales(self, layer: int) -> int:
-        """Refuse what loading a layer would, reading only its scales.
-
-        Returns how many of its tail experts are uncalibrated.
+        `advance` is called after each member of a trellis group.
         """
-        hot = self.hybrid_plan(layer).hot
-        check_hot_scales(self.require_base(), self.spec, self.flavour, layer, hot)
-        return self._tail(layer).check(scales=True)
-
-    def tail_in_base(self, layer: int) -> list[int]:
-        """The tail experts of which the base still has the NVFP4 original."""
-        base, scales = self.require_base(), self.flavour.scales
-        return [
-            expert
-            for expert in sorted(self.hybrid_plan(layer).tail)
-            if all(
-                f"{self.spec.matrix_name(layer, expert, projection)}.{scales}" in base
-                for projection in PROJECTIONS
+        groups = [
+            self.read_group(
+                layer, group, placement.ranks, (lambda: None) if group.is_hot else advance
             )
+            for group in self.groups(layer, placement)
         ]
+        return layer_of(len(placement.experts(self.spec.num_experts)), self.spec.hidden, groups)
 
-    def expert_bytes(self, shard: Shard = WHOLE) -> int:
-        """The stored bytes of the hybrid layers' experts that one rank holds."""
-        return sum(self.layer_bytes(layer, shard) for layer in self.tier_map.layers)
+    def read_group(
+        self, layer: int, group: Group, ranks: int = 1, advance: Callable[[], object] = lambda: None
+    ) -> Experts[Any]:
+        experts = read_group(group, partial(self.layout.find, layer), self.spec, ranks, advance)
+        scale = 1 if group.is_hot else self._up_scale(layer)
+        # A power of two changes no mantissa.
+        if scale != 1 and not experts.up.svh.mul_(scale).isfinite().all():
+            raise LagunaError(
+                f"{self.model_dir}: up's scales in layer {layer} overflow when multiplied "
+                f"by {scale}; set {UP_SCALE} to 1."
+            )
+        return experts
 
-    def layer_bytes(self, layer: int, shard: Shard = WHOLE) -> int:
-        spec, plan = self.spec, self.hybrid_plan(layer)
-        shard.channels(spec.width)
-        hot, tail = (len(shard.owned(ids, spec.num_experts)) for ids in (plan.hot, plan.tail))
-        slices = self._tail(layer).slices if tail and self.base else slice_count(spec.width)
-        tail_bytes = tail_expert_bytes(spec, plan.bits, slices, shard.tp_size)
-        return hot * hot_expert_bytes(spec, shard.tp_size) + tail * tail_bytes
+    def check_scales(self, layer: int) -> None:
+        """Refuse what loading a layer would, reading little more than its scales."""
+        experts = range(len(self.forms(layer)))
+        list(in_parallel(lambda expert: check_values(self.layout.find(layer, expert)), experts))
 
-    def require_base(self) -> Base:
-        assert self.base is not None, "the checkpoint was opened without weights"
-        return self.base
+    def expert_bytes(self, placement: Placement = WHOLE) -> int:
+        """The bytes of the hybrid layers' experts that one rank reads."""
+        return sum(self.layer_bytes(layer, placement) for layer in self.layers)
 
-    def _tail(self, layer: int) -> LayerTail:
-        self.hybrid_plan(layer)
-        return LayerTail(self.tail_dir, self.spec, self.tier_map, layer)
+    def layer_bytes(self, layer: int, placement: Placement = WHOLE) -> int:
+        return sum(group.nbytes(self.spec.hidden) for group in self.groups(layer, placement))
+
+    def _up_scale(self, layer: int) -> int:
+        if layer not in self.up_scales and self.layout.may_divide_up(layer):
+            experts = (self.layout.find(layer, expert) for expert in self.tiers(layer)[1])
+            where = f"{self.model_dir}, layer {layer}"
+            scale = forced_up_scale() or measure_up_scale(where, experts, self.spec.width)
+            self.up_scales[layer] = scale
+        return self.up_scales.get(layer, 1)
+
+    def _check(self, layers: Iterable[int]) -> None:
+        for layer in layers:
+            if self.tiers(layer)[1]:
+                self._up_scale(layer)
 
 
 def open_checkpoint(
@@ -163,46 +160,24 @@ def open_checkpoint(
 ) -> Checkpoint:
     """Open a folder or a hub id, refusing every fault that shows without reading the weights.
 
-    Without `weights`, only the config and the map are needed. `layers` limits the checks of
-    tail files and hot tensors to the layers that the caller will read.
+    Without `weights`, the experts' forms are those that the descriptions give. `layers` may limit
+    the checks to the layers that the caller will read.
     """
-    settings = Settings.from_environment()
+    forced_up_scale()
     model_dir, snapshot = local_folder(model_path), None
     if model_dir is None:
-        snapshot = Snapshot.open(str(model_path), revision, cache_dir)
+        wanted = ["config.json", UNFINISHED_MARKER, CHECKSUMS_NAME, *DESCRIPTION_FILES]
+        snapshot = Snapshot.open(str(model_path), revision, cache_dir, wanted)
         model_dir = snapshot.folder
-    checkpoint = _describe(model_dir, settings)
-    if not weights:
-        return checkpoint
-    spec, tier_map = checkpoint.spec, checkpoint.tier_map
-    tails = [checkpoint._tail(layer) for layer in (tier_map.layers if layers is None else layers)]
-    if snapshot:
-        snapshot.fetch_base()
-        if not settings.names_tail:
-            snapshot.fetch_folder(checkpoint.tail_dir / tier_map.tier.lower())
-    base = Base(model_dir)
-    check_base(base, spec, checkpoint.flavour, tier_map, [tail.layer for tail in tails])
-    for tail in tails:
-        tail.check()
-    return replace(checkpoint, base=base)
-
-
-def _describe(model_dir: Path, settings: Settings) -> Checkpoint:
     refuse_unfinished(model_dir)
-    config_path = model_dir / "config.json"
-    config = read_json(config_path)
+    config = read_json(config_path := model_dir / "config.json")
     with errors_at(config_path):
         spec = model_spec(config)
-    quantization = read_quantization(model_dir, config)
-    if quantization is None:
-        raise LagunaError(
-            f"{config_path}: there is no quantization_config, but a hybrid checkpoint's base must "
-            "be NVFP4; make one with `sglang-laguna convert`."
-        )
-    map_path, tail_dir = settings.locate(model_dir)
-    refuse_unfinished(tail_dir)
-    refuse_unfinished(tail_dir.parent)
-    tier_map = read_tier_map(map_path, spec)
-    if settings.tier not in (None, tier_map.tier):
-        raise LagunaError(f"{map_path}: the map is {tier_map.tier}, but {TIER} is {settings.tier}.")
-    return Checkpoint(model_dir, config, spec, quantization, tier_map, map_path, tail_dir, None)
+    layout = choose_layout(model_dir, config)(model_dir, config, spec)
+    checkpoint = Checkpoint(layout, snapshot)
+    if weights:
+        if snapshot:
+            layout.fetch(snapshot)
+        layout.open(layers)
+        checkpoint._check(checkpoint.layers if layers is None else layers)
+    return checkpoint

@@ -12,13 +12,18 @@ from typing import Any
 
 import torch
 
+from sglang_laguna.checkpoint.description import (
+    is_exl3,
+    quantization_config,
+    refuse_online_transforms,
+)
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.nvfp4 import GROUP, Nvfp4Matrix
 from sglang_laguna.storage.fields import as_list, as_object, as_word, shown, wrong
 from sglang_laguna.storage.files import errors_at, read_json
 from sglang_laguna.storage.tensor_file import TensorInfo, check_tensor, describe
 
-_E4M3_NAN = 0x7F  # with either sign; the format has no infinity
+_NVFP4_ALGORITHMS = ("nvfp4", "w4a16_nvfp4")
 _MAX_PATTERNS = 1 << 18
 
 
@@ -69,10 +74,6 @@ class Nvfp4Layout:
             expected = "finite and not zero" if self.divides else "finite"
             raise wrong(f"{prefix}.{self.global_scale}", stored.item(), expected)
         return multiplier
-
-    def check_scales(self, prefix: str, scales: torch.Tensor) -> None:
-        if (scales.view(torch.uint8).numpy() & _E4M3_NAN).max() == _E4M3_NAN:
-            raise LagunaError(f"{prefix}.{self.scales} holds a scale that is NaN.")
 
     def tensors(self, prefix: str, matrix: Nvfp4Matrix) -> dict[str, torch.Tensor]:
         """One matrix as a checkpoint stores it, with a neutral activation scale."""
@@ -143,29 +144,41 @@ class Quantization:
             raise LagunaError(f"the ignore pattern {shown(pattern)} is bad ({error}).") from None
 
 
-def read_quantization(model_dir: Path, config: Mapping[str, Any]) -> Quantization | None:
-    """How a model describes its NVFP4 weights, or `None` for an unquantized one."""
-    path, raw = model_dir / "config.json", config.get("quantization_config")
-    if not raw and (legacy := model_dir / "hf_quant_config.json").exists():
+def read_quantization(
+    model_dir: Path, config: Mapping[str, Any], others: bool = False
+) -> Quantization | None:
+    """How a model describes its NVFP4 weights, or `None` for an unquantized one.
+
+    With `others`, another scheme, such as FP8, gives `None` too, and is not refused.
+    """
+    path, raw = model_dir / "config.json", quantization_config(config)
+    if is_exl3(raw):
+        raw = raw.get("non_routed_quantization")
+    elif not raw and (legacy := model_dir / "hf_quant_config.json").exists():
         path, raw = legacy, read_json(legacy)
     if not raw:
         return None
     with errors_at(path):
         raw = as_object(raw, "quantization_config")
-        if raw.get("transform_config") or config.get("transform_config"):
-            raise LagunaError(
-                "checkpoints with a transform_config are not supported, "
-                "since hybrid layers do not apply its rotations."
-            )
+        refuse_online_transforms(config, raw)
         scheme = as_object(raw.get("quantization", raw), "quantization")
         ignore = scheme.get("ignore") or scheme.get("exclude_modules") or []
         patterns = as_list(ignore, "the list of unquantized modules", _MAX_PATTERNS)
-        return Quantization(_flavour(scheme), tuple(map(str, patterns)))
+        try:
+            return Quantization(_flavour(scheme), tuple(map(str, patterns)))
+        except LagunaError:
+            if others:
+                return None
+            raise
 
 
 def _flavour(scheme: dict[str, Any]) -> Nvfp4Layout:
     if "quant_algo" in scheme:
-        if as_word(scheme["quant_algo"]) not in ("nvfp4", "w4a16_nvfp4"):
+        # A mixed-precision model names an algorithm for each module.
+        layers = as_object(scheme.get("quantized_layers") or {}, "quantized_layers").values()
+        mixed = as_word(scheme["quant_algo"]) == "mixed_precision"
+        entries = [entry for entry in layers if isinstance(entry, dict)] if mixed else [scheme]
+        if not any(as_word(entry.get("quant_algo")) in _NVFP4_ALGORITHMS for entry in entries):
             raise wrong("quant_algo", scheme["quant_algo"], "NVFP4")
         return MODELOPT
     if as_word(scheme.get("quant_method")) not in ("compressed-tensors", "compressed_tensors"):

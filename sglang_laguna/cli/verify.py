@@ -13,16 +13,16 @@ class Dtype(StrEnum):
 
 
 def command(
-    model: Annotated[str, typer.Argument(metavar="DIR", help="A hybrid checkpoint.")],
+    model: Annotated[str, typer.Argument(metavar="DIR", help="A checkpoint's folder or hub id.")],
     layer: Annotated[
         list[int] | None,
         typer.Option(help="A layer to check; repeat for more. Default: first, middle and last."),
     ] = None,
-    device: Annotated[str, typer.Option(help="cuda, cuda:N, or cpu for the tail alone.")] = "cuda",
+    device: Annotated[str, typer.Option(help="cuda, cuda:N, or cpu for the files alone.")] = "cuda",
     dtype: Annotated[Dtype, typer.Option(help="The activations' type.")] = Dtype.bfloat16,
     tp_size: Annotated[int, typer.Option(min=1, help="Run one rank's shard of this TP size.")] = 1,
 ) -> None:
-    """Check the CUDA path against the reference on this GPU, and the tail against the base."""
+    """Check the files, and the CUDA path against the reference on this GPU."""
     import torch
 
     from sglang_laguna.errors import LagunaError
@@ -36,4 +36,4 @@ def command(
     if verdicts[False]:
         raise typer.Exit(1)
     if not verdicts[True]:
-        raise LagunaError("Nothing was compared: that takes a CUDA GPU or a full base.")
+        raise LagunaError("Nothing was compared: that takes a CUDA GPU, checksums or a full base.")

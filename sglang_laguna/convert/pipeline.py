@@ -10,9 +10,8 @@ from pathlib import Path
 
 import torch
 
-from sglang_laguna.checkpoint.hub import fetch_model
-from sglang_laguna.checkpoint.settings import user_path
-from sglang_laguna.checkpoint.tail import slice_count, tail_expert_bytes
+from sglang_laguna.checkpoint.layouts.published.budget import tail_expert_bytes
+from sglang_laguna.checkpoint.layouts.published.tail import slice_count
 from sglang_laguna.convert.data.text import default_documents, read_documents
 from sglang_laguna.convert.data.tokens import token_rows
 from sglang_laguna.convert.options import DEFAULT_TOKENS, Stage
@@ -37,6 +36,8 @@ from sglang_laguna.convert.work import disk, guards
 from sglang_laguna.convert.work.folder import Work
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.models.spec import ModelSpec
+from sglang_laguna.storage.files import user_path
+from sglang_laguna.storage.hub import fetch_model
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from sglang_laguna.checkpoint.tier_map import BIT_WIDTHS
+from sglang_laguna.checkpoint.layouts.published.tier_map import BIT_WIDTHS
 from sglang_laguna.convert.options import DEFAULT_MIN_ROUTED_TOKENS
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.models.spec import ModelSpec

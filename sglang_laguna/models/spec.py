@@ -1,64 +1,25 @@
-"""Everything that differs between models. To support another, add a row to `FAMILIES`."""
+"""One model's sizes and tensor names, from its `config.json`."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.exl3 import ROTATION
-from sglang_laguna.storage.fields import as_integer, as_list, as_word, shown, wrong
+from sglang_laguna.models.families import FAMILIES
+from sglang_laguna.models.family import MAX_LAYERS, Activation, Config, Family
+from sglang_laguna.storage.fields import as_integer, as_object, as_word, shown, wrong
 
 PROJECTIONS = ("gate", "up", "down")
-_MAX_LAYERS = 1 << 10
 _MAX_EXPERTS = 1 << 14
 _MAX_CHANNELS = 1 << 17
-
-Config = Mapping[str, Any]
-
-
-def _every_layer(config: Config, count: int) -> list[int]:
-    return list(range(count))
-
-
-def _laguna_sparse_layers(config: Config, count: int) -> list[int]:
-    kinds = config.get("mlp_layer_types") or ["dense"] + ["sparse"] * (count - 1)
-    kinds = as_list(kinds, "mlp_layer_types", _MAX_LAYERS)[:count]
-    return [layer for layer, kind in enumerate(kinds) if kind == "sparse"]
-
-
-def _qwen_sparse_layers(config: Config, count: int) -> list[int]:
-    dense = as_list(config.get("mlp_only_layers") or [], "mlp_only_layers", _MAX_LAYERS)
-    step = as_integer(config.get("decoder_sparse_step", 1), "decoder_sparse_step", 1, _MAX_LAYERS)
-    return [layer for layer in range(count) if layer not in dense and (layer + 1) % step == 0]
-
-
-@dataclass(frozen=True)
-class Family:
-    """Tensor names are the checkpoint's, relative to the MoE block."""
-
-    block: str = "model.layers.{layer}.mlp"
-    router: str = "gate.weight"
-    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
-    # Unquantized experts may be stored stacked: gate and up in one tensor, down in another.
-    stacked: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj")
-    width_key: str = "moe_intermediate_size"
-    sparse_layers: Callable[[Config, int], list[int]] = _every_layer
-
-
-FAMILIES = {
-    "laguna": Family(sparse_layers=_laguna_sparse_layers),
-    "qwen3_moe": Family(sparse_layers=_qwen_sparse_layers),
-    "granitemoe": Family(
-        block="model.layers.{layer}.block_sparse_moe",
-        router="router.layer.weight",
-        stacked=("input_linear.weight", "output_linear.weight"),
-        width_key="intermediate_size",
-    ),
-}
+_MAX_DRAFT_LAYERS = 16
+_EXPERTS_KEYS = ("num_local_experts", "n_routed_experts", "num_experts")
+_DRAFT_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
+_NUMBER = "([0-9]{1,9})"
 
 
 class ExpertTensor(NamedTuple):
@@ -66,6 +27,11 @@ class ExpertTensor(NamedTuple):
     expert: int
     projection: str
     suffix: str
+
+
+def padded(channels: int) -> int:
+    """As a trellis stores them."""
+    return -(-channels // ROTATION) * ROTATION
 
 
 @dataclass(frozen=True)
@@ -77,8 +43,24 @@ class ModelSpec:
     hidden: int
     width: int
     sparse_layers: tuple[int, ...]
+    activation: Activation = field(default_factory=Activation)
+    # MTP layers, numbered on from the model's own. A checkpoint may lack them.
+    draft_layers: tuple[int, ...] = ()
+    # `config.json`, with any nested `text_config` laid over it.
+    text_config: Config = field(default_factory=dict, compare=False, repr=False)
+
+    @property
+    def padded_width(self) -> int:
+        return padded(self.width)
+
+    @property
+    def layer_prefix(self) -> str:
+        """What stands before a layer's number in its tensors' names."""
+        return self.family.block.partition("{layer}")[0]
 
     def block_module(self, layer: int) -> str:
+        if layer >= self.num_layers and self.family.draft_block:
+            return self.family.draft_block.format(layer=layer - self.num_layers)
         return self.family.block.format(layer=layer)
 
     def experts_module(self, layer: int) -> str:
@@ -91,7 +73,7 @@ class ModelSpec:
         gate_up, down = (f"{self.block_module(layer)}.{name}" for name in self.family.stacked)
         return gate_up, down
 
-    def matrix_name(self, layer: int, expert: int, projection: str) -> str:
+    def matrix_name(self, layer: int, expert: int | str, projection: str) -> str:
         module = self.family.projections[PROJECTIONS.index(projection)]
         return f"{self.experts_module(layer)}.{expert}.{module}"
 
@@ -101,20 +83,31 @@ class ModelSpec:
 
     def parse(self, name: str) -> ExpertTensor | None:
         """Which routed expert a tensor belongs to, if any."""
-        match = self._expert_pattern.fullmatch(name)
-        if match is None:
-            return None
-        layer, expert, module, suffix = match.groups()
-        projection = PROJECTIONS[self.family.projections.index(module)]
-        return ExpertTensor(int(layer), int(expert), projection, suffix)
+        for pattern, first_layer in self._expert_patterns:
+            if match := pattern.fullmatch(name):
+                layer, expert, module, suffix = match.groups()
+                projection = PROJECTIONS[self.family.projections.index(module)]
+                return ExpertTensor(first_layer + int(layer), int(expert), projection, suffix)
+        return None
+
+    def layer_of(self, name: str) -> int | None:
+        """The number of the model's own layer, or of an MTP layer numbered like it."""
+        match = re.match(rf"{re.escape(self.layer_prefix)}{_NUMBER}\.", name)
+        return int(match[1]) if match else None
+
+    def is_draft(self, name: str) -> bool:
+        """Whether a tensor belongs to the MTP layers."""
+        return "mtp" in name.split(".") or (self.layer_of(name) or 0) >= self.num_layers
 
     @cached_property
-    def _expert_pattern(self) -> re.Pattern[str]:
-        number = "([0-9]{1,9})"
-        block = number.join(re.escape(part) for part in self.family.block.split("{layer}"))
-        return re.compile(
-            rf"{block}\.experts\.{number}\.({'|'.join(self.family.projections)})\.(.+)"
-        )
+    def _expert_patterns(self) -> list[tuple[re.Pattern[str], int]]:
+        blocks = [(self.family.block, 0), (self.family.draft_block, self.num_layers)]
+        matrix = rf"\.experts\.{_NUMBER}\.({'|'.join(self.family.projections)})\.(.+)"
+        return [
+            (re.compile(_NUMBER.join(map(re.escape, block.split("{layer}"))) + matrix), first)
+            for block, first in blocks
+            if block
+        ]
 
 
 def model_spec(config: Config) -> ModelSpec:
@@ -122,26 +115,34 @@ def model_spec(config: Config) -> ModelSpec:
     family = FAMILIES.get(as_word(config.get("model_type")) or "")
     if family is None:
         raise wrong("model_type", config.get("model_type"), f"one of {', '.join(FAMILIES)}")
-    if as_word(activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
-        raise LagunaError(f"hidden_act is {shown(activation)}, but hybrid experts run only silu.")
+    text = {**config, **as_object(config.get("text_config") or {}, "text_config")}
+    if as_word(activation := text.get("hidden_act", "silu")) not in family.hidden_acts:
+        raise LagunaError(
+            f"hidden_act is {shown(activation)}, "
+            f"but hybrid experts run only {family.hidden_acts[0]}."
+        )
 
     def size(key: str, high: int) -> int:
-        return as_integer(config.get(key), key, 1, high)
+        return as_integer(text.get(key), key, 1, high)
 
-    def channels(key: str) -> int:
-        if size(key, _MAX_CHANNELS) % ROTATION:
-            raise wrong(key, config[key], f"a multiple of {ROTATION}")
-        return size(key, _MAX_CHANNELS)
+    def first_set(keys: tuple[str, ...]) -> str:
+        return next((key for key in keys if text.get(key)), keys[-1])
 
-    num_layers = size("num_hidden_layers", _MAX_LAYERS)
-    experts_key = "num_local_experts" if config.get("num_local_experts") else "num_experts"
-    num_experts = size(experts_key, _MAX_EXPERTS)
+    num_layers = size("num_hidden_layers", MAX_LAYERS)
+    num_experts = size(first_set(_EXPERTS_KEYS), _MAX_EXPERTS)
+    top_k, hidden = size("num_experts_per_tok", num_experts), size("hidden_size", _MAX_CHANNELS)
+    if hidden % ROTATION:
+        raise wrong("hidden_size", hidden, f"a multiple of {ROTATION}")
+    drafts = size(key, _MAX_DRAFT_LAYERS) if text.get(key := first_set(_DRAFT_KEYS)) else 0
     return ModelSpec(
         family,
         num_layers,
         num_experts,
-        top_k=size("num_experts_per_tok", num_experts),
-        hidden=channels("hidden_size"),
-        width=channels(family.width_key),
-        sparse_layers=tuple(family.sparse_layers(config, num_layers)),
+        top_k,
+        hidden,
+        width=size(family.width_key, _MAX_CHANNELS),
+        sparse_layers=tuple(family.sparse_layers(text, num_layers)),
+        activation=family.activation(text),
+        draft_layers=tuple(range(num_layers, num_layers + drafts)),
+        text_config=text,
     )

@@ -8,10 +8,9 @@ from pathlib import Path
 
 import torch
 
-from sglang_laguna.checkpoint.hub import fetch_model, local_folder
 from sglang_laguna.checkpoint.hybrid import Checkpoint, open_checkpoint
-from sglang_laguna.checkpoint.settings import Settings, user_path
-from sglang_laguna.checkpoint.tier_map import map_name
+from sglang_laguna.checkpoint.layouts.published.settings import Settings
+from sglang_laguna.checkpoint.layouts.published.tier_map import map_name
 from sglang_laguna.convert.data.text import default_documents, read_documents
 from sglang_laguna.convert.data.tokens import token_rows
 from sglang_laguna.convert.progress import progress
@@ -19,6 +18,8 @@ from sglang_laguna.convert.sources.expert import DenseExpert
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.sources.stream import RoutedExperts, StreamedModel, compute_device
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.storage.files import user_path
+from sglang_laguna.storage.hub import fetch_model, local_folder
 
 _POSITIONS_AT_ONCE = 256
 
@@ -84,7 +85,7 @@ def _run(
 
 
 def _hybrid_experts(hybrid: Checkpoint, index: int, device: torch.device) -> RoutedExperts | None:
-    if index not in hybrid.tier_map.layers:
+    if index not in hybrid.layers:
         return None
     weights = hybrid.read_layer(index).to(device)
     experts = {

@@ -26,17 +26,21 @@ def plot_summary(summary: Summary, path: Path) -> None:
     shape = summary.layers[-1].layer + 1, summary.num_experts
     kinds, shares = np.full(shape, np.nan), np.full(shape, np.nan)
     for layer in summary.layers:
-        kinds[layer.layer] = (layer.tail_bits or 0) - 2
-        kinds[layer.layer, layer.hot_experts] = 3
+        kinds[layer.layer] = layer.expert_bits
+        kinds[layer.layer, layer.hot_experts] = np.inf
         if layer.saliency and (total := sum(layer.saliency)) > 0:
             shares[layer.layer] = np.maximum(np.array(layer.saliency) / total, _FAINTEST_SHARE)
     panels = 1 if np.isnan(shares).all() else 2
     figure = Figure(figsize=(11, 4 * panels), layout="constrained")
     axes = figure.subplots(panels, squeeze=False)[:, 0]
-    colours = colormaps["cividis"].resampled(4)
-    image = axes[0].imshow(kinds, aspect="auto", cmap=colours, vmin=-0.5, vmax=3.5)
-    figure.colorbar(image).set_ticks(range(4), labels=["2 bits", "3 bits", "4 bits", "NVFP4"])
-    axes[0].set_title(f"{summary.tier}: {summary.bits_per_weight:.2f} bits a weight")
+    rates = sorted(set(kinds[np.isfinite(kinds)].tolist()))
+    labels = [*(f"{rate:.3g} bits" for rate in rates), "Hot"]
+    steps = np.where(np.isnan(kinds), np.nan, np.searchsorted(rates, kinds))
+    colours = colormaps["cividis"].resampled(len(labels))
+    image = axes[0].imshow(steps, aspect="auto", cmap=colours, vmin=-0.5, vmax=len(rates) + 0.5)
+    figure.colorbar(image).set_ticks(range(len(labels)), labels=labels)
+    title = summary.tier if summary.tier_map else summary.layout
+    axes[0].set_title(f"{title}: {summary.bits_per_weight:.2f} bits a weight")
     if panels == 2:
         figure.colorbar(axes[1].imshow(shares, aspect="auto", norm=LogNorm()))
         axes[1].set_title("Share of the layer's saliency")

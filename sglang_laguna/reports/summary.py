@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 from sglang_laguna.checkpoint.hybrid import Checkpoint
-from sglang_laguna.checkpoint.sharding import Shard, working_tp_sizes
+from sglang_laguna.checkpoint.layouts.published.layout import PublishedLayout
+from sglang_laguna.checkpoint.placement import WHOLE, Placement, tp_sizes
+from sglang_laguna.checkpoint.stored import ExpertForm, is_hot
+from sglang_laguna.checkpoint.trellis import TRELLIS_SUFFIXES
+from sglang_laguna.checkpoint.values import check_matrix
+from sglang_laguna.models.family import Config
 from sglang_laguna.models.spec import PROJECTIONS
 
-_GIB = 2**30
-_SHOWN_EXPERTS = 4
+_HOT_BITS = 4  # nominal: the scales are not counted
 
 
 @dataclass(frozen=True)
@@ -18,11 +24,14 @@ class LayerSummary:
     layer: int
     hot_experts: list[int]
     tail_experts: list[int]
-    tail_bits: int | None
+    tail_bits: float | None  # the mean, where they differ
     bits_per_weight: float
     uncalibrated_experts: int
     saliency: tuple[float, ...] | None
     routed_tokens: tuple[float, ...] | None
+    expert_bits: list[float]  # nominal, by expert
+    encodings: dict[str, int]  # how many matrices have each
+    up_scale: int
 
 
 @dataclass(frozen=True)
@@ -38,10 +47,10 @@ class Summary:
     num_experts: int
     hidden: int
     width: int
-    flavour: str
+    flavour: str | None  # of the published layout's base
     compacted: bool
     tier: str
-    tier_map: str
+    tier_map: str | None
     fingerprint: str
     bits_per_weight: float  # every stored scale counted
     nominal_bits: float
@@ -49,101 +58,92 @@ class Summary:
     calibration: dict[str, Any] | None
     memory: list[RankMemory]
     layers: list[LayerSummary]
+    layout: str
+    mtp_layers: list[int]  # among `layers`; they take memory only under speculative decoding
+    decoded_matrices: int  # trellises outside the routed experts
+    decoding_adds_bytes: int  # over all ranks; `other_bytes` includes it
 
 
 def summarize(checkpoint: Checkpoint) -> Summary:
     """Also refuses the bad scales that the server would meet only while loading."""
-    spec, tier_map = checkpoint.spec, checkpoint.tier_map
-    layers = [_layer_summary(checkpoint, layer) for layer in tier_map.layers]
+    spec, layout = checkpoint.spec, checkpoint.layout
+    checkpoint.check_placement(WHOLE)
+    for matrix in layout.dense.values():
+        check_matrix(matrix.stored)
+    layers = [_layer_summary(checkpoint, layer) for layer in checkpoint.layers]
+    published = layout if isinstance(layout, PublishedLayout) else None
     other_bytes = _other_bytes(checkpoint)
     return Summary(
         model_type=checkpoint.config["model_type"],
         num_experts=spec.num_experts,
         hidden=spec.hidden,
         width=spec.width,
-        flavour=checkpoint.flavour.name,
-        compacted=any(
-            len(checkpoint.tail_in_base(layer)) < len(plan.tail)
-            for layer, plan in tier_map.layers.items()
-        ),
-        tier=tier_map.tier,
-        tier_map=str(checkpoint.map_path),
-        fingerprint=tier_map.fingerprint,
-        bits_per_weight=sum(layer.bits_per_weight for layer in layers) / len(layers),
-        nominal_bits=sum(plan.nominal_bits for plan in tier_map.layers.values()) / len(layers),
-        kept_layers=list(tier_map.kept_layers),
-        calibration=tier_map.calibration,
+        flavour=published.flavour.name if published else None,
+        compacted=published is None
+        or any(len(published.tail_in_base(it.layer)) < len(it.tail_experts) for it in layers),
+        tier=layout.tier,
+        tier_map=str(published.map_path) if published else None,
+        fingerprint=layout.fingerprint,
+        bits_per_weight=fmean(layer.bits_per_weight for layer in layers),
+        nominal_bits=fmean(bits for layer in layers for bits in layer.expert_bits),
+        kept_layers=checkpoint.kept_layers,
+        calibration=published.tier_map.calibration if published else None,
         memory=[
-            RankMemory(tp, checkpoint.expert_bytes(Shard(0, tp)), other_bytes // tp)
-            for tp in working_tp_sizes(spec.width)
-            if _attention_splits(checkpoint.config, tp)
+            RankMemory(tp, checkpoint.expert_bytes(Placement(0, tp)), other_bytes // tp)
+            for tp in tp_sizes(spec.width)
+            if _attention_splits(spec.text_config, tp)
         ],
         layers=layers,
+        layout=layout.name,
+        mtp_layers=[layer for layer in checkpoint.layers if layer in spec.draft_layers],
+        decoded_matrices=len(layout.dense),
+        decoding_adds_bytes=sum(it.decoded_bytes - it.stored_bytes for it in layout.dense.values()),
     )
-
-
-def render(summary: Summary) -> str:
-    lines = [
-        f"Model     {summary.model_type}, {summary.num_experts} experts a layer, "
-        f"hidden {summary.hidden}, width {summary.width}",
-        f"Base      {summary.flavour} NVFP4, {'compacted' if summary.compacted else 'full'}",
-        f"Tier map  {summary.tier_map} (fingerprint {summary.fingerprint})",
-        f"Tier      {summary.tier}, {summary.bits_per_weight:.3f} bits a weight "
-        f"({summary.nominal_bits:.3f} nominal)",
-    ]
-    if summary.kept_layers:
-        lines.append(f"Kept      layers {', '.join(map(str, summary.kept_layers))}")
-    if uncalibrated := sum(layer.uncalibrated_experts for layer in summary.layers):
-        lines.append(f"Warning   tail experts encoded without calibration: {uncalibrated}")
-    lines += ["", "Weights on each rank, in GiB", " TP  hybrid experts    other    total"]
-    for rank in summary.memory:
-        experts, other = rank.expert_bytes / _GIB, rank.other_bytes / _GIB
-        lines.append(f"{rank.tp:3d} {experts:15.3f} {other:8.3f} {experts + other:8.3f}")
-    header = "Layer   hot  tail  tail bits  bits a weight"
-    if any(layer.saliency for layer in summary.layers):
-        header += "   saliency  in hot  most salient experts"
-    return "\n".join([*lines, "", header, *map(_layer_line, summary.layers)])
-
-
-def _layer_line(layer: LayerSummary) -> str:
-    line = (
-        f"{layer.layer:5d} {len(layer.hot_experts):5d} {len(layer.tail_experts):5d} "
-        f"{layer.tail_bits or '-':>10} {layer.bits_per_weight:14.3f}"
-    )
-    if not layer.saliency or (total := sum(layer.saliency)) <= 0:
-        return line
-    shares = [value / total for value in layer.saliency]
-    top = sorted(range(len(shares)), key=lambda expert: -shares[expert])[:_SHOWN_EXPERTS]
-    in_hot = sum(shares[expert] for expert in layer.hot_experts)
-    leaders = ", ".join(f"{expert} ({shares[expert]:.0%})" for expert in top)
-    return f"{line} {total:10.3g} {in_hot:7.0%}  {leaders}"
 
 
 def _layer_summary(checkpoint: Checkpoint, layer: int) -> LayerSummary:
-    spec, plan = checkpoint.spec, checkpoint.hybrid_plan(layer)
+    checkpoint.check_scales(layer)
+    spec, layout, forms = checkpoint.spec, checkpoint.layout, checkpoint.forms(layer)
+    published = layout if isinstance(layout, PublishedLayout) else None
+    plan = published.tier_map.layers[layer] if published else None
+    hot, tail = checkpoint.tiers(layer)
+    bits = [_nominal_bits(form) for form in forms]
+    mean = fmean(bits[expert] for expert in tail) if tail else None
     weights = spec.num_experts * len(PROJECTIONS) * spec.hidden * spec.width
+    encodings = Counter(str(encoding) for form in forms for encoding in form[0].encodings)
     return LayerSummary(
         layer=layer,
-        hot_experts=sorted(plan.hot),
-        tail_experts=sorted(plan.tail),
-        tail_bits=plan.bits if plan.tail else None,
+        hot_experts=hot,
+        tail_experts=tail,
+        tail_bits=int(mean) if mean and mean.is_integer() else mean,
         bits_per_weight=8 * checkpoint.layer_bytes(layer) / weights,
-        uncalibrated_experts=checkpoint.check_scales(layer),
-        saliency=plan.saliency,
-        routed_tokens=plan.routed_tokens,
+        uncalibrated_experts=published.uncalibrated[layer] if published else 0,
+        saliency=plan.saliency if plan else None,
+        routed_tokens=plan.routed_tokens if plan else None,
+        expert_bits=bits,
+        encodings=dict(sorted(encodings.items())),
+        up_scale=checkpoint.up_scales.get(layer, 1),
     )
+
+
+def _nominal_bits(form: ExpertForm) -> float:
+    if is_hot(form):
+        return _HOT_BITS
+    rates = [fmean(encoding.bits for encoding in part.encodings) for part in form]
+    return fmean(rates, [part.width for part in form])
 
 
 def _other_bytes(checkpoint: Checkpoint) -> int:
-    base, hybrid_layers = checkpoint.require_base(), checkpoint.tier_map.layers
-    return sum(
-        base.info(name).nbytes
-        for name in base.names
-        if (tensor := checkpoint.spec.parse(name)) is None or tensor.layer not in hybrid_layers
+    layout = checkpoint.layout
+    parts = (name.rpartition(".") for name in layout.other_names)
+    plain = (
+        "".join(it) for it in parts if it[0] not in layout.dense or it[2] not in TRELLIS_SUFFIXES
     )
+    decoded = sum(matrix.decoded_bytes for matrix in layout.dense.values())
+    return decoded + sum(checkpoint.tensors.info(name).nbytes for name in plain)
 
 
-def _attention_splits(config: dict[str, Any], tp: int) -> bool:
+def _attention_splits(config: Config, tp: int) -> bool:
     """SGLang deals out query heads evenly, and deals out or repeats KV heads."""
     per_layer, kv = config.get("num_attention_heads_per_layer"), config.get("num_key_value_heads")
     heads = per_layer if isinstance(per_layer, list) else [config.get("num_attention_heads")]

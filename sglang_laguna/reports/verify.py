@@ -1,40 +1,45 @@
-"""Checking layers: the CUDA path against the reference, and the tail against the base."""
+"""Checking files against checksums, kernels against the reference, and a tail against its base."""
 
 from __future__ import annotations
 
+import glob
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 
+from sglang_laguna.checkpoint.float4 import read_float4
 from sglang_laguna.checkpoint.hybrid import Checkpoint, open_checkpoint
-from sglang_laguna.checkpoint.sharding import Shard
+from sglang_laguna.checkpoint.layouts.published.layout import PublishedLayout
+from sglang_laguna.checkpoint.placement import Placement
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.experts import LayerWeights
 from sglang_laguna.models.spec import PROJECTIONS
+from sglang_laguna.ops.cuda import expect_encodings
 from sglang_laguna.ops.layer import HybridLayer, prepare_layer
 from sglang_laguna.ops.moe import build_kernels, hybrid_moe
 from sglang_laguna.ops.reference import reference_moe
 from sglang_laguna.ops.workspace import Workspace
+from sglang_laguna.storage.checksums import CHECKSUMS_NAME, changed_files, read_checksums
+from sglang_laguna.testing.tolerance import OVERALL_LIMIT, ROW_LIMIT
 
 # From one decode step to a prefill chunk, with odd counts, so that every tile shape runs.
 ROW_COUNTS = (1, 3, 25, 97, 181, 257, 1024, 4099)
-OVERALL_LIMIT = 5e-3
-ROW_LIMIT = 1e-2
 # Relative error of a tail matrix, by its bits. Unrelated weights give 1.4.
 TAIL_LIMITS = {2: 0.7, 3: 0.45, 4: 0.3}
 
 
 @dataclass(frozen=True)
 class Check:
-    layer: int
+    layer: int | None
     subject: str
     passed: bool | None  # `None`: it could not be made
     detail: str
 
     def __str__(self) -> str:
         verdict = {True: "ok", False: "MISMATCH", None: "skipped"}[self.passed]
-        return f"{verdict:8}  layer {self.layer}, {self.subject}: {self.detail}"
+        place = "" if self.layer is None else f"layer {self.layer}, "
+        return f"{verdict:8}  {place}{self.subject}: {self.detail}"
 
 
 def verify(
@@ -44,33 +49,53 @@ def verify(
     dtype: torch.dtype = torch.bfloat16,
     tp_size: int = 1,
 ) -> Iterator[Check]:
-    """On the CPU there are no kernels to check, so only the tail is compared with the base."""
-    target, shard = _device(device), Shard(tp_size - 1, tp_size)
+    """On the CPU there are no kernels to check."""
+    target, placement = _device(device), Placement(tp_size - 1, tp_size)
     checkpoint = open_checkpoint(model)
     chosen = list(dict.fromkeys(layers)) or default_layers(checkpoint)
     for layer in chosen:
-        checkpoint.layer_bytes(layer, shard)  # refuses a bad layer or TP size before any work
+        checkpoint.groups(layer, placement)  # refuses a bad layer or TP size before any work
+    yield from _check_files(checkpoint)
+    expect_encodings(checkpoint.encodings)
     for layer in chosen:
+        weights = checkpoint.read_layer(layer, placement)  # which checks what it reads
         if target.type == "cuda":
-            weights = checkpoint.read_layer(layer, shard).to(target)
             with torch.cuda.device(target):
-                yield from _check_kernels(layer, weights, checkpoint.spec.top_k, target, dtype)
+                top_k = checkpoint.spec.top_k
+                yield from _check_kernels(layer, weights.to(target), top_k, target, dtype)
         else:
-            checkpoint.check_scales(layer)
             yield Check(layer, "CUDA path", None, "the device is the CPU")
-        if checkpoint.hybrid_plan(layer).tail:
-            yield _check_tail(checkpoint, layer, target)
+        del weights
+        if isinstance(checkpoint.layout, PublishedLayout) and checkpoint.tiers(layer)[1]:
+            yield _check_tail(checkpoint, checkpoint.layout, layer, target)
 
 
 def default_layers(checkpoint: Checkpoint) -> list[int]:
-    """The first, a middle and the last layer, and one for each other width of tail."""
-    plans = checkpoint.tier_map.layers
-    layers = list(plans)
+    """The first, a middle and the last layer, and others until every encoding is among them."""
+    layers = checkpoint.layers
+    encodings = {
+        layer: {
+            it for form in set(checkpoint.forms(layer)) for part in form for it in part.encodings
+        }
+        for layer in layers
+    }
     chosen = {layers[0], layers[len(layers) // 2], layers[-1]}
-    for layer, plan in plans.items():
-        if plan.tail and all(plans[at].bits != plan.bits or not plans[at].tail for at in chosen):
+    for layer in layers:
+        if encodings[layer].difference(*(encodings[at] for at in chosen)):
             chosen.add(layer)
     return sorted(chosen)
+
+
+def _check_files(checkpoint: Checkpoint) -> Iterator[Check]:
+    if not (digests := read_checksums(checkpoint.model_dir)):
+        return
+    if checkpoint.snapshot:  # opening fetched only what serving needs
+        checkpoint.snapshot.fetch([glob.escape(name) for name in digests])
+    faults = list(changed_files(checkpoint.model_dir, digests))
+    for fault in faults:
+        yield Check(None, "checksums", False, f"{fault}, by {CHECKSUMS_NAME}")
+    if not faults:
+        yield Check(None, "checksums", True, f"{len(digests)} files are as they were written")
 
 
 def compare(layer: int, subject: str, out: torch.Tensor, expected: torch.Tensor) -> Check:
@@ -92,9 +117,7 @@ def _device(name: str) -> torch.device:
     if kind != "cuda" or not (name == kind or index.isdecimal()):
         raise LagunaError(f"--device is {name!r}, but must be cuda, cuda:N or cpu.")
     if int(index or 0) >= torch.cuda.device_count():
-        raise LagunaError(
-            f"There is no CUDA GPU {name!r}; --device cpu compares only the tail with the base."
-        )
+        raise LagunaError(f"There is no CUDA GPU {name!r}; --device cpu checks only the files.")
     return torch.device(kind, int(index or 0))
 
 
@@ -131,17 +154,19 @@ def _replay(batch: list[torch.Tensor], layer: HybridLayer, workspace: Workspace)
     return out.clone()
 
 
-def _check_tail(checkpoint: Checkpoint, layer: int, device: torch.device) -> Check:
-    subject, base = "tail against base", checkpoint.require_base()
-    held = checkpoint.tail_in_base(layer)
-    tail = checkpoint.read_tail(layer, Shard()) if held else None
-    if tail is None:
+def _check_tail(
+    checkpoint: Checkpoint, layout: PublishedLayout, layer: int, device: torch.device
+) -> Check:
+    subject, spec, held = "tail against base", checkpoint.spec, layout.tail_in_base(layer)
+    if not held:
         return Check(layer, subject, None, "the base does not hold the tail's experts")
-    tail, errors = tail.to(device), {}
+    (group,) = (group for group in checkpoint.groups(layer) if not group.is_hot)
+    tail, errors = checkpoint.read_group(layer, group).to(device), {}
     for expert in held:
         decoded = tail.dequantize(tail.ids.index(expert))
         for projection, matrix in zip(PROJECTIONS, decoded, strict=True):
-            stored = base.read_nvfp4(checkpoint.spec, checkpoint.flavour, layer, expert, projection)
+            prefix = spec.matrix_name(layer, expert, projection)
+            stored = read_float4(checkpoint.tensors, prefix, spec.matrix_shape(projection))
             original = stored.to(device).dequantize()
             error = (matrix - original).norm() / original.norm().clamp(min=1e-30)
             errors[expert, projection] = error.nan_to_num(torch.inf).item()

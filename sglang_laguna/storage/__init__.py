@@ -1,1 +1,1 @@
-"""JSON, safetensors, atomic writes and threads. Knows no model."""
+"""JSON, safetensors, checksums, atomic writes, the hub and threads. Knows no model."""

@@ -5,9 +5,13 @@ from __future__ import annotations
 import math
 import reprlib
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
 
 from sglang_laguna.errors import LagunaError
+
+Model = TypeVar("Model", bound=BaseModel)
 
 _SHORT = reprlib.Repr()
 _SHORT.maxlevel, _SHORT.maxstring = 2, 120
@@ -20,6 +24,16 @@ def shown(value: object) -> str:
 
 def wrong(name: str, value: object, expected: object) -> LagunaError:
     return LagunaError(f"{name} is {shown(value)}, but must be {expected}.")
+
+
+def as_model(model: type[Model], value: object, name: str) -> Model:
+    try:
+        return model.model_validate(as_object(value, name))
+    except ValidationError as error:
+        fault = error.errors()[0]
+        field = ".".join([name, *map(str, fault["loc"])])
+        found = None if fault["type"] == "missing" else fault["input"]
+        raise LagunaError(f"{field} is {shown(found)}: {fault['msg']}.") from None
 
 
 def as_object(value: object, name: str) -> dict[str, Any]:

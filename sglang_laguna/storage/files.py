@@ -8,18 +8,25 @@ import stat
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from sglang_laguna.errors import LagunaError
 
-MAX_JSON_BYTES = 64_000_000
-_MAX_JSON_VALUES = 1_000_000
+
+class JsonLimits(NamedTuple):
+    nbytes: int
+    values: int
+
+
+DESCRIPTION_LIMITS = JsonLimits(64_000_000, 1_000_000)
+# An index names every tensor, and the largest packs have 800,000.
+INDEX_LIMITS = JsonLimits(512_000_000, 4_000_000)
 _MAX_JSON_DEPTH = 100
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
@@ -45,21 +52,26 @@ def regular_size(path: Path) -> int:
     return status.st_size
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """Expand `~`, but follow no link: a hub snapshot's files link into a flat folder of blobs."""
+    return Path(os.path.expanduser(path)).absolute()
+
+
+def read_json(path: Path, limits: JsonLimits = DESCRIPTION_LIMITS) -> dict[str, Any]:
     with errors_at(path):
-        if regular_size(path) > MAX_JSON_BYTES:
-            raise LagunaError(f"the file is larger than {MAX_JSON_BYTES // 10**6} MB.")
-        return parse_json(path.read_bytes())
+        if regular_size(path) > limits.nbytes:
+            raise LagunaError(f"the file is larger than {limits.nbytes // 10**6} MB.")
+        return parse_json(path.read_bytes(), limits)
 
 
-def parse_json(data: bytes) -> dict[str, Any]:
+def parse_json(data: bytes, limits: JsonLimits = DESCRIPTION_LIMITS) -> dict[str, Any]:
     """Parse one object, in UTF-8, -16 or -32, refusing what would take long or much memory."""
     brackets = data.translate(None, _NOT_BRACKETS)
-    if data.count(b",") + len(brackets) > _MAX_JSON_VALUES:
-        raise LagunaError(f"the JSON holds more than {_MAX_JSON_VALUES:,} values.")
+    if data.count(b",") + len(brackets) > limits.values:
+        raise LagunaError(f"the JSON holds more than {limits.values:,} values.")
     try:
-        depths = accumulate(1 if byte in b"[{" else -1 for byte in brackets)
-        if max(depths, default=0) > _MAX_JSON_DEPTH:
+        steps = np.where(np.isin(np.frombuffer(brackets, np.uint8), list(b"[{")), 1, -1)
+        if steps.cumsum().max(initial=0) > _MAX_JSON_DEPTH:
             raise RecursionError
         value = json.loads(data, object_pairs_hook=_unique_keys)
     except RecursionError:

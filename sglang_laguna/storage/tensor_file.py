@@ -1,7 +1,7 @@
 """Reading safetensors files.
 
-The safetensors package does not tell where a tensor lies. We need that to read a rank's share
-of each file straight into its place in a stack, from many threads.
+The safetensors package checks a header, but cannot read into a given buffer. We need that to put
+a rank's share of each tensor straight into its place in a stack, from many threads.
 """
 
 from __future__ import annotations
@@ -16,13 +16,14 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from safetensors import SafetensorError, safe_open
 
 from sglang_laguna.errors import LagunaError
-from sglang_laguna.storage.fields import as_object, shown
-from sglang_laguna.storage.files import MAX_JSON_BYTES, parse_json, regular_size
+from sglang_laguna.storage.fields import shown
+from sglang_laguna.storage.files import errors_at, regular_size
 
 _LENGTH_BYTES = 8
-_MAX_AXES = 8
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _MAX_BUFFERS = 1024  # Linux's limit for one call
 _DTYPES = {
     "BOOL": torch.bool,
@@ -36,6 +37,8 @@ _DTYPES = {
     "I64": torch.int64,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "F4": torch.float4_e2m1fn_x2,
     "F16": torch.float16,
     "BF16": torch.bfloat16,
     "F32": torch.float32,
@@ -50,10 +53,30 @@ class TensorInfo(NamedTuple):
     offset: int  # from the start of the file
 
 
+class StoredTensor(NamedTuple):
+    path: Path
+    name: str
+    info: TensorInfo
+
+    def read(self) -> torch.Tensor:
+        with errors_at(self.path), TensorFile(self.path) as file:
+            return file.read(self.info)
+
+    def require(self, dtype: torch.dtype, shape: tuple[int, ...]) -> StoredTensor:
+        if self.info.dtype != dtype or self.info.shape != shape:
+            with errors_at(self.path):
+                check_tensor(self.name, self.info, dtype, shape)
+        return self
+
+    def fault(self, cause: str) -> LagunaError:
+        return LagunaError(f"{self.path}: {self.name} {cause}")
+
+
 class TensorFile:
     """An open file. Its refusals do not name it: use it inside `files.errors_at`."""
 
     def __init__(self, path: Path) -> None:
+        self._path = path
         self._size = regular_size(path)
         self._descriptor = os.open(path, os.O_RDONLY)
 
@@ -67,23 +90,30 @@ class TensorFile:
         """The tensors, which are known to fill the file exactly, and the metadata."""
         prefix = os.pread(self._descriptor, _LENGTH_BYTES, 0)
         length = int.from_bytes(prefix, "little")
-        if length > MAX_JSON_BYTES:
+        if length > _MAX_HEADER_BYTES:
             raise LagunaError("this is not a safetensors file (is it a Git LFS pointer?).")
         start = _LENGTH_BYTES + length
         if start > self._size:
             raise LagunaError(f"the file is truncated: its {self._size} bytes end in the header.")
-        entries = parse_json(os.pread(self._descriptor, length, _LENGTH_BYTES))
-        metadata = as_object(entries.pop("__metadata__", None) or {}, "the metadata")
-        tensors = {name: _entry(name, entry, start) for name, entry in entries.items()}
-        end = start
-        for offset, nbytes in sorted((info.offset, info.nbytes) for info in tensors.values()):
-            if offset != end:
-                raise LagunaError("the header's tensors overlap or leave gaps.")
-            end += nbytes
-        if end != self._size:
-            fault = "is truncated" if end > self._size else "is too long"
-            raise LagunaError(f"the file {fault}: it has {self._size} bytes, not {end}.")
-        return tensors, metadata
+        tensors = {}
+        kinds: dict[tuple[object, ...], tuple[torch.dtype, tuple[int, ...], int]] = {}
+        try:
+            with safe_open(self._path, "numpy") as file:
+                # The package has checked that each tensor starts where the one before it ends.
+                for name in file.offset_keys():
+                    view = file.get_slice(name)
+                    if (key := (view.get_dtype(), *view.get_shape())) not in kinds:
+                        kinds[key] = _kind(name, *key)
+                    info = tensors[name] = TensorInfo(*kinds[key], start)
+                    start += info.nbytes
+                return tensors, dict(file.metadata() or {})
+        except SafetensorError as error:
+            if "not fully covered" in str(error):
+                raise LagunaError(
+                    f"the file is truncated or too long: its {self._size} bytes are not "
+                    "what its header describes."
+                ) from None
+            raise LagunaError(f"the header is malformed ({shown(str(error))}).") from None
 
     def read(self, info: TensorInfo) -> torch.Tensor:
         tensor = torch.empty(info.shape, dtype=info.dtype, device="cpu")
@@ -142,15 +172,9 @@ def describe(dtype: torch.dtype, shape: tuple[int, ...]) -> str:
     return f"{str(dtype).removeprefix('torch.')} {list(shape)}"
 
 
-def _entry(name: str, entry: object, start: int) -> TensorInfo:
-    if isinstance(entry, dict):
-        kind, shape, span = entry.get("dtype"), entry.get("shape"), entry.get("data_offsets")
-        if isinstance(kind, str) and kind not in _DTYPES:
-            raise LagunaError(f"the tensor {shown(name)} has the unknown type {shown(kind)}.")
-        if isinstance(kind, str) and isinstance(shape, list) and isinstance(span, list):
-            sound = len(span) == 2 and len(shape) <= _MAX_AXES
-            if sound and all(type(size) is int and 0 <= size < 2**48 for size in shape + span):
-                dtype, nbytes = _DTYPES[kind], span[1] - span[0]
-                if nbytes == math.prod(shape) * dtype.itemsize:
-                    return TensorInfo(dtype, tuple(shape), nbytes, start + span[0])
-    raise LagunaError(f"the header's entry for {shown(name)} is malformed.")
+def _kind(name: str, code: str, *shape: int) -> tuple[torch.dtype, tuple[int, ...], int]:
+    if code not in _DTYPES:
+        raise LagunaError(f"the tensor {shown(name)} has the unknown type {shown(code)}.")
+    if code == "F4":  # the header counts values, and torch pairs of them
+        shape = (*shape[:-1], shape[-1] // 2)
+    return _DTYPES[code], shape, math.prod(shape) * _DTYPES[code].itemsize

@@ -14,9 +14,9 @@ from transformers.utils.logging import disable_progress_bar
 
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.testing.server import Process
+from sglang_laguna.testing.tolerance import LOGPROB_LIMIT
 
-# For the median: a single token can be far off when rounding flips a router's choice.
-TOLERANCE = 0.03
+TOLERANCE = LOGPROB_LIMIT
 NEW_TOKENS = 24
 # Some are longer than the demo model's sliding window.
 PROMPTS = [random.Random(size).choices(range(10, 250), k=size) for size in (5, 40, 100, 200)]
@@ -42,6 +42,16 @@ def ask(server: Process, prompts: Sequence[list[int]] = PROMPTS, **fields: Any) 
         logprobs = [torch.nan if step[0] is None else step[0] for step in steps]
         answers.append(Answer(prompt, [step[1] for step in steps], logprobs))
     return answers
+
+
+def score(server: Process, rows: torch.Tensor) -> torch.Tensor:
+    """The log-probability of each token of `rows` but the first, given those before it."""
+    body = {"input_ids": rows.tolist(), "return_logprob": True, "logprob_start_len": 0}
+    reply = server.post("/generate", body | {"sampling_params": {"max_new_tokens": 1}})
+    if not reply.ok:
+        raise LagunaError(f"The server answered {reply.status_code}: {reply.text[:300]}")
+    steps = (result["meta_info"]["input_token_logprobs"][1:] for result in reply.json())
+    return torch.tensor([[torch.nan if s[0] is None else s[0] for s in row] for row in steps])
 
 
 class Reference:

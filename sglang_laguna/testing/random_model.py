@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
+from sglang_laguna.checkpoint.layouts.published.budget import tier_budget
+from sglang_laguna.checkpoint.layouts.published.tail import slice_count
+from sglang_laguna.checkpoint.layouts.published.tier_map import CUSTOM, LayerPlan, TierMap
 from sglang_laguna.checkpoint.nvfp4_layouts import COMPRESSED_TENSORS, Nvfp4Layout
-from sglang_laguna.checkpoint.tail import slice_count
-from sglang_laguna.checkpoint.tier_map import CUSTOM, LayerPlan, TierMap, tier_budget
 from sglang_laguna.formats.experts import Experts, LayerWeights
 from sglang_laguna.formats.nvfp4 import Nvfp4Matrix
 from sglang_laguna.formats.synthetic import random_layer

@@ -96,8 +96,13 @@ def start_server(
 
 
 def server_environment(device: str) -> dict[str, str]:
-    # These would point the server at the tail of another checkpoint.
-    settings = ("LAGUNA_HYBRID_TIER", "LAGUNA_HYBRID_TAIL_DIR", "LAGUNA_HYBRID_TIER_MAP")
+    # These describe another checkpoint.
+    settings = (
+        "LAGUNA_HYBRID_TIER",
+        "LAGUNA_HYBRID_TAIL_DIR",
+        "LAGUNA_HYBRID_TIER_MAP",
+        "LAGUNA_HYBRID_UP_SCALE",
+    )
     env = {name: value for name, value in os.environ.items() if name not in settings}
     # Without SGLANG_HOST_IP, SGLang may probe a public address to learn its own.
     env |= {"SGLANG_HOST_IP": HOST, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}

@@ -10,21 +10,17 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from sglang_laguna.checkpoint.base import (
-    CONFIG_KEY,
-    Base,
-    base_fingerprint,
-    stock_guard,
-    write_index,
-)
+from sglang_laguna.checkpoint.layouts.published.base import base_fingerprint, stock_guard
+from sglang_laguna.checkpoint.layouts.published.tail import tail_path, write_tail_expert
+from sglang_laguna.checkpoint.layouts.published.tier_map import map_name, write_tier_map
+from sglang_laguna.checkpoint.markers import CONFIG_KEY
 from sglang_laguna.checkpoint.nvfp4_layouts import MODELOPT
-from sglang_laguna.checkpoint.tail import tail_path, write_tail_expert
-from sglang_laguna.checkpoint.tier_map import map_name, write_tier_map
 from sglang_laguna.formats.exl3 import Exl3Matrix
 from sglang_laguna.formats.experts import Experts, LayerWeights
 from sglang_laguna.formats.nvfp4 import GROUP, Nvfp4Matrix
 from sglang_laguna.models.spec import PROJECTIONS
 from sglang_laguna.storage.files import save_tensors, write_json
+from sglang_laguna.storage.tensor_folder import TensorFolder, write_index
 from sglang_laguna.storage.threads import in_parallel
 from sglang_laguna.testing.random_model import END_TOKEN, RandomLaguna, Tensors, storable
 
@@ -55,12 +51,12 @@ def write_hybrid(
             experts = model.layer_weights(layer)
             for tail in experts.tail:
                 _write_tail(tail_dir, tier_map.tier, layer, tail.to("cpu"))
-            in_base = replace(experts, tail=None) if compact else experts
+            in_base = replace(experts, tail=()) if compact else experts
             yield _sparse_part(model, layer, in_base, layer in bf16_layers)
 
     if weights:
         _write_shards(folder, parts())
-        fingerprint = base_fingerprint(Base(folder), model.spec, model.flavour, tier_map)
+        fingerprint = base_fingerprint(TensorFolder(folder), model.spec, model.flavour, tier_map)
         tier_map = replace(tier_map, base_fingerprint=fingerprint)
     write_tier_map(tail_dir / map_name(tier_map.tier), tier_map)
 

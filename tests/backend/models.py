@@ -8,11 +8,13 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from sglang_laguna.checkpoint.base import CONFIG_KEY, stock_guard, write_index
+from sglang_laguna.checkpoint.layouts.published.base import stock_guard
+from sglang_laguna.checkpoint.layouts.published.tier_map import map_name, write_tier_map
+from sglang_laguna.checkpoint.markers import CONFIG_KEY
 from sglang_laguna.checkpoint.nvfp4_layouts import COMPRESSED_TENSORS
-from sglang_laguna.checkpoint.tier_map import map_name, write_tier_map
 from sglang_laguna.models.spec import PROJECTIONS, model_spec
 from sglang_laguna.storage.files import read_json, save_tensors, write_json
+from sglang_laguna.storage.tensor_folder import write_index
 from sglang_laguna.testing.random_model import RandomLaguna
 from sglang_laguna.testing.writers import write_hybrid
 

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 from sglang_laguna.backend import FLAG
-from sglang_laguna.checkpoint.settings import UNFINISHED_MARKER
-from sglang_laguna.checkpoint.tail import tail_path
+from sglang_laguna.checkpoint.layouts.published.tail import tail_path
+from sglang_laguna.checkpoint.markers import UNFINISHED_MARKER
 from sglang_laguna.demo.run import MODEL
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.storage.files import read_json, write_json
@@ -21,6 +21,7 @@ from tests.backend.models import write_family
 
 pytestmark = pytest.mark.in_sglang
 
+ONLINE = {"config_groups": {"R4": {"apply": [{"location": "input"}]}}}
 REFUSED = {
     "--enable-eplb": "EPLB",
     "--init-expert-location places.json": "EPLB",
@@ -111,7 +112,7 @@ def test_a_faulty_checkpoint_stops_the_launch_with_its_file_and_cause(folder, tm
         (
             "config.json",
             "transform_config",
-            edit(lambda it: it["quantization_config"].update(transform_config={"groups": 1})),
+            edit(lambda it: it["quantization_config"].update(transform_config=ONLINE)),
         ),
         (tail, "missing", os.remove),
         (tail, "truncated", lambda path: os.truncate(path, 5000)),

@@ -9,12 +9,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from sglang_laguna.checkpoint.base import INDEX_NAME, Base, write_index
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
 from sglang_laguna.checkpoint.nvfp4_layouts import COMPRESSED_TENSORS, MODELOPT, read_quantization
-from sglang_laguna.checkpoint.sharding import WHOLE
 from sglang_laguna.ops.layer import prepare_layer
 from sglang_laguna.ops.moe import fused_moe
+from sglang_laguna.storage.tensor_folder import INDEX_NAME, TensorFolder, write_index
 from sglang_laguna.testing.writers import write_hybrid, write_stock
 
 FLAVOURS = pytest.mark.parametrize("flavour", [COMPRESSED_TENSORS, MODELOPT], ids=lambda f: f.name)
@@ -48,7 +47,7 @@ def test_threads_that_share_a_checkpoint_read_the_exact_values(model, tmp_path, 
     write_hybrid(model, tmp_path, compact=False)
     checkpoint, layers = open_checkpoint(tmp_path), [1, 2] * 4
     with ThreadPoolExecutor(len(layers)) as pool:
-        found = pool.map(lambda layer: checkpoint.read_hot(layer, WHOLE), layers)
+        found = pool.map(lambda layer: checkpoint.read_layer(layer).hot[0], layers)
     for layer, experts in zip(layers, found, strict=True):
         assert_same_experts(experts, model.layer_weights(layer).hot[0])
 
@@ -89,7 +88,7 @@ def test_every_finite_scale_byte_is_kept(folder, hot, prefix, edit_tensors):
     stored = scale_bytes(*range(0x7F), *range(0x80, 0xFF))
     with edit_tensors(folder / SHARD) as (tensors, _):
         tensors[f"{prefix}.up_proj.weight_scale"] = stored.view(torch.float8_e4m3fn)
-    experts = open_checkpoint(folder).read_hot(1, WHOLE)
+    experts = open_checkpoint(folder).read_layer(1).hot[0]
     assert torch.equal(experts.up.scales[experts.ids.index(hot)].view(torch.uint8), stored)
 
 
@@ -141,7 +140,7 @@ def test_the_index_may_list_absent_shards_of_tail_experts_only(folder, model, ed
     tail = f"model.layers.1.mlp.experts.{model.tier_map().layers[1].tail[0]}"
     with edit_json(folder / INDEX_NAME) as index:
         index["weight_map"][f"{tail}.up_proj.weight_packed"] = "gone.safetensors"
-    assert_same_experts(open_checkpoint(folder).read_hot(1, WHOLE), model.layer_weights(1).hot[0])
+    assert_same_experts(open_checkpoint(folder).read_layer(1).hot[0], model.layer_weights(1).hot[0])
     (folder / "model-00000.safetensors").unlink()
     with refused("'model-00000.safetensors' is missing"):
         open_checkpoint(folder)
@@ -158,7 +157,7 @@ def test_empty_and_scalar_tensors_are_read(folder, edit_tensors):
     odd = {"empty": torch.ones(0, 4), "scalar": torch.tensor(2.5).bfloat16()}
     with edit_tensors(folder / SHARD) as (tensors, _):
         tensors.update(odd)
-    torch.testing.assert_close({name: Base(folder).read(name) for name in odd}, odd)
+    torch.testing.assert_close({name: TensorFolder(folder).read(name) for name in odd}, odd)
 
 
 def test_a_name_in_the_index_never_leads_out_of_the_folder(folder, edit_json, refused):
@@ -172,10 +171,10 @@ def test_a_name_in_the_index_never_leads_out_of_the_folder(folder, edit_json, re
 
 def test_stray_shards_count_only_without_an_index(folder, refused):
     shutil.copy(folder / SHARD, folder / "old.safetensors")
-    assert len(Base(folder).shards) == 3
+    assert len(TensorFolder(folder).shards) == 3
     (folder / INDEX_NAME).unlink()
     with refused("old.safetensors", f"also in {SHARD}"):
-        Base(folder)
+        TensorFolder(folder)
 
 
 def test_a_truncated_shard_is_refused(folder, refused):
@@ -189,7 +188,7 @@ def test_the_fingerprint_fits_any_form_of_its_base_and_no_other(
 ):
     monkeypatch.setenv("LAGUNA_HYBRID_TAIL_DIR", str(pristine / "tail"))
     write_stock(replace(model, flavour=MODELOPT), tmp_path / "same")
-    assert open_checkpoint(tmp_path / "same").tier_map.base_fingerprint
+    assert open_checkpoint(tmp_path / "same").layout.tier_map.base_fingerprint
     write_stock(replace(model, seed=1), tmp_path / "other")
     with refused(tmp_path / "other", "another model or revision"):
         open_checkpoint(tmp_path / "other")
@@ -208,9 +207,9 @@ def test_kept_layers_may_be_nvfp4_or_bf16(model, tmp_path, refused, flavour):
     mixed = replace(model, sparse_layers=3, kept_layers=(1, 3), bf16_layers=(3,), flavour=flavour)
     write_hybrid(mixed, tmp_path, guard=True)
     checkpoint = open_checkpoint(tmp_path)
-    assert [checkpoint.plan(layer) is None for layer in (1, 2, 3)] == [True, False, True]
-    assert checkpoint.tail_in_base(2) == []
-    excluded = checkpoint.quantization.excludes
+    assert [layer in checkpoint.kept_layers for layer in (1, 2, 3)] == [True, False, True]
+    assert checkpoint.layout.tail_in_base(2) == []
+    excluded = checkpoint.layout.quantization.excludes
     assert [excluded(mixed.spec.matrix_name(n, 0, "up")) for n in (1, 2, 3)] == [False, False, True]
     with refused("layer 3 is a kept layer"):
         checkpoint.read_layer(3)
@@ -221,9 +220,9 @@ def test_modelopt_may_be_described_by_hf_quant_config_alone(model, tmp_path, edi
     with edit_json(tmp_path / "config.json") as config:
         del config["quantization_config"]
     checkpoint = open_checkpoint(tmp_path)
-    assert checkpoint.flavour == MODELOPT
-    assert checkpoint.quantization.excludes("model.layers.1.mlp.shared_expert.up_proj")
-    assert_same_experts(checkpoint.read_hot(2, WHOLE), model.layer_weights(2).hot[0])
+    assert checkpoint.layout.flavour == MODELOPT
+    assert checkpoint.layout.quantization.excludes("model.layers.1.mlp.shared_expert.up_proj")
+    assert_same_experts(checkpoint.read_layer(2).hot[0], model.layer_weights(2).hot[0])
 
 
 @pytest.mark.parametrize(

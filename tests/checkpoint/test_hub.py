@@ -12,9 +12,9 @@ import pytest
 import torch
 from huggingface_hub import constants
 
-from sglang_laguna.checkpoint.hub import fetch_model
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
-from sglang_laguna.checkpoint.settings import TAIL_DIR, TIER
+from sglang_laguna.checkpoint.layouts.published.settings import TAIL_DIR, TIER
+from sglang_laguna.storage.hub import fetch_model
 from sglang_laguna.testing.writers import write_hybrid
 
 REPO = "owner/hybrid"
@@ -124,7 +124,7 @@ def test_only_the_chosen_tier_is_fetched_at_one_commit_while_main_moves(hub, mod
 
 def test_a_second_start_fetches_only_what_is_missing_and_a_third_works_offline(hub, monkeypatch):
     checkpoint = open_checkpoint(REPO)
-    lost = max(checkpoint.tail_dir.rglob("expert-*"))
+    lost = max(checkpoint.layout.tail_dir.rglob("expert-*"))
     lost.resolve().unlink()
     lost.unlink()
     hub.downloads.clear()
@@ -142,7 +142,7 @@ def test_dummy_weights_fetch_no_tensors_and_follow_revision_and_cache_dir(hub, t
 
 def test_a_local_tail_serves_a_base_from_the_hub(hub, pristine, monkeypatch):
     monkeypatch.setenv(TAIL_DIR, str(pristine / "tail"))
-    assert open_checkpoint(REPO).tail_dir == pristine / "tail"
+    assert open_checkpoint(REPO).layout.tail_dir == pristine / "tail"
     assert (len(downloaded(hub, "model-")), downloaded(hub, "expert-")) == (3, [])
 
 

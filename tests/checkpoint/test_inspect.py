@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
-from sglang_laguna.checkpoint.sharding import Shard
+from sglang_laguna.checkpoint.placement import Placement
 from sglang_laguna.cli.inspect import command
 from sglang_laguna.testing.random_model import LAGUNA_S
 from sglang_laguna.testing.writers import write_hybrid
@@ -31,7 +31,7 @@ def test_laguna_s_sizes(tmp_path):
     write_hybrid(LAGUNA_S, tmp_path, weights=False)
     checkpoint, weights = open_checkpoint(tmp_path, weights=False), 47 * 256 * 3 * 3072 * 1024
     assert 8 * checkpoint.expert_bytes() / weights == pytest.approx(3.403, abs=1e-3)
-    assert checkpoint.expert_bytes(Shard(0, 2)) == pytest.approx(
+    assert checkpoint.expert_bytes(Placement(0, 2)) == pytest.approx(
         checkpoint.expert_bytes() / 2, 1e-5
     )
 

@@ -32,9 +32,9 @@ def test_sizes_and_names(config, sparse, block):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"model_type": "mixtral"}, "one of laguna, qwen3_moe, granitemoe"),
+        ({"model_type": "gpt_oss"}, "one of laguna, qwen3_moe, granitemoe"),
         ({"hidden_act": "gelu"}, "only silu"),
-        ({"moe_intermediate_size": 704}, "a multiple of 128"),
+        ({"hidden_size": 704}, "a multiple of 128"),
         ({"num_experts": 10**12}, "num_experts is 1000000000000"),
         ({"num_hidden_layers": 10**12}, "num_hidden_layers"),
         ({"hidden_size": None}, "hidden_size is missing"),

@@ -9,9 +9,11 @@ import pytest
 import torch
 
 import sglang_laguna
+from sglang_laguna.checkpoint.dummy import DummyLayers
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
-from sglang_laguna.checkpoint.settings import TAIL_DIR, TIER, TIER_MAP, UNFINISHED_MARKER
-from sglang_laguna.checkpoint.sharding import WHOLE
+from sglang_laguna.checkpoint.layouts.published.settings import TAIL_DIR, TIER, TIER_MAP
+from sglang_laguna.checkpoint.markers import UNFINISHED_MARKER
+from sglang_laguna.checkpoint.placement import WHOLE
 from sglang_laguna.testing.writers import write_hybrid
 
 
@@ -49,7 +51,7 @@ def test_the_tier_chooses_between_maps(model, tmp_path, monkeypatch, refused):
         open_checkpoint(tmp_path)
     for value in ("tr2", "Tr3"):
         monkeypatch.setenv(TIER, value)
-        assert open_checkpoint(tmp_path, weights=False).tier_map.tier == value.upper()
+        assert open_checkpoint(tmp_path, weights=False).layout.tier_map.tier == value.upper()
 
 
 def test_the_published_launch_settings(folder, tmp_path, monkeypatch, loads):
@@ -120,7 +122,7 @@ def test_an_unfinished_conversion_is_refused_even_as_a_tail(folder, pristine, mo
 
 def test_dummy_weights_need_only_a_config_and_a_map(model, tmp_path, refused):
     write_hybrid(model, tmp_path, weights=False)
-    layer = open_checkpoint(tmp_path, weights=False).dummy_layer(2, WHOLE, "cpu")
+    layer = DummyLayers(open_checkpoint(tmp_path, weights=False)).layer(2, WHOLE, "cpu")
     assert set(layer.hot[0].ids) == set(model.tier_map().layers[2].hot)
     with refused(tmp_path, "no safetensors"):
         open_checkpoint(tmp_path)

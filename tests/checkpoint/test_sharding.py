@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import sglang_laguna
+from sglang_laguna.checkpoint.dummy import DummyLayers
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
+from sglang_laguna.checkpoint.layouts.published.tail import tail_path
 from sglang_laguna.checkpoint.nvfp4_layouts import COMPRESSED_TENSORS, MODELOPT
-from sglang_laguna.checkpoint.sharding import Shard
-from sglang_laguna.checkpoint.tail import tail_path
+from sglang_laguna.checkpoint.placement import Placement
 from sglang_laguna.ops.layer import prepare_layer
 from sglang_laguna.ops.moe import fused_moe
 from sglang_laguna.ops.options import PLAIN, MoeOptions
@@ -52,7 +53,7 @@ def sum_over_ranks(model, folder, device, tp=1, ep=1, options=PLAIN):
         routed = torch.where(ids // local == ep_rank, ids % local, -1)
         inputs = [tensor.to(device) for tensor in (x, weights, routed)]
         for tp_rank in range(tp):
-            share = checkpoint.read_layer(1, Shard(tp_rank, tp, ep_rank, ep))
+            share = checkpoint.read_layer(1, Placement(tp_rank, tp, ep_rank, ep))
             total += fused_moe(*inputs, prepare_layer(share, device), options=options).cpu()
     return total
 
@@ -63,7 +64,7 @@ def worst_row_error(model, out):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("tp", [1, 2, 4, 8])
+@pytest.mark.parametrize("tp", [1, 2, 3, 4, 6, 8])
 @pytest.mark.parametrize(
     ("tier", "flavour"), [("TR3", COMPRESSED_TENSORS), ("TR2", MODELOPT)], ids=["TR3", "TR2"]
 )
@@ -118,7 +119,7 @@ def test_public_api_gives_partial_sums_in_the_input_dtype(written, device):
 def test_an_ep_rank_may_lack_either_tier(written):
     checkpoint, hot = open_checkpoint(written(WIDE)), WIDE.tier_map().layers[1].hot
     for rank in range(8):
-        share = checkpoint.read_layer(1, Shard(ep_rank=rank, ep_size=8))
+        share = checkpoint.read_layer(1, Placement(ep_rank=rank, ep_size=8))
         held, empty = (share.hot, share.tail) if rank in hot else (share.tail, share.hot)
         assert (share.num_experts, held[0].ids, empty) == (1, (0,), ())
 
@@ -128,10 +129,10 @@ def stored_bytes(weights):
     return sum(t.untyped_storage().nbytes() for matrix in matrices for t in matrix.tensors)
 
 
-@pytest.mark.parametrize("shard", [Shard(), Shard(1, 2), Shard(5, 8)], ids=repr)
+@pytest.mark.parametrize("shard", [Placement(), Placement(1, 2), Placement(5, 8)], ids=repr)
 def test_a_rank_holds_the_bytes_that_are_reported_and_so_does_a_dummy(written, shard):
     checkpoint = open_checkpoint(written(WIDE))
-    real, dummy = checkpoint.read_layer(1, shard), checkpoint.dummy_layer(1, shard, "cpu")
+    real, dummy = checkpoint.read_layer(1, shard), DummyLayers(checkpoint).layer(1, shard, "cpu")
     assert stored_bytes(real) == stored_bytes(dummy) == checkpoint.expert_bytes(shard)
     assert (real.hot[0].ids, real.tail[0].ids) == (dummy.hot[0].ids, dummy.tail[0].ids)
 
@@ -144,8 +145,9 @@ def test_a_tp_rank_reads_only_its_slice(written, monkeypatch):
         return count
 
     monkeypatch.setattr(os, "preadv", counted)
-    checkpoint.read_tail(1, Shard(1, 2))
-    whole = sum(path.stat().st_size for path in checkpoint.tail_dir.rglob("*.safetensors"))
+    (tail,) = (group for group in checkpoint.groups(1, Placement(1, 2)) if not group.is_hot)
+    checkpoint.read_group(1, tail)
+    whole = sum(path.stat().st_size for path in checkpoint.layout.tail_dir.rglob("*.safetensors"))
     assert 0.49 < sum(counts) / whole < 0.5
 
 
@@ -153,22 +155,20 @@ def test_an_ep_rank_reads_only_its_experts(folder, model):
     checkpoint, tail = open_checkpoint(folder), sorted(model.tier_map().layers[1].tail)
     for expert in tail[1:]:
         if expert >= 4:
-            tail_path(checkpoint.tail_dir, "TR3", 1, expert).unlink()
-    share = checkpoint.read_tail(1, Shard(ep_size=2))
+            tail_path(checkpoint.layout.tail_dir, "TR3", 1, expert).unlink()
+    share = checkpoint.read_layer(1, Placement(ep_size=2)).tail[0]
     assert share.ids == tuple(expert for expert in tail if expert < 4)
 
 
-@pytest.mark.parametrize(
-    ("width", "tp", "sizes"), [(512, 8, "1, 2, 4"), (1024, 3, "1, 2, 4, 8"), (768, 4, "1, 2, 3, 6")]
-)
-def test_a_ragged_shard_is_refused_naming_the_sizes_that_work(refused, width, tp, sizes):
+@pytest.mark.parametrize(("width", "tp", "sizes"), [(512, 8, "1, 2, 3, 4"), (192, 3, "1, 2")])
+def test_more_ranks_than_runs_are_refused_naming_the_sizes_that_work(refused, width, tp, sizes):
     with refused(f"TP size {tp}", f"the TP sizes that work are {sizes} ("):
-        Shard(0, tp).channels(width)
+        Placement(0, tp).channels(width)
 
 
 def test_impossible_ranks_are_refused(refused):
     with refused("EP size 3", "8 experts"):
-        Shard(ep_size=3).experts(8)
+        Placement(ep_size=3).experts(8)
     for arguments in [(2, 2), (-1, 2), (0, 0), (0, 1, 1, 1)]:
         with refused("does not exist"):
-            Shard(*arguments)
+            Placement(*arguments)

@@ -11,8 +11,12 @@ from hypothesis import strategies as st
 from safetensors import safe_open
 
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
-from sglang_laguna.checkpoint.sharding import WHOLE, Shard
-from sglang_laguna.checkpoint.tail import read_tail_expert, tail_path, write_tail_expert
+from sglang_laguna.checkpoint.layouts.published.tail import (
+    read_tail_expert,
+    tail_path,
+    write_tail_expert,
+)
+from sglang_laguna.checkpoint.placement import Placement
 from sglang_laguna.errors import LagunaError
 
 
@@ -51,7 +55,7 @@ def test_we_write_the_published_layout(path, expert):
 
 
 def test_the_readers_agree_with_the_safetensors_package(folder, path, model, expert):
-    tail = open_checkpoint(folder).read_tail(1, WHOLE)
+    tail = open_checkpoint(folder).read_layer(1).tail[0]
     alone = read_tail_expert(path, model.spec, 1, expert, 3)
     with safe_open(path, "pt") as file:
         for projection, matrix in zip(("gate", "up", "down"), alone, strict=True):
@@ -65,7 +69,7 @@ def test_the_readers_agree_with_the_safetensors_package(folder, path, model, exp
 
 def test_short_reads_are_continued(pristine, monkeypatch):
     checkpoint = open_checkpoint(pristine)
-    expected = checkpoint.read_tail(1, WHOLE)
+    expected = checkpoint.read_layer(1).tail[0]
 
     def read_a_little(descriptor, buffers, offset):
         count = 0
@@ -76,25 +80,25 @@ def test_short_reads_are_continued(pristine, monkeypatch):
         return count
 
     monkeypatch.setattr(os, "preadv", read_a_little)
-    found = checkpoint.read_tail(1, WHOLE)
+    found = checkpoint.read_layer(1).tail[0]
     for name in ("gate", "up", "down"):
         ours, theirs = getattr(found, name).tensors, getattr(expected, name).tensors
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
 def test_extras_and_other_spellings_are_accepted(folder, path, edit_tensors):
-    before = open_checkpoint(folder).read_tail(1, WHOLE)
+    before = open_checkpoint(folder).read_layer(1).tail[0]
     with edit_tensors(path) as (tensors, metadata):
         metadata.update(hessian="uncalibrated", mcg_multiplier="0xCBAC1FED", author="x")
         tensors["gate_proj.rank0.mcg"] = torch.tensor([0xCBAC1FED], dtype=torch.int64)
         tensors["proxy_error"] = torch.ones(3)
     checkpoint = open_checkpoint(folder)
-    assert torch.equal(checkpoint.read_tail(1, WHOLE).up.trellis, before.up.trellis)
-    assert checkpoint.check_scales(1) == 1
+    assert torch.equal(checkpoint.read_layer(1).tail[0].up.trellis, before.up.trellis)
+    assert checkpoint.layout.uncalibrated == {1: 1, 2: 0}
 
 
 DAMAGE = {
-    "truncated: it has": lambda path: os.truncate(path, path.stat().st_size - 1),
+    "truncated or too long: its": lambda path: os.truncate(path, path.stat().st_size - 1),
     "end in the header": lambda path: os.truncate(path, 100),
     "its 0 bytes": lambda path: os.truncate(path, 0),
     "too long": lambda path: os.truncate(path, path.stat().st_size + 1),
@@ -155,7 +159,7 @@ def test_a_scale_that_is_not_finite_is_refused(folder, path, edit_tensors, refus
         tensors["down_proj.rank1.svh"][5] = value
     checkpoint = open_checkpoint(folder)
     with refused(path, "down_proj.rank1.svh", "not finite"):
-        checkpoint.read_layer(1, Shard(1, 2))
+        checkpoint.read_layer(1, Placement(1, 2))
     with refused(path, "down_proj.rank1.svh", "not finite"):
         checkpoint.check_scales(1)
 
@@ -186,22 +190,6 @@ def test_a_failed_write_leaves_the_old_file_and_no_other(path, model, expert, re
     assert {file: file.read_bytes() for file in path.parent.iterdir()} == before
 
 
-def test_one_progress_bar_counts_every_file(pristine, capsys):
-    checkpoint = open_checkpoint(pristine)
-    progress = checkpoint.tail_progress(WHOLE)
-    for layer in (1, 2):
-        checkpoint.read_layer(layer, WHOLE, progress)
-    assert "12/12" in capsys.readouterr().err
-    checkpoint.read_layer(1, Shard(1, 2), checkpoint.tail_progress(Shard(1, 2)))
-    assert capsys.readouterr().err == ""
-
-
-def test_a_pipeline_stages_bar_counts_its_own_layers(pristine, capsys):
-    checkpoint = open_checkpoint(pristine)
-    checkpoint.read_layer(2, WHOLE, checkpoint.tail_progress(WHOLE, [2]))
-    assert "6/6" in capsys.readouterr().err
-
-
 @pytest.fixture(scope="module")
 def original(pristine, expert):
     data = tail_path(pristine / "tail", "TR3", 1, expert).read_bytes()
@@ -210,14 +198,17 @@ def original(pristine, expert):
 
 
 @pytest.fixture(scope="module")
-def sound_or_refused(model, expert, tmp_path_factory):
-    path = tmp_path_factory.mktemp("fuzz") / "expert.safetensors"
+def sound_or_refused(pristine, expert, tmp_path_factory):
+    """Through the calls that a server makes."""
+    folder = shutil.copytree(pristine, tmp_path_factory.mktemp("fuzz") / "model")
+    path = tail_path(folder / "tail", "TR3", 1, expert)
 
     def check(data):
         path.write_bytes(data)
         with suppress(LagunaError):
-            for matrix in read_tail_expert(path, model.spec, 1, expert, 3):
-                assert matrix.trellis.shape == (2, 8, 8, 48) and matrix.suh.isfinite().all()
+            (tail,) = open_checkpoint(folder, layers=[1]).read_layer(1).tail
+            for matrix in tail.matrices:
+                assert matrix.trellis.shape == (6, 2, 8, 8, 48) and matrix.suh.isfinite().all()
 
     return check
 

@@ -10,7 +10,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sglang_laguna.checkpoint.tier_map import LayerPlan, TierMap, read_tier_map, write_tier_map
+from sglang_laguna.checkpoint.layouts.published.tier_map import (
+    LayerPlan,
+    TierMap,
+    read_tier_map,
+    write_tier_map,
+)
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.testing.random_model import LAGUNA_S, RandomLaguna
 

@@ -87,7 +87,7 @@ def test_the_cuda_path_passes(full, run_command, arguments):
 @pytest.mark.gpu
 def test_a_cuda_path_that_drops_the_tail_fails(pristine, run_command, monkeypatch):
     prepare = verify.prepare_layer
-    monkeypatch.setattr(verify, "prepare_layer", lambda w, to: prepare(replace(w, tail=None), to))
+    monkeypatch.setattr(verify, "prepare_layer", lambda w, to: prepare(replace(w, tail=()), to))
     result = run_command(command, pristine, "--layer", 1)
     assert result.exit_code == 1
     assert "4099 rows, graph" in next(

@@ -9,13 +9,13 @@ from dataclasses import replace
 import torch
 import transformers
 
-from sglang_laguna.checkpoint.base import Base
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
 from sglang_laguna.checkpoint.nvfp4_layouts import COMPRESSED_TENSORS, MODELOPT
 from sglang_laguna.convert import pipeline
 from sglang_laguna.convert.settings import CalibrationOptions, PlanOptions
 from sglang_laguna.models.spec import PROJECTIONS
 from sglang_laguna.storage.files import save_tensors, write_json
+from sglang_laguna.storage.tensor_folder import TensorFolder
 from sglang_laguna.testing.random_model import RandomLaguna
 from sglang_laguna.testing.writers import write_dequantized, write_stock
 
@@ -103,13 +103,15 @@ def contents(folder):
 
 def write_dequantized_copy(out, folder):
     """A converted model as a plain checkpoint, which `from_pretrained` can load."""
-    hybrid, base = open_checkpoint(out), Base(out)
+    hybrid, base = open_checkpoint(out), TensorFolder(out)
     spec, tensors = hybrid.spec, {}
     for name in base.names:
         tensor = spec.parse(name)
-        if not name.endswith("_scale") and not (tensor and tensor.layer in hybrid.tier_map.layers):
+        if not name.endswith("_scale") and not (
+            tensor and tensor.layer in hybrid.layout.tier_map.layers
+        ):
             tensors[name] = base.read(name).float()
-    for layer in hybrid.tier_map.layers:
+    for layer in hybrid.layout.tier_map.layers:
         weights = hybrid.read_layer(layer)
         for tier in weights.groups:
             for slot, expert in enumerate(tier.ids):

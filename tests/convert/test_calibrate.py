@@ -3,7 +3,6 @@ import shutil
 import pytest
 import torch
 
-from sglang_laguna.checkpoint.base import Base
 from sglang_laguna.convert.data.text import read_documents
 from sglang_laguna.convert.data.tokens import token_rows
 from sglang_laguna.convert.options import Stage
@@ -14,6 +13,7 @@ from sglang_laguna.convert.sources.stream import StreamedModel
 from sglang_laguna.convert.work.folder import Work
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.storage.files import read_json, save_tensors, write_json
+from sglang_laguna.storage.tensor_folder import TensorFolder
 from tests.convert.cases import TOKENS, convert, whole_model
 
 CPU = torch.device("cpu")
@@ -31,7 +31,7 @@ def streamed_logits(folder):
 
 def edited_copy(source, folder, edit):
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("model*"))
-    base = Base(source)
+    base = TensorFolder(source)
     tensors = {name: base.read(name) for name in base.names}
     edit(tensors)
     save_tensors(folder / "model.safetensors", tensors)

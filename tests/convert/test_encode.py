@@ -88,7 +88,7 @@ def test_accepted_experts_are_encoded_without_hessians_and_say_so(encoder, sourc
     assert all(torch.equal(hessian, torch.eye(len(hessian))) for hessian in encoder.hessians)
     hybrid = open_checkpoint(out)
     assert hybrid.check_scales(1) == 3
-    accepted = hybrid.tier_map.coverage_gate["accepted_uncalibrated"]
+    accepted = hybrid.layout.tier_map.coverage_gate["accepted_uncalibrated"]
     assert accepted["1"] == list(hybrid.plan(1).tail)
 
 

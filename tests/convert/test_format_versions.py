@@ -26,7 +26,7 @@ def test_a_checkpoint_gives_the_output_that_it_gave(version):
 
 def test_a_calibration_still_belongs_to_its_checkpoint(version):
     folder = GOLDEN / f"format-{version}"
-    work, tier_map = Work(folder / "work"), open_checkpoint(folder).tier_map
+    work, tier_map = Work(folder / "work"), open_checkpoint(folder).layout.tier_map
     files, plan = work.layer(1), tier_map.layers[1]
     assert work.conversion_id() == tier_map.conversion_id
     assert tuple(files.split().tail) == plan.tail

@@ -6,8 +6,8 @@ import torch
 from compressed_tensors import QuantizationConfig
 from safetensors import safe_open
 
-from sglang_laguna.checkpoint.base import CONFIG_KEY, INDEX_NAME
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
+from sglang_laguna.checkpoint.markers import CONFIG_KEY
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.stages.description import config_files
 from sglang_laguna.convert.work.disk import GIB
@@ -15,6 +15,7 @@ from sglang_laguna.convert.work.folder import Work
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.models.spec import PROJECTIONS
 from sglang_laguna.storage.files import read_json, write_json
+from sglang_laguna.storage.tensor_folder import INDEX_NAME
 from sglang_laguna.testing.writers import write_stock
 from tests.convert.cases import LAGUNA, contents, convert
 
@@ -42,8 +43,8 @@ def test_the_result_is_the_source_with_its_experts_recoded(encoder, sources, tex
     assert convert(source.folder, out, text)
     assert contents(source.folder) == before
     hybrid = open_checkpoint(out)
-    base, spec = hybrid.base, hybrid.spec
-    assert hybrid.tier_map.tier == "TR3" and hybrid.tier_map.base_fingerprint
+    base, spec = hybrid.tensors, hybrid.spec
+    assert hybrid.layout.tier_map.tier == "TR3" and hybrid.layout.tier_map.base_fingerprint
     assert read_json(out / INDEX_NAME)["weight_map"].keys() == base.names
     assert_true_description(out)
     for name in source.base.names:
@@ -112,13 +113,13 @@ def test_kept_layers_stay_as_they_are(encoder, sources, text, out, kind, kept):
     source = Source(sources(kind))
     convert(source.folder, out, text, keep_layers=str(kept))
     hybrid = open_checkpoint(out)
-    assert (hybrid.tier_map.tier, hybrid.tier_map.kept_layers) == ("custom", (kept,))
+    assert (hybrid.layout.tier_map.tier, hybrid.layout.tier_map.kept_layers) == ("custom", (kept,))
     for name in source.base.names:
         if source.expert_layer(name) == kept:
-            assert same_bytes(hybrid.base.read(name), source.base.read(name))
+            assert same_bytes(hybrid.tensors.read(name), source.base.read(name))
     assert_true_description(out)
     matrix = hybrid.spec.matrix_name(kept, 0, "gate")
-    assert hybrid.quantization.excludes(matrix) != source.is_nvfp4(kept)
+    assert hybrid.layout.quantization.excludes(matrix) != source.is_nvfp4(kept)
 
 
 def test_a_budget_is_filled_and_not_passed(encoder, sources, text, out):

@@ -2,8 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from sglang_laguna.checkpoint.hot import hot_expert_bytes
-from sglang_laguna.checkpoint.tail import tail_expert_bytes
+from sglang_laguna.checkpoint.layouts.published.budget import hot_expert_bytes, tail_expert_bytes
 from sglang_laguna.convert.settings import CalibrationSettings, PlanOptions, parse_layers
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.stages.plan import plan

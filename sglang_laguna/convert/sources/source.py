@@ -9,14 +9,15 @@ from pathlib import Path
 
 import torch
 
-from sglang_laguna.checkpoint.base import Base
+from sglang_laguna.checkpoint.float4 import read_float4
+from sglang_laguna.checkpoint.markers import refuse_unfinished
 from sglang_laguna.checkpoint.nvfp4_layouts import COMPRESSED_TENSORS, read_quantization
-from sglang_laguna.checkpoint.settings import refuse_unfinished
 from sglang_laguna.convert.sources.expert import DenseExpert, StoredExpert, StoredMatrix
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.nvfp4 import Nvfp4Matrix
 from sglang_laguna.models.spec import PROJECTIONS, model_spec
 from sglang_laguna.storage.files import errors_at, read_json
+from sglang_laguna.storage.tensor_folder import TensorFolder
 
 _PLAIN_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 _KV_SCALES = (".k_scale", ".v_scale")
@@ -32,7 +33,7 @@ class Source:
             self.spec = model_spec(self.config)
         self.quantization = read_quantization(folder, self.config)
         self.flavour = self.quantization.flavour if self.quantization else COMPRESSED_TENSORS
-        self.base = Base(folder)
+        self.base = TensorFolder(folder)
         self._stacked_layers = {
             name: layer
             for layer in self.spec.sparse_layers
@@ -140,9 +141,15 @@ class Source:
 
     def _read_matrix(self, layer: int, expert: int, projection: str) -> StoredMatrix:
         if self.is_nvfp4(layer):
-            return self.base.read_nvfp4(self.spec, self.flavour, layer, expert, projection)
+            return self._read_nvfp4(layer, expert, projection)
         name = f"{self.spec.matrix_name(layer, expert, projection)}.weight"
         return self._read_expert_weight(name, self.spec.matrix_shape(projection))
+
+    def _read_nvfp4(self, layer: int, expert: int, projection: str) -> Nvfp4Matrix:
+        prefix = self.spec.matrix_name(layer, expert, projection)
+        matrix = read_float4(self.base, prefix, self.spec.matrix_shape(projection))
+        assert isinstance(matrix, Nvfp4Matrix)
+        return matrix
 
     def _read_expert_weight(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
         weight = self._read_plain(name)

@@ -8,7 +8,12 @@ from pathlib import Path
 
 import torch
 
-from sglang_laguna.checkpoint.tail import open_tail_file, slice_count, tail_path, write_tail_expert
+from sglang_laguna.checkpoint.layouts.published.tail import (
+    open_tail_file,
+    slice_count,
+    tail_path,
+    write_tail_expert,
+)
 from sglang_laguna.convert.quantizers.hessian import plain_hessians, routed_hessians
 from sglang_laguna.convert.quantizers.trellis import Encoded, Encoder, Task, batch_size, error_limit
 from sglang_laguna.convert.sources.expert import DenseExpert, StoredExpert
@@ -31,8 +36,7 @@ def check_written(work: Work, tail_dir: Path, layer: int) -> None:
     for expert in work.layer(layer).split().tail:
         if (path := tail_path(tail_dir, settings.map_tier, layer, expert)).exists():
             try:
-                with open_tail_file(path, spec, layer, expert, settings.bits, identity) as file:
-                    file.check_scales()
+                open_tail_file(path, spec, layer, expert, settings.bits, identity).check_scales()
             except LagunaError as error:
                 raise LagunaError(f"{error} Delete it, and it will be encoded again.") from None
 

@@ -7,16 +7,22 @@ from collections.abc import Collection
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from sglang_laguna.checkpoint.base import CONFIG_KEY, Base, base_fingerprint, write_index
-from sglang_laguna.checkpoint.hub import COMPANIONS, EXTRA_TEMPLATES
-from sglang_laguna.checkpoint.settings import UNFINISHED_MARKER
-from sglang_laguna.checkpoint.tier_map import LayerPlan, TierMap, map_name, write_tier_map
+from sglang_laguna.checkpoint.layouts.published.base import base_fingerprint
+from sglang_laguna.checkpoint.layouts.published.tier_map import (
+    LayerPlan,
+    TierMap,
+    map_name,
+    write_tier_map,
+)
+from sglang_laguna.checkpoint.markers import CONFIG_KEY, UNFINISHED_MARKER
 from sglang_laguna.convert.progress import progress
 from sglang_laguna.convert.stages.description import config_files
 from sglang_laguna.convert.stages.encode import check_written, pending_experts
 from sglang_laguna.convert.stages.shards import Shards
 from sglang_laguna.convert.work.folder import remove_leftovers
 from sglang_laguna.storage.files import replacing, write_json
+from sglang_laguna.storage.hub import COMPANIONS, EXTRA_TEMPLATES
+from sglang_laguna.storage.tensor_folder import TensorFolder, write_index
 
 TAIL_FOLDER = "tail"
 _NOT_COMPANIONS = ("config.json", "hf_quant_config.json", "*.index.json", map_name("*"), ".*")
@@ -59,7 +65,7 @@ def _finish(shards: Shards, converted: list[int]) -> None:
     remove_leftovers(out)
     write_index(out)
     tier_map = _tier_map(shards, converted)
-    fingerprint = base_fingerprint(Base(out), source.spec, source.flavour, tier_map)
+    fingerprint = base_fingerprint(TensorFolder(out), source.spec, source.flavour, tier_map)
     map_path = out / TAIL_FOLDER / map_name(tier_map.tier)
     write_tier_map(map_path, replace(tier_map, base_fingerprint=fingerprint))
     _copy_companions(source.folder, out)

@@ -6,9 +6,12 @@ import statistics
 from collections import Counter
 from collections.abc import Collection
 
-from sglang_laguna.checkpoint.hot import hot_expert_bytes
-from sglang_laguna.checkpoint.tail import slice_count, tail_expert_bytes
-from sglang_laguna.checkpoint.tier_map import tier_budget
+from sglang_laguna.checkpoint.layouts.published.budget import (
+    hot_expert_bytes,
+    tail_expert_bytes,
+    tier_budget,
+)
+from sglang_laguna.checkpoint.layouts.published.tail import slice_count
 from sglang_laguna.convert.settings import PlanSettings
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.work.disk import GIB

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
-from sglang_laguna.checkpoint.base import stock_guard
-from sglang_laguna.checkpoint.hot import hot_expert_bytes
-from sglang_laguna.checkpoint.tier_map import LayerPlan, TierMap
+from sglang_laguna.checkpoint.layouts.published.base import stock_guard
+from sglang_laguna.checkpoint.layouts.published.budget import hot_expert_bytes
+from sglang_laguna.checkpoint.layouts.published.tier_map import LayerPlan, TierMap
 from sglang_laguna.convert.quantizers.nvfp4 import global_scale, quantize_expert
 from sglang_laguna.convert.settings import PlanSettings
 from sglang_laguna.convert.sources.expert import DenseExpert

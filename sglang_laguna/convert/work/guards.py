@@ -6,8 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from sglang_laguna.checkpoint.settings import UNFINISHED_MARKER
-from sglang_laguna.checkpoint.tier_map import map_name
+from sglang_laguna.checkpoint.layouts.published.tier_map import map_name
+from sglang_laguna.checkpoint.markers import UNFINISHED_MARKER
 from sglang_laguna.convert.settings import CalibrationSettings, PlanSettings, differences
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.stages.pack import TAIL_FOLDER

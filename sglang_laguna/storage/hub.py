@@ -5,24 +5,18 @@ from __future__ import annotations
 import glob
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from sglang_laguna.checkpoint.settings import UNFINISHED_MARKER, user_path
-from sglang_laguna.checkpoint.tier_map import map_name
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.storage.files import user_path
 
 # What a model keeps beside its weights.
 COMPANIONS = ("*.json", "*.jinja", "*.py", "*.txt", "*.model", "*.tiktoken", "LICENSE*", "NOTICE*")
 EXTRA_TEMPLATES = "additional_chat_templates/*.jinja"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_DESCRIPTIONS = [
-    "config.json",
-    "hf_quant_config.json",
-    UNFINISHED_MARKER,
-    map_name("*"),
-    f"*/{map_name('*')}",
-]
 
 
 @dataclass(frozen=True)
@@ -34,22 +28,25 @@ class Snapshot:
     cache_dir: str | None
 
     @classmethod
-    def open(cls, repo: str, revision: str | None, cache_dir: str | None) -> Snapshot:
-        """Fetch the config and the tier maps."""
-        return cls(repo, _download(repo, revision, cache_dir, _DESCRIPTIONS), cache_dir)
+    def open(
+        cls, repo: str, revision: str | None, cache_dir: str | None, wanted: Sequence[str]
+    ) -> Snapshot:
+        """Choose the commit, and fetch its files that match `wanted`."""
+        return cls(repo, _download(repo, revision, cache_dir, wanted), cache_dir)
 
     @property
     def commit(self) -> str:
         return self.folder.name
 
-    def fetch_base(self) -> None:
-        wanted = ["*.safetensors", "*.safetensors.index.json"]
-        _download(self.repo, self.commit, self.cache_dir, wanted, unwanted=["*/*"])
+    def fetch(self, wanted: Sequence[str], unwanted: Sequence[str] = ()) -> None:
+        _download(self.repo, self.commit, self.cache_dir, wanted, unwanted)
+
+    def fetch_shards(self) -> None:
+        self.fetch(["*.safetensors", "*.safetensors.index.json"], unwanted=["*/*"])
 
     def fetch_folder(self, folder: Path) -> None:
         """Fetch the safetensors files below `folder` that the cache lacks."""
-        prefix = glob.escape(folder.relative_to(self.folder).as_posix())
-        _download(self.repo, self.commit, self.cache_dir, [f"{prefix}/*.safetensors"])
+        self.fetch([f"{glob.escape(folder.relative_to(self.folder).as_posix())}/*.safetensors"])
 
 
 def local_folder(model_path: str | os.PathLike[str]) -> Path | None:
@@ -66,31 +63,33 @@ def fetch_model(model_path: str | os.PathLike[str], revision: str | None = None)
     """The folder of an ordinary model. Of a hub id, weights in other formats are left out."""
     if folder := local_folder(model_path):
         return folder
-    wanted = ["*.safetensors", "*.md", *COMPANIONS]
-    commit = _download(str(model_path), revision, None, wanted, ["*/*"]).name
-    return _download(str(model_path), commit, None, [EXTRA_TEMPLATES])
+    snapshot = Snapshot.open(str(model_path), revision, None, ["config.json", EXTRA_TEMPLATES])
+    snapshot.fetch(["*.safetensors", "*.md", *COMPANIONS], unwanted=["*/*"])
+    return snapshot.folder
 
 
 def _download(
     repo: str,
     revision: str | None,
     cache_dir: str | None,
-    wanted: list[str],
-    unwanted: list[str] | None = None,
+    wanted: Sequence[str],
+    unwanted: Sequence[str] = (),
 ) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import is_offline_mode, snapshot_download
 
+    download = partial(
+        snapshot_download,
+        repo,
+        revision=revision,
+        cache_dir=cache_dir,
+        allow_patterns=list(wanted),
+        ignore_patterns=list(unwanted),
+    )
     try:
-        folder = snapshot_download(
-            repo,
-            revision=revision,
-            cache_dir=cache_dir,
-            allow_patterns=wanted,
-            ignore_patterns=unwanted,
-        )
+        # Unless told, the client asks the hub for a commit's file list, which old caches lack.
+        return Path(download(local_files_only=is_offline_mode()))
     except Exception as error:  # the client passes on the errors of its HTTP and Xet libraries
         cause = " ".join(str(error).split()) or type(error).__name__
         raise LagunaError(
             f"{repo}: there is no such folder, and fetching it from the hub failed ({cause})."
         ) from error
-    return Path(folder)

@@ -4,29 +4,30 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from sglang_laguna.checkpoint.sharding import working_tp_sizes
+from sglang_laguna.checkpoint.placement import WHOLE
+from sglang_laguna.checkpoint.reader import read_group
+from sglang_laguna.checkpoint.stored import StoredExpert, StoredMatrix, StoredSlice, form_of
+from sglang_laguna.checkpoint.trellis import MARKER_DTYPES
+from sglang_laguna.checkpoint.values import check_values
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.codebooks import MCG
+from sglang_laguna.formats.encodings import Trellis
 from sglang_laguna.formats.exl3 import ROTATION, TILE, Exl3Matrix
 from sglang_laguna.models.spec import PROJECTIONS, ModelSpec
 from sglang_laguna.storage.fields import as_integer, as_word, shown, wrong
 from sglang_laguna.storage.files import errors_at, save_tensors
-from sglang_laguna.storage.tensor_file import TensorFile, TensorInfo, check_tensor
+from sglang_laguna.storage.tensor_file import StoredTensor, TensorFile, TensorInfo, check_tensor
 
 FIELD_DTYPES = {"trellis": torch.int16, "suh": torch.float16, "svh": torch.float16}
 _FORMAT = "exl3-trellis"
 _CALIBRATED, _UNCALIBRATED = "routed-real-activations", "uncalibrated"
-_MARKER_DTYPES = (torch.int32, torch.uint32, torch.int64, torch.uint64)
 _SLICE_TENSOR = re.compile(r"(?:gate|up|down)_proj\.rank([0-9]{1,9})\.(.+)")
-_FP16_EXPONENT = 0x7C00
 
 
 def tail_path(tail_dir: Path, tier: str, layer: int, expert: int) -> Path:
@@ -49,58 +50,17 @@ def slice_shapes(projection: str, hidden: int, width: int, bits: int) -> dict[st
     return {"trellis": trellis, "suh": (inputs,), "svh": (outputs,)}
 
 
-def piece_width(width: int, slices: int, tp_size: int) -> int:
-    """The widest run of channels that tiles both a stored slice and a rank's share."""
-    return math.gcd(width // slices, width // tp_size)
-
-
-def tail_expert_bytes(spec: ModelSpec, bits: int, slices: int, tp_size: int = 1) -> int:
-    """The trellises and scale vectors of one expert on one rank."""
-    share = spec.width // tp_size
-    pieces = share // piece_width(spec.width, slices, tp_size)
-    return len(PROJECTIONS) * (spec.hidden * share * bits // 8 + 2 * (pieces * spec.hidden + share))
-
-
 @dataclass(frozen=True)
 class TailFile:
-    """An open file whose header is known to be right."""
+    """A file whose header is known to be right."""
 
-    file: TensorFile
-    tensors: dict[str, TensorInfo]
-    slices: int
+    expert: StoredExpert
     calibrated: bool
 
     def check_scales(self) -> None:
-        for name in self._names("suh", "svh"):
-            check_finite(name, self.file.read(self.tensors[name]).numpy())
-
-    def check_codebook(self) -> None:
-        low_words = {name: np.empty(1, "<u4") for name in self._names("mcg")}
-        self.file.read_into((self.tensors[name].offset, word) for name, word in low_words.items())
-        for name, low_word in low_words.items():
-            if low_word[0] != MCG.multiplier:
-                raise LagunaError(
-                    f"{name} names an unknown codebook, {low_word[0]:#x}; "
-                    f"only mcg ({MCG.multiplier:#x}) is supported."
-                )
-
-    def matrix(self, projection: str) -> Exl3Matrix:
-        def stacked(field: str) -> torch.Tensor:
-            names = (tensor_name(projection, index, field) for index in range(self.slices))
-            return torch.stack([self.file.read(self.tensors[name]) for name in names])
-
-        return Exl3Matrix(*map(stacked, FIELD_DTYPES))
-
-    def _names(self, *fields: str) -> list[str]:
-        return [
-            tensor_name(projection, index, field)
-            for projection in PROJECTIONS
-            for index in range(self.slices)
-            for field in fields
-        ]
+        check_values(self.expert)
 
 
-@contextmanager
 def open_tail_file(
     path: Path,
     spec: ModelSpec,
@@ -108,29 +68,39 @@ def open_tail_file(
     expert: int,
     bits: int,
     conversion_id: str | None = None,
-) -> Iterator[TailFile]:
-    """Check that `path` is this expert's file. Refusals inside the block name the file too."""
+) -> TailFile:
+    """Check that `path` is this expert's file."""
     with errors_at(path), TensorFile(path) as file:
         tensors, metadata = file.header()
         _check_identity(metadata, layer, expert, bits, conversion_id)
         slices = as_integer(metadata.get("tp"), "the metadata's tp", 1, spec.width // ROTATION)
-        if slices not in working_tp_sizes(spec.width):
+        if spec.width % (slices * ROTATION):
             raise LagunaError(
                 f"{slices} slices cannot cut a width of {spec.width} into multiples of {ROTATION}."
             )
         _check_tensors(tensors, spec, bits, slices)
-        tail_file = TailFile(file, tensors, slices, metadata["hessian"] == _CALIBRATED)
-        tail_file.check_codebook()
-        yield tail_file
+        _check_codebook(file, tensors, slices)
+
+    def matrix(projection: str, index: int) -> StoredMatrix:
+        names = (tensor_name(projection, index, field) for field in FIELD_DTYPES)
+        stored = tuple(StoredTensor(path, name, tensors[name]) for name in names)
+        return StoredMatrix(Trellis(bits), stored)
+
+    stored = tuple(
+        StoredSlice(spec.width // slices, tuple(matrix(name, index) for name in PROJECTIONS))
+        for index in range(slices)
+    )
+    return TailFile(stored, metadata["hessian"] == _CALIBRATED)
 
 
 def read_tail_expert(
     path: Path, spec: ModelSpec, layer: int, expert: int, bits: int
 ) -> tuple[Exl3Matrix, Exl3Matrix, Exl3Matrix]:
     """Gate, up and down, each leading with `[slices]`."""
-    with open_tail_file(path, spec, layer, expert, bits) as file:
-        file.check_scales()
-        return file.matrix("gate"), file.matrix("up"), file.matrix("down")
+    stored = open_tail_file(path, spec, layer, expert, bits).expert
+    (group,) = WHOLE.groups([form_of(stored)], spec.width)
+    gate, up, down = read_group(group, lambda _: stored, spec).matrices
+    return gate[0], up[0], down[0]
 
 
 def write_tail_expert(
@@ -168,14 +138,16 @@ def write_tail_expert(
     save_tensors(path, tensors, metadata)
 
 
-def finite(scales: np.ndarray) -> np.ndarray:
-    """`isfinite` for fp16, on the bits: numpy's own converts every element first."""
-    return scales.view(np.uint16) & _FP16_EXPONENT != _FP16_EXPONENT
-
-
-def check_finite(name: str, scales: np.ndarray) -> None:
-    if not finite(scales).all():
-        raise LagunaError(f"{name} holds a scale that is not finite.")
+def _check_codebook(file: TensorFile, tensors: dict[str, TensorInfo], slices: int) -> None:
+    names = (tensor_name(name, index, "mcg") for name in PROJECTIONS for index in range(slices))
+    low_words = {name: np.empty(1, "<u4") for name in names}
+    file.read_into((tensors[name].offset, word) for name, word in low_words.items())
+    for name, low_word in low_words.items():
+        if low_word[0] != MCG.multiplier:
+            raise LagunaError(
+                f"{name} names an unknown codebook, {low_word[0]:#x}; "
+                f"only mcg ({MCG.multiplier:#x}) is supported."
+            )
 
 
 def _check_identity(
@@ -230,5 +202,5 @@ def _check_tensors(tensors: dict[str, TensorInfo], spec: ModelSpec, bits: int, s
                     f"the tensor {name} is missing, which means the 3inst codebook; "
                     "only mcg is supported."
                 )
-            if marker.dtype not in _MARKER_DTYPES or math.prod(marker.shape) != 1:
+            if marker.dtype not in MARKER_DTYPES or math.prod(marker.shape) != 1:
                 raise LagunaError(f"{name} must be one 32-bit or 64-bit integer.")

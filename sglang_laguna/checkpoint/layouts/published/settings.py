@@ -1,4 +1,4 @@
-"""The `LAGUNA_HYBRID_*` settings, and finding the tier map without them."""
+"""The settings that say where the tail is, and finding the tier map without them."""
 
 from __future__ import annotations
 
@@ -6,14 +6,13 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from sglang_laguna.checkpoint.tier_map import map_name, tier_name
+from sglang_laguna.checkpoint.layouts.published.tier_map import map_name, tier_name
 from sglang_laguna.errors import LagunaError
-from sglang_laguna.storage.files import errors_at
+from sglang_laguna.storage.files import errors_at, user_path
 
 TIER = "LAGUNA_HYBRID_TIER"
 TAIL_DIR = "LAGUNA_HYBRID_TAIL_DIR"
 TIER_MAP = "LAGUNA_HYBRID_TIER_MAP"
-UNFINISHED_MARKER = "laguna-conversion-unfinished"
 _SEARCH_DEPTH = 2
 
 
@@ -51,15 +50,20 @@ class Settings:
             path = self._only_map(model_dir, _SEARCH_DEPTH)
         return path, self.tail_dir or path.parent
 
-    def _only_map(self, folder: Path, depth: int) -> Path:
+    def maps(self, folder: Path, depth: int = _SEARCH_DEPTH) -> list[str]:
+        """The tier's maps in and below `folder`, by their relative names."""
         name = map_name(self.tier or "*")
         with errors_at(folder):
             found = [
                 path for level in range(depth + 1) for path in folder.glob("*/" * level + name)
             ]
-            # Download tools keep second copies in hidden folders.
-            names = sorted(str(path.relative_to(folder)) for path in found)
-            names = [name for name in names if not name.startswith(".") and "/." not in name]
+        # Download tools keep second copies in hidden folders.
+        names = sorted(str(path.relative_to(folder)) for path in found)
+        return [name for name in names if not name.startswith(".") and "/." not in name]
+
+    def _only_map(self, folder: Path, depth: int) -> Path:
+        name, names = map_name(self.tier or "*"), self.maps(folder, depth)
+        with errors_at(folder):
             if len(names) > 1:
                 choice = TAIL_DIR if self.tier else TIER
                 raise LagunaError(
@@ -73,16 +77,3 @@ class Settings:
                     f"it, or {TIER_MAP} to the file."
                 )
         return folder / names[0]
-
-
-def user_path(path: str | os.PathLike[str]) -> Path:
-    """Expand `~`, but follow no link: a hub snapshot's files link into a flat folder of blobs."""
-    return Path(os.path.expanduser(path)).absolute()
-
-
-def refuse_unfinished(folder: Path) -> None:
-    if os.path.lexists(folder / UNFINISHED_MARKER):
-        raise LagunaError(
-            f"{folder}: this conversion is unfinished; "
-            "run the same `sglang-laguna convert` command again to complete it."
-        )

@@ -27,8 +27,7 @@ BIT_WIDTHS = (2, 3, 4)  # of the published layout's tail
 FORMAT_VERSION = 1
 CUSTOM = "custom"
 _HOT_BITS = 4  # nominal: the scales are not counted
-_TAIL_BITS = {"TR2": 2, "TR3": 3}
-_HOT_SHARE = {"TR2": 3 / 8, "TR3": 1 / 4}
+TAIL_BITS = {"TR2": 2, "TR3": 3}
 _ENCODINGS = {f"trellis{bits}": bits for bits in BIT_WIDTHS}
 _AVERAGE_SLACK = 0.0051  # averages may be rounded to two decimals
 
@@ -71,15 +70,10 @@ class TierMap:
 
 def tier_name(value: object, name: str = "tier") -> str:
     """`TR2`, `TR3` or `custom`, from any letter case."""
-    for tier in (*_TAIL_BITS, CUSTOM):
+    for tier in (*TAIL_BITS, CUSTOM):
         if as_word(value) == tier.lower():
             return tier
     raise wrong(name, value, "TR2, TR3 or custom")
-
-
-def tier_budget(tier: str, num_experts: int) -> tuple[int, int]:
-    """The hot count and the tail's bits with which TR2 or TR3 is made."""
-    return int(num_experts * _HOT_SHARE[tier]), _TAIL_BITS[tier]
 
 
 def map_name(tier: str) -> str:
@@ -239,7 +233,7 @@ def _check_budget(value: object, tier: str, layers: dict[int, LayerPlan], num_ex
         raise wrong("bit_budget.budget_passed", budget.get("budget_passed"), "true")
     if tier == CUSTOM:
         return
-    bits = _TAIL_BITS[tier]
+    bits = TAIL_BITS[tier]
 
     def number(key: str) -> float:
         return as_number(budget.get(key), f"bit_budget.{key}")

@@ -1,0 +1,124 @@
+"""Everything of SGLang's that we wrap, or touch though it is private.
+
+A renamed one must stop the server: SGLang would carry on without it, and might serve wrong numbers.
+"""
+
+from __future__ import annotations
+
+import logging
+import pkgutil
+from collections.abc import Callable, Iterable, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import sglang
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+from sglang_laguna.errors import LagunaError
+
+logger = logging.getLogger(__name__)
+
+# Called with the original function, then that function's arguments.
+Hook = Callable[..., Any]
+Original = Callable[..., Any]
+
+TESTED_VERSION = "0.5.23"
+
+_COMPONENTS = "sglang.srt.model_executor.model_runner_components"
+_LOADER = "sglang.srt.model_loader.loader.DefaultModelLoader"
+
+# Wrapped in every process.
+RESOLVE_ARGUMENTS = "sglang.srt.arg_groups.pipeline.run_resolution_pipeline"
+PUBLISH = "sglang.srt.runtime_context.publish"
+# Wrapped in the processes of a server that has the flag.
+READ_CONFIG = "sglang.srt.configs.model_config.get_config"
+FIND_QUANTIZATION = "sglang.srt.configs.model_config.ModelConfig._parse_quant_hf_config"
+# Wrapped in its workers.
+INITIALIZE_MOE = "sglang.srt.layers.moe.utils.initialize_moe_config"
+INITIALIZE_RUNNER = "sglang.srt.model_executor.model_runner.ModelRunner.initialize"
+BUILD_LAYER = "sglang.srt.layers.moe.fused_moe_triton.layer.FusedMoE.__init__"
+ITERATE_WEIGHTS = f"{_LOADER}._get_weights_iterator"
+LOAD_WEIGHTS = f"{_LOADER}.load_weights_only"
+BEGIN_UPDATE = (
+    "sglang.srt.managers.scheduler_components.weight_updater"
+    ".SchedulerWeightUpdaterManager.begin_weight_update"
+)
+# Called.
+_APPLY_HOOK = "sglang.srt.plugins.hook_registry.HookRegistry._apply_target"
+_KEEP_ONE_DRAFT_LAYER = f"{_LOADER}._filter_mtp_weights"
+_RUNNER_FOR_QUANTIZATION = "sglang.srt.arg_groups.overrides._moe_runner_backend_quant_constraints"
+_UPDATE_OBJECTION = f"{_COMPONENTS}.weight_updater._unsupported_derived_weight_cache_error"
+_EXPORT_OBJECTION = (
+    f"{_COMPONENTS}.weight_exporter.WeightExporter._weight_export_unsupported_reason"
+)
+
+
+def lost_hook(target: str) -> LagunaError:
+    return LagunaError(
+        f"The hook on {target} did not apply in SGLang {sglang.__version__}: "
+        f"install SGLang {TESTED_VERSION}, or upgrade sglang-laguna."
+    )
+
+
+def register_hooks(hooks: Mapping[str, Hook]) -> None:
+    """For SGLang to apply, once it has loaded every plugin."""
+    _require(hooks)
+    for target, hook in hooks.items():
+        HookRegistry.register(target, hook, HookType.AROUND)
+
+
+def apply_hooks(hooks: Mapping[str, Hook]) -> None:
+    _require(hooks)
+    # SGLang's `apply_hooks` hides errors, and skips a target that another plugin has patched.
+    for target, hook in hooks.items():
+        _find(_APPLY_HOOK)(target, [(HookType.AROUND, hook, None)])
+
+
+def argument(arguments: Any, name: str, absent: object) -> object:
+    """A server argument that a later SGLang may have dropped with its feature, or renamed."""
+    if hasattr(arguments, name):
+        return getattr(arguments, name)
+    if sglang.__version__ == TESTED_VERSION:
+        raise lost_hook(f"ServerArgs.{name}")
+    logger.warning(
+        "SGLang %s has no argument %s. If it was renamed, leave that feature off: "
+        "laguna_hybrid does not support it.",
+        sglang.__version__,
+        name,
+    )
+    return absent
+
+
+def refuse_updates_and_exports(layer: Any, update_refusal: str, export_refusal: str) -> None:
+    """SGLang answers such requests with these, if any of the model's modules has them."""
+    layer._derived_weight_cache_error = update_refusal
+    layer._weight_export_error = export_refusal
+    model = SimpleNamespace(modules=lambda: [layer])
+    if _find(_UPDATE_OBJECTION)(model) != update_refusal:
+        raise lost_hook(_UPDATE_OBJECTION)
+    if _find(_EXPORT_OBJECTION)(SimpleNamespace(get_model=lambda: model)) != export_refusal:
+        raise lost_hook(_EXPORT_OBJECTION)
+
+
+def keep_one_draft_layer(weights: Iterable[Any], prefix: str, index: int) -> Any:
+    return _find(_KEEP_ONE_DRAFT_LAYER)(weights, prefix, index)
+
+
+def stock_runner(quantization: str | None) -> str:
+    """What SGLang makes of `--moe-runner-backend auto` for such weights on this card."""
+    view = SimpleNamespace(
+        moe_runner_backend="auto", moe_a2a_backend="none", quantization=quantization
+    )
+    return str(_find(_RUNNER_FOR_QUANTIZATION)(view).get("moe_runner_backend", "auto"))
+
+
+def _find(target: str) -> Any:
+    try:
+        return pkgutil.resolve_name(target)
+    except (ImportError, AttributeError) as error:
+        raise lost_hook(target) from error
+
+
+def _require(targets: Iterable[str]) -> None:
+    for target in targets:
+        _find(target)

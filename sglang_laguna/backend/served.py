@@ -1,0 +1,77 @@
+"""The served checkpoint, and what SGLang is told of it.
+
+SGLang knows no EXL3. It gets the description of the weights that it loads itself, if they have one.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from sglang_laguna.backend import compat
+from sglang_laguna.checkpoint.description import quantization_config
+from sglang_laguna.checkpoint.hybrid import Checkpoint, open_checkpoint
+
+_UNQUANTIZED = "laguna_unquantized"  # on a config that has had its description taken away
+_served: dict[str, Callable[[], Checkpoint]] = {}  # by `--model-path`
+
+
+def open_served_checkpoint(arguments: Any) -> Checkpoint:
+    checkpoint = _open(arguments, weights=arguments.load_format != "dummy")
+    _served[arguments.model_path] = lambda: checkpoint
+    _apply_hooks()
+    return checkpoint
+
+
+def describe_when_asked(arguments: Any) -> None:
+    """For a process that loads no weights, but may read the model's config."""
+    _served[arguments.model_path] = cache(lambda: _open(arguments, weights=False))
+    _apply_hooks()
+
+
+def _open(arguments: Any, weights: bool) -> Checkpoint:
+    revision, cache_dir = arguments.revision, arguments.download_dir
+    return open_checkpoint(
+        arguments.model_path, revision=revision, cache_dir=cache_dir, weights=weights
+    )
+
+
+@cache
+def _apply_hooks() -> None:
+    compat.apply_hooks(
+        {compat.READ_CONFIG: _read_config, compat.FIND_QUANTIZATION: _find_quantization}
+    )
+
+
+def _read_config(original: compat.Original, model: str, *args: Any, **kwargs: Any) -> Any:
+    config = original(model, *args, **kwargs)
+    if model not in _served:
+        return config
+    checkpoint = _served[model]()
+    description = _with_decoded_modules_ignored(checkpoint)
+    if description == quantization_config(checkpoint.config):
+        return config
+    config = copy.deepcopy(config)  # SGLang caches it
+    for holder in filter(None, (config, getattr(config, "text_config", None))):
+        settings = holder if isinstance(holder, dict) else vars(holder)
+        if holder is config or "quantization_config" in settings:
+            settings["quantization_config"] = copy.deepcopy(description)
+    setattr(config, _UNQUANTIZED, description is None)
+    return config
+
+
+def _find_quantization(original: compat.Original, model_config: Any) -> Any:
+    """SGLang would fall back on a stale `hf_quant_config.json`."""
+    return None if getattr(model_config.hf_config, _UNQUANTIZED, False) else original(model_config)
+
+
+def _with_decoded_modules_ignored(checkpoint: Checkpoint) -> dict[str, Any] | None:
+    description, decoded = checkpoint.layout.other_quantization, list(checkpoint.layout.dense)
+    if not (description and decoded):
+        return description
+    # Each of SGLang's methods reads the first of its spellings that is there.
+    spellings = ("ignore", "exclude_modules", "ignored_layers", "modules_to_not_convert")
+    keys = [key for key in spellings if key in description] or ["ignore", "ignored_layers"]
+    return description | {key: [*(description.get(key) or ()), *decoded] for key in keys}

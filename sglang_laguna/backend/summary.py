@@ -1,0 +1,46 @@
+"""The fields of the line that a worker logs when its layers are ready."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from sglang.srt.runtime_context import get_disagg
+
+from sglang_laguna.checkpoint.hybrid import Checkpoint
+
+
+def log_fields(
+    checkpoint: Checkpoint, methods: Sequence[Any], mtp: bool, rows: int, workspace_bytes: int
+) -> dict[str, object]:
+    """`methods` are the hybrid quant methods of the model, or of its `mtp` layers."""
+    spec, layout, role = checkpoint.spec, checkpoint.layout, get_disagg().disaggregation_mode
+    layers = [layer for layer in checkpoint.layers if (layer in spec.draft_layers) == mtp]
+    tiers = [checkpoint.tiers(layer) for layer in layers]
+    decoded = (it for name, it in layout.dense.items() if spec.is_draft(name) == mtp)
+    up_scales = {checkpoint.up_scales.get(layer, 1) for layer in layers}
+    return {
+        "tier": layout.tier,
+        "layers": len(layers),
+        "kept_layers": 0 if mtp else len(checkpoint.kept_layers),
+        "hot_experts": sum(len(hot) for hot, _ in tiers),
+        "tail_experts": sum(len(tail) for _, tail in tiers),
+        "map": layout.fingerprint,
+        "weights": _mib(sum(method.quant_info.layer.nbytes for method in methods)),
+        "workspace": _mib(workspace_bytes),
+        "rows": rows,
+        "role": "both" if role == "null" else role,
+        "kernels": _joined({method.kernel_path for method in methods}),
+        "layout": layout.name,
+        "encodings": _joined(set(map(str, checkpoint.encodings))),
+        "decoding_adds": _mib(sum(it.decoded_bytes - it.stored_bytes for it in decoded)),
+        "up_scale": _joined(up_scales),
+    }
+
+
+def _joined(values: set[Any]) -> str:
+    return "+".join(map(str, sorted(values)))
+
+
+def _mib(count: int) -> str:
+    return f"{count / 2**20:.1f}MiB"

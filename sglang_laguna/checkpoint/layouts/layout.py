@@ -1,0 +1,60 @@
+"""What every way of lying on disk must tell. A layout knows nothing of ranks or kernels."""
+
+from __future__ import annotations
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+from sglang_laguna.checkpoint.dense import DenseTrellis
+from sglang_laguna.checkpoint.stored import ExpertForm, StoredExpert
+from sglang_laguna.models.spec import ModelSpec
+from sglang_laguna.storage.hub import Snapshot
+from sglang_laguna.storage.tensor_folder import TensorFolder
+
+
+class Layout(ABC):
+    """Made from the descriptions alone, which `open` then corrects by the tensors."""
+
+    # Patterns of the small files, beside `config.json`, that describe such a checkpoint.
+    description_files: ClassVar[tuple[str, ...]] = ()
+    name: str
+    tier = "custom"
+    forms: dict[int, tuple[ExpertForm, ...]]  # by hybrid layer and expert
+    tensors: TensorFolder  # once open
+    other_names: list[str]  # once open: the tensors outside the hybrid layers' experts
+
+    def __init__(self, model_dir: Path, config: dict[str, Any], spec: ModelSpec) -> None:
+        self.model_dir, self.config, self.spec = model_dir, config, spec
+        self.dense: dict[str, DenseTrellis] = {}  # by module
+
+    @classmethod
+    @abstractmethod
+    def recognises(cls, model_dir: Path, config: Mapping[str, Any]) -> bool: ...
+
+    def fetch(self, snapshot: Snapshot) -> None:
+        snapshot.fetch_shards()
+
+    @abstractmethod
+    def open(self, layers: Collection[int] | None) -> None:
+        """Read and check the headers: those of `layers`, at least."""
+
+    @abstractmethod
+    def find(self, layer: int, expert: int) -> StoredExpert: ...
+
+    @property
+    @abstractmethod
+    def other_quantization(self) -> dict[str, Any] | None:
+        """The `quantization_config` of everything but the hybrid experts and `dense`."""
+
+    def may_divide_up(self, layer: int) -> bool:
+        return False
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for checkpoints whose experts have equal forms."""
+        names = {form: repr(form) for forms in self.forms.values() for form in forms}
+        facts = [(layer, [names[form] for form in forms]) for layer, forms in self.forms.items()]
+        return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]

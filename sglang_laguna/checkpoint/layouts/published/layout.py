@@ -1,0 +1,150 @@
+"""Finding the experts of a base, a tier map and a tail."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from sglang_laguna.checkpoint.description import quantization_config
+from sglang_laguna.checkpoint.float4 import find_nvfp4
+from sglang_laguna.checkpoint.layouts.layout import Layout
+from sglang_laguna.checkpoint.layouts.published.base import check_base
+from sglang_laguna.checkpoint.layouts.published.settings import TIER, Settings
+from sglang_laguna.checkpoint.layouts.published.tail import (
+    TailFile,
+    open_tail_file,
+    slice_count,
+    tail_path,
+)
+from sglang_laguna.checkpoint.layouts.published.tier_map import map_name, read_tier_map
+from sglang_laguna.checkpoint.markers import refuse_unfinished
+from sglang_laguna.checkpoint.nvfp4_layouts import read_quantization
+from sglang_laguna.checkpoint.stored import StoredExpert, StoredSlice, even_form, is_hot
+from sglang_laguna.errors import LagunaError
+from sglang_laguna.formats.encodings import NVFP4, Trellis
+from sglang_laguna.formats.exl3 import ROTATION
+from sglang_laguna.models.spec import PROJECTIONS, ModelSpec
+from sglang_laguna.storage.fields import wrong
+from sglang_laguna.storage.files import errors_at
+from sglang_laguna.storage.hub import Snapshot
+from sglang_laguna.storage.tensor_folder import TensorFolder
+from sglang_laguna.storage.threads import in_parallel
+
+
+class PublishedLayout(Layout):
+    description_files = ("hf_quant_config.json", map_name("*"), f"*/{map_name('*')}")
+    name = "published"
+
+    def __init__(self, model_dir: Path, config: dict[str, Any], spec: ModelSpec) -> None:
+        super().__init__(model_dir, config, spec)
+        quantization = read_quantization(model_dir, config)
+        with errors_at(model_dir / "config.json"):
+            if quantization is None:
+                raise LagunaError(
+                    "there is no quantization_config, but a checkpoint must be EXL3, or a hybrid "
+                    "whose base is NVFP4; make one with `sglang-laguna convert`."
+                )
+            if spec.width % ROTATION:
+                raise wrong(spec.family.width_key, spec.width, f"a multiple of {ROTATION}")
+        self.quantization, self.flavour = quantization, quantization.flavour
+        settings = self._settings = Settings.from_environment()
+        self.map_path, self.tail_dir = settings.locate(model_dir)
+        refuse_unfinished(self.tail_dir)
+        refuse_unfinished(self.tail_dir.parent)
+        self.tier_map = read_tier_map(self.map_path, spec)
+        self.tier = self.tier_map.tier
+        if settings.tier not in (None, self.tier):
+            raise LagunaError(
+                f"{self.map_path}: the map is {self.tier}, but {TIER} is {settings.tier}."
+            )
+        self.forms = {}
+        self.uncalibrated: dict[int, int] = {}  # how many tail experts, in each checked layer
+        for layer in self.tier_map.layers:
+            self._set_forms(layer, slice_count(spec.width))
+
+    @classmethod
+    def recognises(cls, model_dir: Path, config: Mapping[str, Any]) -> bool:
+        """Its tail may lie elsewhere, so any other folder gets this layout's refusals."""
+        return True
+
+    @property
+    def other_quantization(self) -> dict[str, Any] | None:
+        return quantization_config(self.config)
+
+    @property
+    def fingerprint(self) -> str:
+        return self.tier_map.fingerprint
+
+    def fetch(self, snapshot: Snapshot) -> None:
+        snapshot.fetch_shards()
+        if not self._settings.names_tail:
+            snapshot.fetch_folder(self.tail_dir / self.tier.lower())
+
+    def open(self, layers: Collection[int] | None) -> None:
+        spec, plans = self.spec, self.tier_map.layers
+        chosen = [layer for layer in plans if layers is None or layer in layers]
+        self.tensors = TensorFolder(self.model_dir)
+        check_base(self.tensors, spec, self.flavour, self.tier_map, chosen)
+        self.other_names = [
+            name
+            for name in self.tensors.names
+            if (tensor := spec.parse(name)) is None or tensor.layer not in plans
+        ]
+        for layer in chosen:
+            self._check_tail(layer)
+
+    def find(self, layer: int, expert: int) -> StoredExpert:
+        if not is_hot(self.forms[layer][expert]):
+            return self._checked_file(layer, expert).expert
+        spec = self.spec
+        matrices = (
+            find_nvfp4(
+                self.tensors,
+                spec.matrix_name(layer, expert, name),
+                spec.matrix_shape(name),
+                self.flavour,
+            )
+            for name in PROJECTIONS
+        )
+        return (StoredSlice(spec.width, tuple(matrices)),)
+
+    def tail_in_base(self, layer: int) -> list[int]:
+        """The tail experts of which the base still has the NVFP4 original."""
+        return [
+            expert
+            for expert in sorted(self.tier_map.layers[layer].tail)
+            if all(
+                f"{self.spec.matrix_name(layer, expert, name)}.{self.flavour.scales}"
+                in self.tensors
+                for name in PROJECTIONS
+            )
+        ]
+
+    def _set_forms(self, layer: int, slices: int) -> None:
+        plan, width = self.tier_map.layers[layer], self.spec.width
+        forms = dict.fromkeys(plan.hot, even_form(NVFP4, width))
+        forms |= dict.fromkeys(plan.tail, even_form(Trellis(plan.bits), width, slices))
+        self.forms[layer] = tuple(forms[expert] for expert in range(len(forms)))
+
+    def _check_tail(self, layer: int) -> None:
+        if tail := sorted(self.tier_map.layers[layer].tail):
+            self._set_forms(layer, len(self._file(layer, tail[0]).expert))
+        files = in_parallel(lambda expert: self._checked_file(layer, expert), tail)
+        self.uncalibrated[layer] = sum(not file.calibrated for file in files)
+
+    def _file(self, layer: int, expert: int) -> TailFile:
+        path, bits = (
+            tail_path(self.tail_dir, self.tier, layer, expert),
+            self.tier_map.layers[layer].bits,
+        )
+        return open_tail_file(path, self.spec, layer, expert, bits, self.tier_map.conversion_id)
+
+    def _checked_file(self, layer: int, expert: int) -> TailFile:
+        file, slices = self._file(layer, expert), len(self.forms[layer][expert])
+        if len(file.expert) != slices:
+            raise LagunaError(
+                f"{tail_path(self.tail_dir, self.tier, layer, expert)}: the file has "
+                f"{len(file.expert)} slices, but the layer's first has {slices}."
+            )
+        return file

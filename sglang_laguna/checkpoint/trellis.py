@@ -1,0 +1,85 @@
+"""Finding an EXL3 matrix among a folder's tensors."""
+
+from __future__ import annotations
+
+from functools import cache
+from math import prod
+
+import torch
+
+from sglang_laguna.checkpoint.stored import StoredMatrix
+from sglang_laguna.formats.codebooks import CODEBOOKS, THREE_INST, Codebook
+from sglang_laguna.formats.encodings import Trellis
+from sglang_laguna.formats.exl3 import ROTATION, TILE
+from sglang_laguna.storage.tensor_file import StoredTensor, describe
+from sglang_laguna.storage.tensor_folder import TensorFolder
+
+MARKER_DTYPES = (torch.int32, torch.uint32, torch.int64, torch.uint64)
+SIGNS_A_WORD = 16
+# A marker is named after its codebook. Old files have packed signs in `su` and `sv`.
+TRELLIS_SUFFIXES = frozenset({"trellis", "suh", "svh", "su", "sv", *CODEBOOKS})
+_TILES_A_RUN = ROTATION // TILE
+
+
+def find_trellis(
+    tensors: TensorFolder, prefix: str, shared_prefix: str | None = None
+) -> StoredMatrix:
+    """Its sizes and rate are the trellis's own. A vector that it lacks may be a shared one."""
+    trellis = tensors[f"{prefix}.trellis"]
+    dtype, shape = trellis.info[:2]
+    whole = len(shape) == 3 and all(size and size % _TILES_A_RUN == 0 for size in shape[:2])
+    if dtype != torch.int16 or not whole:
+        raise trellis.fault(
+            f"is {describe(dtype, shape)}, but must be int16 [in/16, out/16, 16 * bits] "
+            f"with sizes that are multiples of {ROTATION}."
+        )
+    marker, codebook = _marker(tensors, prefix)
+    encoding = _encoding(shape[2], codebook.name)
+    if not encoding.exists:
+        raise trellis.fault(f"has {encoding.bits:g} bits a weight, which {codebook.name} lacks.")
+    suh = _vector(tensors, prefix, shared_prefix, "su", shape[0] * TILE)
+    svh = _vector(tensors, prefix, shared_prefix, "sv", shape[1] * TILE)
+    return StoredMatrix(encoding, (trellis, suh, svh), marker)
+
+
+def stored_shape(matrix: StoredMatrix) -> tuple[int, int]:
+    """`(out, in)`, with any padding."""
+    rows, columns, _ = matrix.tensors[0].info.shape
+    return columns * TILE, rows * TILE
+
+
+def read_vector(stored: StoredTensor) -> torch.Tensor:
+    vector = stored.read()
+    if vector.dtype == torch.float16:
+        return vector
+    negative = vector[:, None].int() >> torch.arange(SIGNS_A_WORD, device="cpu") & 1
+    return (1 - 2 * negative).flatten().half()
+
+
+@cache
+def _encoding(tile_size: int, codebook: str) -> Trellis:
+    return Trellis(tile_size / TILE, CODEBOOKS[codebook])
+
+
+def _marker(tensors: TensorFolder, prefix: str) -> tuple[StoredTensor | None, Codebook]:
+    found, codebook = None, THREE_INST
+    for name, candidate in CODEBOOKS.items():
+        if marker := tensors.get(f"{prefix}.{name}"):
+            if found:
+                raise marker.fault(f"contradicts {found.name}: a matrix has one codebook.")
+            if marker.info.dtype not in MARKER_DTYPES or prod(marker.info.shape) != 1:
+                raise marker.fault("must be one 32-bit or 64-bit integer.")
+            found, codebook = marker, candidate
+    return found, codebook
+
+
+def _vector(
+    tensors: TensorFolder, prefix: str, shared_prefix: str | None, side: str, size: int
+) -> StoredTensor:
+    name = f"{prefix}.{side}h"
+    if name not in tensors:
+        if signs := tensors.get(f"{prefix}.{side}"):
+            return signs.require(torch.int16, (size // SIGNS_A_WORD,))
+        if shared_prefix and (shared := tensors.get(f"{shared_prefix}.{side}h")):
+            return shared.require(torch.float16, (size,))
+    return tensors[name].require(torch.float16, (size,))

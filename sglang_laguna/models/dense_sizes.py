@@ -1,0 +1,104 @@
+"""The true sizes of linear layers outside the routed experts, which a trellis stores padded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from sglang_laguna.models.spec import ModelSpec, padded
+
+_Config = dict[str, Any]
+_Size = Callable[[_Config], int] | None
+
+
+def _queries(c: _Config) -> int:
+    return int(c["heads"] * c["head_dim"])
+
+
+def _keys(c: _Config) -> int:
+    return int(c["num_key_value_heads"] * c["head_dim"])
+
+
+def _mlp(c: _Config) -> int:
+    return int(c.get("dense_intermediate_size") or c["intermediate_size"])
+
+
+def _shared(c: _Config) -> int:
+    width = c.get("shared_expert_intermediate_size") or c.get("shared_intermediate_size")
+    return int(width or c["moe_intermediate_size"] * (c.get("n_shared_experts") or 1))
+
+
+def _latent_queries(c: _Config) -> int:
+    return int(c["heads"] * (c["qk_nope_head_dim"] + c["qk_rope_head_dim"]))
+
+
+def _key(name: str) -> Callable[[_Config], int]:
+    return lambda c: int(c[name])
+
+
+def _mlp_sizes(block: str, width: _Size) -> dict[str, tuple[_Size, _Size]]:
+    fronts = dict.fromkeys(("gate_proj", "up_proj", "w1", "w3"), (width, None))
+    backs = dict.fromkeys(("down_proj", "w2"), (None, width))
+    return {f"{block}.{name}": sizes for name, sizes in (fronts | backs).items()}
+
+
+# Outputs and inputs by the end of a module's name. `None` is the hidden size, never padded.
+_TEXT: dict[str, tuple[_Size, _Size]] = {
+    "lm_head": (_key("vocab_size"), None),
+    "head": (_key("vocab_size"), None),
+    "q_proj": (lambda c: _latent_queries(c) if c.get("kv_lora_rank") else _queries(c), None),
+    "k_proj": (_keys, None),
+    "v_proj": (lambda c: c["num_key_value_heads"] * c["v_head_dim"], None),
+    "o_proj": (None, lambda c: c["heads"] * c["v_head_dim"]),
+    "g_proj": (lambda c: _queries(c) if c["gating"] == "per-element" else c["heads"], None),
+    "q_a_proj": (_key("q_lora_rank"), None),
+    "q_b_proj": (_latent_queries, _key("q_lora_rank")),
+    "kv_a_proj_with_mqa": (lambda c: c["kv_lora_rank"] + c["qk_rope_head_dim"], None),
+    "kv_b_proj": (
+        lambda c: c["heads"] * (c["qk_nope_head_dim"] + c["v_head_dim"]),
+        _key("kv_lora_rank"),
+    ),
+    "indexer.wq_b": (lambda c: c["index_n_heads"] * c["index_head_dim"], _key("q_lora_rank")),
+    "indexer.wk": (_key("index_head_dim"), None),
+    "indexer.weights_proj": (_key("index_n_heads"), None),
+    **_mlp_sizes("mlp", _mlp),
+    **_mlp_sizes("shared_expert", _shared),
+    **_mlp_sizes("shared_experts", _shared),
+}
+_WIDTH = _key("intermediate_size")
+_VISION: dict[str, tuple[_Size, _Size]] = {
+    **dict.fromkeys(("mlp.linear_fc1", "mlp.fc1"), (_WIDTH, None)),
+    **dict.fromkeys(("mlp.linear_fc2", "mlp.fc2"), (None, _WIDTH)),
+    **_mlp_sizes("mlp", _WIDTH),
+}
+_VISION_TOWERS = {"visual", "vision", "vision_tower"}
+
+
+def true_shape(spec: ModelSpec, module: str, stored: tuple[int, int]) -> tuple[int, int]:
+    """`(out, in)` without the padding.
+
+    A size that the config does not explain is left as stored: the loader that gets the tensor
+    compares it with its own layer.
+    """
+    in_tower = not _VISION_TOWERS.isdisjoint(module.split("."))
+    table = _VISION if in_tower else _TEXT
+    sizes = next((table[end] for end in table if f".{module}".endswith(f".{end}")), (None, None))
+
+    def trimmed(size: _Size, channels: int) -> int:
+        with suppress(LookupError, TypeError, ValueError, ZeroDivisionError):
+            config = spec.text_config["vision_config"] if in_tower else _layer_config(spec, module)
+            if size and padded(true := int(size(config))) == channels:
+                return true
+        return channels
+
+    return trimmed(sizes[0], stored[0]), trimmed(sizes[1], stored[1])
+
+
+def _layer_config(spec: ModelSpec, module: str) -> _Config:
+    config = {key: value for key, value in spec.text_config.items() if value is not None}
+    per_layer, layer = config.get("num_attention_heads_per_layer"), spec.layer_of(module)
+    heads = per_layer[layer] if per_layer and layer is not None else config["num_attention_heads"]
+    head_dim = config.get("head_dim") or spec.hidden // config["num_attention_heads"]
+    defaults = {"num_key_value_heads": heads, "head_dim": head_dim, "v_head_dim": head_dim}
+    return defaults | config | {"heads": heads}

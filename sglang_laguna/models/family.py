@@ -1,0 +1,63 @@
+"""What the code needs to know about one kind of model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from sglang_laguna.storage.fields import as_integer, as_list
+
+Config = Mapping[str, Any]
+MAX_LAYERS = 1 << 10
+
+
+class Activation(NamedTuple):
+    """`gate * sigmoid(sharpness * gate) * (up + offset)`, after both are clamped to `limit`."""
+
+    limit: float | None = None  # gate only from above
+    sharpness: float = 1.0
+    offset: float = 0.0
+
+
+def every_layer(config: Config, count: int) -> list[int]:
+    return list(range(count))
+
+
+def by_layer_types(config: Config, count: int) -> list[int]:
+    kinds = as_list(config.get("mlp_layer_types"), "mlp_layer_types", MAX_LAYERS)[:count]
+    return [layer for layer, kind in enumerate(kinds) if kind == "sparse"]
+
+
+def by_sparse_step(config: Config, count: int) -> list[int]:
+    dense = as_list(config.get("mlp_only_layers") or [], "mlp_only_layers", MAX_LAYERS)
+    step = as_integer(config.get("decoder_sparse_step", 1), "decoder_sparse_step", 1, MAX_LAYERS)
+    return [layer for layer in range(count) if layer not in dense and (layer + 1) % step == 0]
+
+
+@dataclass(frozen=True)
+class Family:
+    """Tensor names are the checkpoint's, and those after `block` are relative to it."""
+
+    block: str = "model.layers.{layer}.mlp"
+    router: str = "gate.weight"
+    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    # Unquantized experts may be stored stacked: gate and up in one tensor, down in another.
+    stacked: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj")
+    width_key: str = "moe_intermediate_size"
+    sparse_layers: Callable[[Config, int], list[int]] = every_layer
+    hidden_acts: tuple[str, ...] = ("silu", "swish")
+    activation: Callable[[Config], Activation] = lambda config: Activation()
+    # The block of MTP layer 0, 1 and so on, unless they are numbered on from the model's own.
+    draft_block: str | None = None
+    # The layers in which exllamav3 stores the routed `up_proj` divided by 128.
+    may_divide_up: Callable[[int], bool] = lambda layer: False
+    # Why transformers cannot run a model with this config, if it cannot.
+    transformers_gap: Callable[[Config], str | None] = lambda config: None
+
+    # SGLang's class raises unless a tensor of every expert reached a parameter.
+    counts_experts: bool = False
+    # SGLang's class reads the FP8 KV-cache scales itself.
+    loads_kv_scales: bool = False
+    # SGLang's class gives the runner the routed scale, and off CUDA applies it as well.
+    scales_off_cuda: bool = False

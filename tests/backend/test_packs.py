@@ -1,0 +1,104 @@
+"""Checkpoints that exllamav3's own converter wrote, against the answers that exllamav3 gave."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from sglang_laguna.checkpoint.up_scale import UP_SCALE
+from sglang_laguna.testing.check import score
+from sglang_laguna.testing.tolerance import RECORDED_LOGPROB_LIMIT
+from tests.backend.models import edited_tensors
+from tests.backend.test_parallel import serve_two_ranks, summaries
+
+pytestmark = pytest.mark.server
+
+PACKS = Path(__file__).parents[1] / "golden/packs"
+
+
+def errors(server, pack):
+    """The median errors of prefill, and of decoding."""
+    recorded = load_file(PACKS / f"{pack}.expected.safetensors")
+    rows, expected = recorded["input_ids"], recorded["logprobs"]
+    prefill = score(server, rows) - expected[:, :-1].gather(2, rows[:, 1:, None])[..., 0]
+    return float(prefill.abs().median()), float(decode_errors(server, rows, expected).median())
+
+
+def decode_errors(server, rows, expected):
+    """A bias makes a prompt go on with its recorded token, so the next comes from a decode step."""
+    cuts = [(row, length) for row in range(len(rows)) for length in range(8, 46, 5)]
+    probed = list(range(3, 483, 10))
+    sampling = [
+        {"temperature": 0, "max_new_tokens": 2, "logit_bias": {str(int(rows[row, length])): 100}}
+        for row, length in cuts
+    ]
+    prompts = [rows[row, :length].tolist() for row, length in cuts]
+    body = {"input_ids": prompts, "sampling_params": sampling, "return_logprob": True}
+    reply = server.post("/generate", body | {"token_ids_logprob": probed})
+    assert reply.ok, reply.text
+    found = []
+    for (row, length), result in zip(cuts, reply.json(), strict=True):
+        assert result["output_ids"][0] == rows[row, length]
+        got = torch.tensor(
+            [step[0] for step in result["meta_info"]["output_token_ids_logprobs"][1]]
+        )
+        # The bias shifts every other token's log-probability alike.
+        difference = got - expected[row, length, probed]
+        found.append((difference - difference.median()).abs())
+    return torch.cat(found)
+
+
+def check(servers, pack, device):
+    found = errors(servers[0], pack)
+    print(pack, found, summaries(*servers))
+    assert all(error < RECORDED_LOGPROB_LIMIT for error in found)
+    if device == "cuda":
+        log = servers[0].output()
+        assert "kernels=reference" not in log and "Capture" in log
+        assert "cuda graph: False" not in "".join(ln for ln in log.splitlines() if "Decode" in ln)
+    return summaries(*servers)[0]
+
+
+def test_laguna_with_its_hidden_factor(serve, device):
+    server = serve(PACKS / "laguna-mul1", device, "--decode-log-interval", 1)
+    server.wait_for()
+    fields = check([server], "laguna-mul1", device)
+    assert (fields["layout"], fields["up_scale"]) == ("stock", "128")
+    assert fields["encodings"] == "K3-mul1" and fields["decoding_adds"] != "0.0MiB"
+
+
+def test_the_check_fails_without_the_factor(serve):
+    server = serve(PACKS / "laguna-mul1", "cpu", env={UP_SCALE: "1"})
+    server.wait_for()
+    found = errors(server, "laguna-mul1")
+    print(found)
+    assert all(error > 2 * RECORDED_LOGPROB_LIMIT for error in found)
+
+
+@pytest.fixture
+def loud_padding(tmp_path):
+    """`qwen3-mixed` with scales in its padded channels that would drown the real ones."""
+    folder = shutil.copytree(PACKS / "qwen3-mixed", tmp_path / "qwen3-mixed")
+    with edited_tensors(folder) as tensors:
+        for name, tensor in tensors.items():
+            if ".experts." in name and name.endswith(
+                ("gate_proj.svh", "up_proj.svh", "down_proj.suh")
+            ):
+                tensor[192:] = 8 * tensor[:192].abs().max()
+        tensors["lm_head.svh"][500:] = 8 * tensors["lm_head.svh"].abs().max()
+    return folder
+
+
+def test_qwen_with_mixed_rates_and_padding_at_tp2(loud_padding, serve, device):
+    """The second rank holds 64 real channels and 64 of padding."""
+    servers = serve_two_ranks(serve, loud_padding, device, "--decode-log-interval", 1)
+    fields = check(servers, "qwen3-mixed", device)
+    assert fields["encodings"] == "K2-mul1+K2.5-mul1+K3.5-mul1+K5-mul1"
+
+
+def test_qwen_as_it_was_written(serve, device):
+    server = serve(PACKS / "qwen3-mixed", device, "--decode-log-interval", 1)
+    server.wait_for()
+    assert check([server], "qwen3-mixed", device)["up_scale"] == "1"
