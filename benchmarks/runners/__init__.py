@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from benchmarks.cases import PLANNED_ROWS, TIERS, Case, Tier
+from sglang_laguna.testing.tolerance import OVERALL_LIMIT
 
-_OUR_TOLERANCE = 5e-3
 # Peers round to 16 bits between stages. One lost route of ten would still be far outside this.
 _PEER_TOLERANCE = 2e-2
 
@@ -24,7 +24,7 @@ class Runner:
 
     @property
     def tolerance(self) -> float:
-        return _PEER_TOLERANCE if self.packages else _OUR_TOLERANCE
+        return _PEER_TOLERANCE if self.packages else OVERALL_LIMIT
 
     def takes(self, case: Case) -> bool:
         """Beyond the planned size, the only question is how our own time grows."""

@@ -1,0 +1,1 @@
+"""Real weights, encoded by exllamav3 itself, on a real server."""
