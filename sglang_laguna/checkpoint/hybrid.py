@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from sglang_laguna.checkpoint.layouts import DESCRIPTION_FILES, choose_layout
+from sglang_laguna.checkpoint.layouts.foreign import refuse_foreign
 from sglang_laguna.checkpoint.layouts.layout import Layout
 from sglang_laguna.checkpoint.markers import UNFINISHED_MARKER, refuse_unfinished
 from sglang_laguna.checkpoint.placement import WHOLE, Group, Placement
@@ -21,7 +22,7 @@ from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.encodings import Encoding
 from sglang_laguna.formats.experts import Experts, LayerWeights, layer_of
 from sglang_laguna.models.spec import ModelSpec, model_spec
-from sglang_laguna.ops.checks import MAX_EXPERTS, MAX_WIDTH
+from sglang_laguna.ops import checks
 from sglang_laguna.storage.checksums import CHECKSUMS_NAME
 from sglang_laguna.storage.files import errors_at, read_json
 from sglang_laguna.storage.hub import Snapshot, local_folder
@@ -84,13 +85,17 @@ class Checkpoint:
     def check_placement(self, placement: Placement) -> None:
         """Refuse a share that cannot be cut, or that the kernels cannot hold."""
         spec = self.spec
-        experts = len(placement.experts(spec.num_experts))
         width = len(replace(placement, tp_rank=0).channels(spec.width))
-        if experts > MAX_EXPERTS or width > MAX_WIDTH:
-            raise LagunaError(
-                f"{self.model_dir / 'config.json'}: a rank would hold {experts} experts of width "
-                f"{width}, but the kernels take up to {MAX_EXPERTS} of width {MAX_WIDTH}."
-            )
+        sizes = {
+            "experts": (len(placement.experts(spec.num_experts)), checks.MAX_EXPERTS),
+            "channels of an expert": (width, checks.MAX_WIDTH),
+        }
+        for what, (size, limit) in sizes.items():
+            if size > limit:
+                raise LagunaError(
+                    f"{self.model_dir}: a rank would hold {size} {what}, "
+                    f"but the kernels take up to {limit}."
+                )
 
     def groups(self, layer: int, placement: Placement = WHOLE) -> list[Group]:
         self.check_placement(placement)
@@ -136,6 +141,10 @@ class Checkpoint:
     def layer_bytes(self, layer: int, placement: Placement = WHOLE) -> int:
         return sum(group.nbytes(self.spec.hidden) for group in self.groups(layer, placement))
 
+    @cached_property
+    def _most_slices(self) -> int:
+        return max((len(form) for forms in self.layout.forms.values() for form in forms), default=1)
+
     def _up_scale(self, layer: int) -> int:
         if layer not in self.up_scales and self.layout.may_divide_up(layer):
             experts = (self.layout.find(layer, expert) for expert in self.tiers(layer)[1])
@@ -171,6 +180,7 @@ def open_checkpoint(
         model_dir = snapshot.folder
     refuse_unfinished(model_dir)
     config = read_json(config_path := model_dir / "config.json")
+    refuse_foreign(model_dir, config, snapshot)
     with errors_at(config_path):
         spec = model_spec(config)
     layout = choose_layout(model_dir, config)(model_dir, config, spec)

@@ -7,8 +7,8 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.storage.files import user_path
@@ -32,14 +32,22 @@ class Snapshot:
         cls, repo: str, revision: str | None, cache_dir: str | None, wanted: Sequence[str]
     ) -> Snapshot:
         """Choose the commit, and fetch its files that match `wanted`."""
-        return cls(repo, _download(repo, revision, cache_dir, wanted), cache_dir)
+        return cls(repo, Path(_ask_hub(repo, revision, cache_dir, wanted)), cache_dir)
 
     @property
     def commit(self) -> str:
         return self.folder.name
 
     def fetch(self, wanted: Sequence[str], unwanted: Sequence[str] = ()) -> None:
-        _download(self.repo, self.commit, self.cache_dir, wanted, unwanted)
+        _ask_hub(self.repo, self.commit, self.cache_dir, wanted, unwanted)
+
+    def has(self, pattern: str) -> bool:
+        """Whether the commit has a file that matches, without fetching it."""
+        from huggingface_hub import is_offline_mode
+
+        if is_offline_mode():
+            return any(self.folder.glob(pattern))
+        return bool(_ask_hub(self.repo, self.commit, self.cache_dir, [pattern], dry_run=True))
 
     def fetch_shards(self) -> None:
         self.fetch(["*.safetensors", "*.safetensors.index.json"], unwanted=["*/*"])
@@ -68,26 +76,27 @@ def fetch_model(model_path: str | os.PathLike[str], revision: str | None = None)
     return snapshot.folder
 
 
-def _download(
+def _ask_hub(
     repo: str,
     revision: str | None,
     cache_dir: str | None,
     wanted: Sequence[str],
     unwanted: Sequence[str] = (),
-) -> Path:
+    dry_run: bool = False,
+) -> Any:
     from huggingface_hub import is_offline_mode, snapshot_download
 
-    download = partial(
-        snapshot_download,
-        repo,
-        revision=revision,
-        cache_dir=cache_dir,
-        allow_patterns=list(wanted),
-        ignore_patterns=list(unwanted),
-    )
     try:
-        # Unless told, the client asks the hub for a commit's file list, which old caches lack.
-        return Path(download(local_files_only=is_offline_mode()))
+        return snapshot_download(
+            repo,
+            revision=revision,
+            cache_dir=cache_dir,
+            allow_patterns=list(wanted),
+            ignore_patterns=list(unwanted),
+            # Unless told, the client asks the hub for a commit's file list, which old caches lack.
+            local_files_only=is_offline_mode(),
+            dry_run=dry_run,
+        )
     except Exception as error:  # the client passes on the errors of its HTTP and Xet libraries
         cause = " ".join(str(error).split()) or type(error).__name__
         raise LagunaError(

@@ -50,6 +50,7 @@ class RandomLaguna:
     kv_scales: tuple[float, float] | None = None
     # One NVFP4 global scale for an expert's gate and up, which stock SGLang needs.
     fused_global_scales: bool = False
+    slices: int | None = None  # of a tail expert; by default, as the published layout has them
     seed: int = 0
     device: str = "cpu"
 
@@ -108,7 +109,7 @@ class RandomLaguna:
             hidden=self.hidden,
             width=self.width,
             bits=plan.bits,
-            slices=slice_count(self.width),
+            slices=self.slices or slice_count(self.width),
             seed=self._seed(f"experts {layer}"),
             device=self.device,
         )

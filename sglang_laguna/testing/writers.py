@@ -55,7 +55,7 @@ def write_hybrid(
             yield _sparse_part(model, layer, in_base, layer in bf16_layers)
 
     if weights:
-        _write_shards(folder, parts())
+        write_shards(folder, parts())
         fingerprint = base_fingerprint(TensorFolder(folder), model.spec, model.flavour, tier_map)
         tier_map = replace(tier_map, base_fingerprint=fingerprint)
     write_tier_map(tail_dir / map_name(tier_map.tier), tier_map)
@@ -70,18 +70,18 @@ def write_stock(model: RandomLaguna, folder: Path) -> None:
             yield _sparse_part(model, layer, model.layer_weights(layer), layer in model.bf16_layers)
 
     _write_quantized_config(model, folder, model.bf16_layers, compact=False)
-    _write_shards(folder, parts())
+    write_shards(folder, parts())
 
 
 def write_dequantized(
     model: RandomLaguna, folder: Path, dtype: torch.dtype = torch.float32
 ) -> None:
     """`model.state_dict`, as a checkpoint for transformers' `from_pretrained`."""
-    _write_config(model, folder, {"dtype": str(dtype).removeprefix("torch.")})
-    _write_shards(folder, model.dequantized_parts(dtype))
+    write_config(model, folder, {"dtype": str(dtype).removeprefix("torch.")})
+    write_shards(folder, model.dequantized_parts(dtype))
 
 
-def _write_shards(folder: Path, parts: Iterable[Tensors]) -> None:
+def write_shards(folder: Path, parts: Iterable[Tensors]) -> None:
     for number, part in enumerate(parts):
         save_tensors(folder / f"model-{number:05d}.safetensors", part)
     write_index(folder)
@@ -97,11 +97,11 @@ def _write_tail(tail_dir: Path, tier: str, layer: int, tail: Experts[Exl3Matrix]
 
 
 def _dense_part(model: RandomLaguna) -> Tensors:
-    return model.outer_tensors() | model.layer_tensors(0) | _kv_scales(model, 0)
+    return model.outer_tensors() | model.layer_tensors(0) | kv_scales(model, 0)
 
 
 def _sparse_part(model: RandomLaguna, layer: int, experts: LayerWeights, bf16: bool) -> Tensors:
-    tensors = model.layer_tensors(layer) | _kv_scales(model, layer)
+    tensors = model.layer_tensors(layer) | kv_scales(model, layer)
 
     def add(expert: int, matrices: Iterable[Nvfp4Matrix]) -> None:
         for projection, matrix in zip(PROJECTIONS, matrices, strict=True):
@@ -124,7 +124,7 @@ def _sparse_part(model: RandomLaguna, layer: int, experts: LayerWeights, bf16: b
     return tensors
 
 
-def _kv_scales(model: RandomLaguna, layer: int) -> Tensors:
+def kv_scales(model: RandomLaguna, layer: int) -> Tensors:
     return {
         f"model.layers.{layer}.self_attn.{name}_scale": torch.tensor([scale], dtype=torch.float32)
         for name, scale in zip("kv", model.kv_scales or (), strict=False)
@@ -166,10 +166,10 @@ def _write_quantized_config(
         fp8 = {"num_bits": 8, "type": "float", "strategy": "tensor"}
         quantization["kv_cache_scheme"] = fp8 | {"symmetric": True, "dynamic": False}
     marker = {CONFIG_KEY: {"compacted": True}} if compact else {}
-    _write_config(model, folder, {"quantization_config": quantization, **marker})
+    write_config(model, folder, {"quantization_config": quantization, **marker})
 
 
-def _write_config(model: RandomLaguna, folder: Path, extras: dict[str, Any]) -> None:
+def write_config(model: RandomLaguna, folder: Path, extras: dict[str, Any]) -> None:
     """The config, and a tokenizer with one token a byte that can decode any id."""
     write_json(folder / "config.json", model.config() | extras)
     end = "<end>"

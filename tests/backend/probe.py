@@ -13,7 +13,24 @@ from pathlib import Path
 import torch
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
+
+def without_factor(group):
+    return replace(group, up=replace(group.up, svh=group.up.svh / 128))
+
+
+def with_padding(group):
+    """As if the padded channels had been read from a file that has scales there."""
+
+    def filled(vector):
+        return torch.where(vector == 0, vector.abs().max(), vector)
+
+    gate, up = (replace(matrix, svh=filled(matrix.svh)) for matrix in (group.gate, group.up))
+    return replace(group, gate=gate, up=up, down=replace(group.down, suh=filled(group.down.suh)))
+
+
 SABOTAGES = {
+    "factor": lambda layer: tuple(map(without_factor, layer.tail)),
+    "padding": lambda layer: tuple(map(with_padding, layer.tail)),
     "none": lambda layer: layer.tail,
     "drop": lambda layer: (),
     "shift": lambda layer: tuple(replace(g, ids=g.ids[1:] + g.ids[:1]) for g in layer.tail),

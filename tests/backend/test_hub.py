@@ -10,7 +10,7 @@ from sglang_laguna.demo.run import MODEL
 from sglang_laguna.testing.check import TOLERANCE, ask
 from sglang_laguna.testing.network import HOST
 from sglang_laguna.testing.writers import write_hybrid
-from tests.checkpoint.test_hub import OLD, REPO, Handler
+from tests.checkpoint.test_hub import NEW, OLD, REPO, Handler
 
 
 class HandlerWithAbsentFiles(Handler):
@@ -26,7 +26,9 @@ class HandlerWithAbsentFiles(Handler):
 
 
 @pytest.mark.server
-def test_a_hub_id_serves_and_only_its_tier_is_downloaded(checkpoint, serve, cleanup, tmp_path):
+def test_a_hub_id_serves_one_commit_and_one_tier_while_main_moves(
+    checkpoint, serve, cleanup, tmp_path
+):
     folder, reference = checkpoint(replace(MODEL, tier="TR2"), compact=False)
     write_hybrid(MODEL, tmp_path / "other")
     files = {
@@ -36,7 +38,7 @@ def test_a_hub_id_serves_and_only_its_tier_is_downloaded(checkpoint, serve, clea
         if path.is_file()
     }
     hub = cleanup.enter_context(ThreadingHTTPServer((HOST, 0), HandlerWithAbsentFiles))
-    hub.commits, hub.main, hub.next_main, hub.downloads = {OLD: files}, OLD, None, []
+    hub.commits, hub.main, hub.next_main, hub.downloads = {OLD: files, NEW: files}, OLD, NEW, []
     threading.Thread(target=hub.serve_forever, daemon=True).start()
     cleanup.callback(hub.shutdown)
 
@@ -53,3 +55,4 @@ def test_a_hub_id_serves_and_only_its_tier_is_downloaded(checkpoint, serve, clea
     assert reference.median_error(ask(server)) < TOLERANCE
     fetched = [name for _, name in hub.downloads if "expert-" in name]
     assert sorted(fetched) == sorted(name for name in files if "/tr2/" in name)
+    assert hub.main == NEW and {commit for commit, _ in hub.downloads} == {OLD}

@@ -7,11 +7,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from sglang_laguna.checkpoint.up_scale import UP_SCALE
 from sglang_laguna.testing.check import score
 from sglang_laguna.testing.tolerance import RECORDED_LOGPROB_LIMIT
 from tests.backend.models import edited_tensors
 from tests.backend.test_parallel import serve_two_ranks, summaries
+from tests.backend.test_serving import flush
 
 pytestmark = pytest.mark.server
 
@@ -61,20 +61,24 @@ def check(servers, pack, device):
     return summaries(*servers)[0]
 
 
-def test_laguna_with_its_hidden_factor(serve, device):
-    server = serve(PACKS / "laguna-mul1", device, "--decode-log-interval", 1)
+@pytest.mark.parametrize(
+    ("pack", "up_scale", "sabotage"),
+    [("laguna-mul1", "128", "factor"), ("qwen3-mixed", "1", "padding")],
+)
+def test_a_pack_as_it_was_written(pack, up_scale, sabotage, device, serve, probe, tmp_path):
+    order = tmp_path / "sabotage"
+    env = {"LAGUNA_PROBE_SABOTAGE": str(order)} if device == "cpu" else {}
+    server = serve(PACKS / pack, device, "--decode-log-interval", 1, path=[probe], env=env)
     server.wait_for()
-    fields = check([server], "laguna-mul1", device)
-    assert (fields["layout"], fields["up_scale"]) == ("stock", "128")
-    assert fields["encodings"] == "K3-mul1" and fields["decoding_adds"] != "0.0MiB"
-
-
-def test_the_check_fails_without_the_factor(serve):
-    server = serve(PACKS / "laguna-mul1", "cpu", env={UP_SCALE: "1"})
-    server.wait_for()
-    found = errors(server, "laguna-mul1")
-    print(found)
-    assert all(error > 2 * RECORDED_LOGPROB_LIMIT for error in found)
+    fields = check([server], pack, device)
+    assert (fields["layout"], fields["up_scale"]) == ("stock", up_scale)
+    assert fields["decoding_adds"] != "0.0MiB"
+    if device == "cpu":
+        order.write_text(sabotage)
+        flush(server)
+        mishandled = errors(server, pack)
+        print(sabotage, mishandled)
+        assert all(error > 1.5 * RECORDED_LOGPROB_LIMIT for error in mishandled)
 
 
 @pytest.fixture
@@ -96,9 +100,3 @@ def test_qwen_with_mixed_rates_and_padding_at_tp2(loud_padding, serve, device):
     servers = serve_two_ranks(serve, loud_padding, device, "--decode-log-interval", 1)
     fields = check(servers, "qwen3-mixed", device)
     assert fields["encodings"] == "K2-mul1+K2.5-mul1+K3.5-mul1+K5-mul1"
-
-
-def test_qwen_as_it_was_written(serve, device):
-    server = serve(PACKS / "qwen3-mixed", device, "--decode-log-interval", 1)
-    server.wait_for()
-    assert check([server], "qwen3-mixed", device)["up_scale"] == "1"

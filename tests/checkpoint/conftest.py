@@ -16,7 +16,7 @@ from sglang_laguna.testing.writers import write_hybrid
 
 @pytest.fixture(autouse=True)
 def no_settings(monkeypatch):
-    for name in ("TIER", "TAIL_DIR", "TIER_MAP"):
+    for name in ("TIER", "TAIL_DIR", "TIER_MAP", "UP_SCALE"):
         monkeypatch.delenv(f"LAGUNA_HYBRID_{name}", raising=False)
 
 

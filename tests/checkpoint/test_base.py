@@ -1,5 +1,6 @@
 """Hot experts, and the checks of the base that holds them."""
 
+import json
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
 from sglang_laguna.checkpoint.nvfp4_layouts import COMPRESSED_TENSORS, MODELOPT, read_quantization
@@ -225,10 +226,44 @@ def test_modelopt_may_be_described_by_hf_quant_config_alone(model, tmp_path, edi
     assert_same_experts(checkpoint.read_layer(2).hot[0], model.layer_weights(2).hot[0])
 
 
+def transforms(*locations):
+    applications = [{"targets": ["Linear"], "location": location} for location in locations]
+    return {
+        "transform_config": {"config_groups": {"R1": {"type": "hadamard", "apply": applications}}}
+    }
+
+
+def mixed_precision(algorithm):
+    layers = {"lm_head": "FP8", "model.layers.1.mlp.experts": algorithm}
+    layers = {module: {"quant_algo": name} for module, name in layers.items()}
+    return MODELOPT.config([]) | {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+
+
+@pytest.mark.parametrize(
+    ("flavour", "description"),
+    [
+        (COMPRESSED_TENSORS, transforms("weight_input", "weight_output")),
+        (MODELOPT, mixed_precision("NVFP4")),
+    ],
+    ids=["folded-rotation", "mixed-precision"],
+)
+def test_descriptions_that_leave_the_experts_plain_nvfp4_load(
+    model, tmp_path, edit_json, flavour, description
+):
+    write_hybrid(replace(model, flavour=flavour), tmp_path)
+    with edit_json(tmp_path / "config.json") as config:
+        config["quantization_config"] |= description
+    assert_same_experts(
+        open_checkpoint(tmp_path).read_layer(1).hot[0], model.layer_weights(1).hot[0]
+    )
+
+
 @pytest.mark.parametrize(
     ("description", "cause"),
     [
         (COMPRESSED_TENSORS.config([]) | {"transform_config": {"a": 1}}, "transform_config"),
+        (COMPRESSED_TENSORS.config([]) | transforms("weight_input", "input"), "at 'input'"),
+        (mixed_precision("FP8"), "must be NVFP4"),
         (COMPRESSED_TENSORS.config([]) | {"format": "pack-quantized"}, "nvfp4-pack-quantized"),
         (MODELOPT.config([]) | {"quant_algo": "NVFP4_AWQ"}, "must be NVFP4"),
         ({"quant_method": "fp8"}, "compressed-tensors or modelopt"),
@@ -251,3 +286,34 @@ def test_a_fresh_index_describes_the_shards(folder, edit_json):
         assert index["weight_map"] == {name: file for file in stored for name in stored[file]}
         sizes = [tensor.nbytes for tensors in stored.values() for tensor in tensors.values()]
         assert index["metadata"]["total_size"] == sum(sizes)
+
+
+@pytest.mark.parametrize("stale", ["model-00000.safetensors", "model-00002.safetensors"])
+def test_the_index_decides_between_two_copies(folder, edit_tensors, stale):
+    current = TensorFolder(folder).read(name := "model.layers.1.input_layernorm.weight")
+    with edit_tensors(folder / stale) as (tensors, _):
+        tensors[name] = torch.zeros_like(current)
+    assert torch.equal(TensorFolder(folder).read(name), current)
+
+
+def test_a_stale_index_is_passed_over_beside_a_whole_file_and_named_otherwise(folder, refused):
+    shards = list(folder.glob("*.safetensors"))
+    tensors = {name: tensor for shard in shards for name, tensor in load_file(shard).items()}
+    save_file(tensors, folder / "model.safetensors")
+    for shard in shards:
+        shard.unlink()
+    assert set(open_checkpoint(folder).tensors.names) == set(tensors)
+    (folder / "model.safetensors").rename(folder / "other.safetensors")
+    with refused(folder / INDEX_NAME):
+        open_checkpoint(folder)
+
+
+def test_a_shard_may_hold_120_000_tensors(tmp_path):
+    header = {
+        f"t{at}": {"dtype": "U8", "shape": [1, 1], "data_offsets": [at, at + 1]}
+        for at in range(120_000)
+    }
+    text = json.dumps(header).encode()
+    body = bytes(at % 251 for at in range(120_000))
+    (tmp_path / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + body)
+    assert TensorFolder(tmp_path).read("t119999").item() == 119_999 % 251

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import socket
 import threading
 from dataclasses import replace
@@ -16,6 +17,8 @@ from sglang_laguna.checkpoint.hybrid import open_checkpoint
 from sglang_laguna.checkpoint.layouts.published.settings import TAIL_DIR, TIER
 from sglang_laguna.storage.hub import fetch_model
 from sglang_laguna.testing.writers import write_hybrid
+from tests.checkpoint import packs
+from tests.checkpoint.test_layouts import error
 
 REPO = "owner/hybrid"
 OLD, NEW = "a" * 40, "b" * 40
@@ -161,3 +164,29 @@ def test_an_unknown_repository_is_refused(hub, refused):
 def test_a_source_model_comes_with_its_tokenizer_and_without_subfolders(hub, commits):
     folder = fetch_model(REPO)
     assert {path.name for path in folder.iterdir()} == {n for n in commits[OLD] if "/" not in n}
+
+
+def test_a_cache_that_an_older_client_filled_works_offline(hub, monkeypatch, tmp_path):
+    open_checkpoint(REPO)
+    (trees,) = (tmp_path / "cache").glob("*/trees")
+    shutil.rmtree(trees)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert open_checkpoint(REPO).read_layer(1).tail
+    assert open_checkpoint(REPO, revision=OLD).model_dir.name == OLD
+
+
+def publish(hub, folder, **more):
+    hub.commits = {OLD: {path.name: path.read_bytes() for path in folder.iterdir()} | more}
+
+
+def test_a_pack_loads_from_the_hub(hub, tmp_path):
+    pack = packs.sliced_with_hot()
+    publish(hub, pack.write(tmp_path / "pack"))
+    assert error(pack, REPO) < 1e-5
+
+
+def test_another_container_is_refused_before_any_weights_are_fetched(hub, tmp_path, refused):
+    publish(hub, packs.experts_only().write(tmp_path / "pack"), **{"experts/exlr8-layer-3": b"x"})
+    with refused("EXLR8"):
+        open_checkpoint(REPO)
+    assert downloaded(hub, "safetensors") == downloaded(hub, "exlr8") == []

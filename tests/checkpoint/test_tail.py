@@ -242,3 +242,12 @@ def test_fuzzed_header_fields(original, sound_or_refused, data, value):
 def test_fuzzed_header_bytes(original, sound_or_refused, start, patch):
     whole = b"".join(original)
     sound_or_refused(whole[:start] + patch + whole[start + len(patch) :])
+
+
+@pytest.mark.parametrize("read", [lambda it: it.read_layer(1), lambda it: it.check_scales(1)])
+def test_a_file_whose_second_half_is_zeros_is_refused(folder, path, refused, read):
+    size = path.stat().st_size
+    os.truncate(path, size // 2)
+    os.truncate(path, size)
+    with refused(path, "run of zeros"):
+        read(open_checkpoint(folder))

@@ -7,6 +7,7 @@ from sglang_laguna.checkpoint.hybrid import open_checkpoint
 from sglang_laguna.cli.verify import command
 from sglang_laguna.ops.schedule import Problem, choose_schedule
 from sglang_laguna.reports import verify
+from sglang_laguna.storage.checksums import file_digest, write_checksums
 from sglang_laguna.testing.writers import write_hybrid
 
 
@@ -92,4 +93,20 @@ def test_a_cuda_path_that_drops_the_tail_fails(pristine, run_command, monkeypatc
     assert result.exit_code == 1
     assert "4099 rows, graph" in next(
         line for line in reversed(result.stdout.splitlines()) if line.startswith("MISMATCH")
+    )
+
+
+def test_checksums_notice_one_flipped_bit_and_a_lost_file(folder, run_command):
+    files = [*folder.rglob("*.safetensors"), folder / "tokenizer.json"]
+    write_checksums(folder, {path: file_digest(path) for path in files})
+    result = run_command(command, folder, "--device", "cpu")
+    assert result.exit_code == 0 and f"{len(files)} files are as they were written" in result.stdout
+    data = bytearray((flipped := max(folder.rglob("expert-*"))).read_bytes())
+    data[-1] ^= 1
+    flipped.write_bytes(data)
+    (folder / "tokenizer.json").unlink()
+    result = run_command(command, folder, "--device", "cpu")
+    assert result.exit_code == 1
+    assert (
+        f"{flipped.name} differs" in result.stdout and "tokenizer.json is missing" in result.stdout
     )

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sglang_laguna.checkpoint.layouts.foreign import FOREIGN_FILES, refuse_foreign
 from sglang_laguna.checkpoint.layouts.layout import Layout
 from sglang_laguna.checkpoint.layouts.published.layout import PublishedLayout
 from sglang_laguna.checkpoint.layouts.sliced import SlicedLayout
@@ -14,9 +13,8 @@ from sglang_laguna.checkpoint.layouts.stock import StockLayout
 
 # The first that recognises a folder reads it.
 LAYOUTS: list[type[Layout]] = [SlicedLayout, StockLayout, PublishedLayout]
-DESCRIPTION_FILES = [*FOREIGN_FILES, *(name for it in LAYOUTS for name in it.description_files)]
+DESCRIPTION_FILES = [name for layout in LAYOUTS for name in layout.description_files]
 
 
 def choose_layout(model_dir: Path, config: Mapping[str, Any]) -> type[Layout]:
-    refuse_foreign(model_dir, config)
     return next(layout for layout in LAYOUTS if layout.recognises(model_dir, config))

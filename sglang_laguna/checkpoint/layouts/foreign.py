@@ -9,17 +9,17 @@ from typing import Any
 from sglang_laguna.checkpoint.description import quantization_config
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.storage.fields import as_word
+from sglang_laguna.storage.hub import Snapshot
 
 _CONTAINERS = {"b12x": "exl3-manifest.json", "EXLR8": "experts/exlr8-layer-*"}
-# What is worth fetching to tell: EXLR8's own files are the weights.
-FOREIGN_FILES = ("exl3-manifest.json",)
 
 
-def refuse_foreign(model_dir: Path, config: Mapping[str, Any]) -> None:
+def refuse_foreign(model_dir: Path, config: Mapping[str, Any], snapshot: Snapshot | None) -> None:
     description = quantization_config(config)
     method = as_word(description.get("quant_method")) if isinstance(description, dict) else None
     for maker, pattern in _CONTAINERS.items():
-        if method == maker.lower() or any(model_dir.glob(pattern)):
+        found = snapshot.has(pattern) if snapshot else any(model_dir.glob(pattern))
+        if found or method == maker.lower():
             raise LagunaError(
                 f"{model_dir}: this is {maker}'s own container ({pattern}), which has other "
                 "codebooks and is not supported; use an EXL3 pack of the same model."

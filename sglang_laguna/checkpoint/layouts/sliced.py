@@ -44,6 +44,11 @@ class SlicedLayout(StockLayout):
     def recognises(cls, model_dir: Path, config: Mapping[str, Any]) -> bool:
         return bool(setting(config, SLICED_KEY))
 
+    @property
+    def other_quantization(self) -> dict[str, Any] | None:
+        """Without tensors to tell, ModelOpt's description is taken to be of the experts alone."""
+        return None if not self._experts and "quant_algo" in (self._rest or {}) else self._rest
+
     def _find_tail(self, layer: int, expert: int) -> StoredExpert:
         spec, tensors = self.spec, self.tensors
         # A hot expert may have a trellis copy too.

@@ -1,0 +1,171 @@
+"""What SGLang is told of an EXL3 pack, and a worker's start on one."""
+
+import io
+import logging
+import shutil
+from contextlib import redirect_stderr
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+
+from sglang_laguna.backend import FLAG
+from sglang_laguna.checkpoint.nvfp4_layouts import MODELOPT
+from sglang_laguna.demo.run import MODEL
+from sglang_laguna.errors import LagunaError
+from sglang_laguna.ops.reference import reference_moe
+from sglang_laguna.storage.files import read_json, write_json
+from sglang_laguna.testing.packs import write_experts_only
+from sglang_laguna.testing.writers import write_stock
+from tests.backend.in_process import resolve, start_worker
+from tests.backend.models import edited_tensors
+from tests.checkpoint.packs import GOLDEN, SLICED
+
+pytestmark = pytest.mark.in_sglang
+
+WHOLE_EXPERTS = replace(MODEL, slices=1)
+BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+
+
+def change_config(folder, **changes):
+    write_json(folder / "config.json", read_json(folder / "config.json") | changes)
+
+
+def write_sliced(folder):
+    """With the description of its NVFP4 source, in both places."""
+    write_stock(replace(WHOLE_EXPERTS, flavour=MODELOPT), folder)
+    stale = read_json(folder / "config.json")["quantization_config"] | {"ignore": []}
+    for shard in folder.glob("*.safetensors"):
+        shard.unlink()
+    write_experts_only(replace(WHOLE_EXPERTS, flavour=MODELOPT), folder)
+    change_config(folder, hybrid_tr3_tail=SLICED, quantization_config=stale, laguna_hybrid=None)
+
+
+def test_without_the_flag_the_message_names_it(tmp_path):
+    write_sliced(tmp_path)
+    for folder in (GOLDEN / "packs/laguna-mul1", tmp_path):
+        with pytest.raises(LagunaError, match=f"{folder}/config.json .* add {FLAG}"):
+            resolve(folder, flag="")
+
+
+def test_a_stale_description_does_not_reach_sglang(tmp_path):
+    from sglang.srt.layers.moe.topk import StandardTopKOutput
+
+    write_sliced(tmp_path)
+    runner = start_worker(tmp_path)
+    assert runner.model_config.quantization is None
+    x, ids, weights = (
+        torch.randn(4, MODEL.hidden).bfloat16(),
+        torch.arange(16).view(4, 4),
+        torch.rand(4, 4),
+    )
+    out = runner.model.model.layers[1].mlp.experts(x, StandardTopKOutput(weights, ids, None))
+    torch.testing.assert_close(
+        out, reference_moe(x, weights, ids, WHOLE_EXPERTS.layer_weights(1)).bfloat16()
+    )
+
+
+def test_fp8_outside_the_experts_stays_with_sglang_and_a_decoded_head_does_not(tmp_path):
+    folder = shutil.copytree(GOLDEN / "packs/laguna-mul1", tmp_path / "pack")
+    module = "model.layers.1.self_attn.o_proj"
+    with edited_tensors(folder) as tensors:
+        for suffix in ("trellis", "suh", "svh", "mul1"):
+            del tensors[f"{module}.{suffix}"]
+        tensors[f"{module}.weight"] = codes = torch.randn(256, 256).to(torch.float8_e4m3fn)
+        tensors[f"{module}.weight_scale_inv"] = torch.full((2, 2), 0.25)
+    rest = BLOCK_FP8 | {"modules_to_not_convert": ["g_proj"]}
+    change_config(
+        folder, quantization_config={"quant_method": "exl3", "non_routed_quantization": rest}
+    )
+    from sglang.srt.layers.quantization.fp8 import Fp8LinearMethod
+
+    with (
+        mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
+        mock.patch.object(Fp8LinearMethod, "process_weights_after_loading"),  # repacks on a GPU
+    ):
+        attention = start_worker(folder).model.model.layers[1].self_attn
+    assert isinstance(attention.o_proj.quant_method, Fp8LinearMethod)
+    assert torch.equal(attention.o_proj.weight.view(torch.uint8), codes.view(torch.uint8))
+    assert attention.o_proj.weight_scale_inv.eq(0.25).all()
+    assert attention.qkv_proj.weight.dtype == torch.bfloat16
+
+
+def test_a_whole_16_bit_layer_is_kept_and_a_whole_nvfp4_one_is_hot(tmp_path):
+    write_experts_only(
+        replace(WHOLE_EXPERTS, sparse_layers=3, kept_layers=(2, 3), bf16_layers=(3,)), tmp_path
+    )
+    with mock.patch.object(logging.getLogger("sglang_laguna.backend.worker"), "info") as log:
+        layers = start_worker(tmp_path).model.model.layers
+    assert " layers=2 kept_layers=1 hot_experts=20 tail_experts=12 " in log.call_args.args[-1]
+    assert type(layers[3].mlp.experts.quant_method).__name__ == "UnquantizedFusedMoEMethod"
+
+
+@pytest.mark.parametrize("layout", ["stock", "sliced"])
+def test_dummy_weights_need_only_the_descriptions(tmp_path, layout):
+    from sglang.srt.layers.moe.topk import StandardTopKOutput
+
+    if layout == "stock":
+        shutil.copytree(GOLDEN / "packs/laguna-mul1", tmp_path, dirs_exist_ok=True)
+    else:
+        write_sliced(tmp_path)
+    for shard in tmp_path.glob("model*"):
+        shard.unlink()
+    experts = start_worker(tmp_path, "--load-format dummy").model.model.layers[1].mlp.experts
+    routes = StandardTopKOutput(torch.ones(8, 1), torch.arange(8)[:, None], None)
+    out = experts(torch.randn(8, MODEL.hidden).bfloat16(), routes)
+    assert out.isfinite().all() and out.abs().sum(1).min() > 0
+
+
+@pytest.mark.parametrize(("is_sm120", "runner"), [(True, "flashinfer_cutlass"), (False, "auto")])
+def test_a_modelopt_draft_gets_the_runner_that_stock_sglang_would_use(
+    folder, tmp_path, is_sm120, runner
+):
+    from sglang.srt.arg_groups import overrides
+
+    write_stock(replace(MODEL, flavour=MODELOPT), tmp_path / "draft")
+    with mock.patch.object(type(overrides.get_platform()), "is_sm120", is_sm120, create=True):
+        server_args = resolve(folder, f"--speculative-draft-model-path {tmp_path / 'draft'}")
+    assert overrides.resolving_view(server_args).speculative_moe_runner_backend == runner
+
+
+@pytest.mark.parametrize(
+    "reader",
+    [
+        "weight_updater._unsupported_derived_weight_cache_error",
+        "weight_exporter.WeightExporter._weight_export_unsupported_reason",
+    ],
+)
+def test_a_private_attribute_that_sglang_no_longer_reads_stops_the_worker(folder, reader):
+    with (
+        mock.patch(f"sglang.srt.model_executor.model_runner_components.{reader}", lambda _: None),
+        pytest.raises(LagunaError, match=f"{reader} did not apply"),
+    ):
+        start_worker(folder)
+
+
+def test_a_renamed_argument_is_not_passed_over():
+    from sglang_laguna.backend import compat
+
+    with pytest.raises(LagunaError, match=r"ServerArgs\.enable_eplb"):
+        compat.argument(object(), "enable_eplb", False)
+    with (
+        mock.patch("sglang.__version__", "9.0"),
+        mock.patch.object(compat.logger, "warning") as warn,
+    ):
+        assert compat.argument(object(), "enable_eplb", False) is False
+    assert "enable_eplb" in warn.call_args.args
+
+
+def test_one_bar_counts_the_tail_of_the_layers_that_the_first_rank_builds(folder):
+    from sglang_laguna.backend.source import ExpertSource
+    from sglang_laguna.checkpoint.hybrid import open_checkpoint
+    from sglang_laguna.checkpoint.placement import Placement
+
+    for layers, rank, shown in [((1, 2), 0, "24/24"), ((2,), 0, "12/12"), ((1, 2), 1, None)]:
+        source = ExpertSource(open_checkpoint(folder), dummy=False)
+        source.placements = dict.fromkeys(layers, Placement(rank, 2))
+        with redirect_stderr(io.StringIO()) as text:
+            for layer in layers:
+                source.read(layer, torch.device("cpu"))
+        assert shown in text.getvalue() if shown else text.getvalue() == ""
