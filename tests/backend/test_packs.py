@@ -1,5 +1,6 @@
 """Checkpoints that exllamav3's own converter wrote, against the answers that exllamav3 gave."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -23,29 +24,29 @@ def errors(server, pack):
     recorded = load_file(PACKS / f"{pack}.expected.safetensors")
     rows, expected = recorded["input_ids"], recorded["logprobs"]
     prefill = score(server, rows) - expected[:, :-1].gather(2, rows[:, 1:, None])[..., 0]
-    return float(prefill.abs().median()), float(decode_errors(server, rows, expected).median())
+    decode = [decode_errors(server, *pair) for pair in zip(rows, expected, strict=True)]
+    return float(prefill.abs().median()), float(torch.cat(decode).median())
 
 
-def decode_errors(server, rows, expected):
+def decode_errors(server, row, expected):
     """A bias makes a prompt go on with its recorded token, so the next comes from a decode step."""
-    cuts = [(row, length) for row in range(len(rows)) for length in range(8, 46, 5)]
-    probed = list(range(3, 483, 10))
+    lengths, probed = range(8, 46, 5), list(range(3, 483, 10))  # one batch of the largest graph
     sampling = [
-        {"temperature": 0, "max_new_tokens": 2, "logit_bias": {str(int(rows[row, length])): 100}}
-        for row, length in cuts
+        {"temperature": 0, "max_new_tokens": 2, "logit_bias": {str(int(row[length])): 100}}
+        for length in lengths
     ]
-    prompts = [rows[row, :length].tolist() for row, length in cuts]
+    prompts = [row[:length].tolist() for length in lengths]
     body = {"input_ids": prompts, "sampling_params": sampling, "return_logprob": True}
     reply = server.post("/generate", body | {"token_ids_logprob": probed})
     assert reply.ok, reply.text
     found = []
-    for (row, length), result in zip(cuts, reply.json(), strict=True):
-        assert result["output_ids"][0] == rows[row, length]
+    for length, result in zip(lengths, reply.json(), strict=True):
+        assert result["output_ids"][0] == row[length]
         got = torch.tensor(
             [step[0] for step in result["meta_info"]["output_token_ids_logprobs"][1]]
         )
         # The bias shifts every other token's log-probability alike.
-        difference = got - expected[row, length, probed]
+        difference = got - expected[length, probed]
         found.append((difference - difference.median()).abs())
     return torch.cat(found)
 
@@ -56,8 +57,8 @@ def check(servers, pack, device):
     assert all(error < RECORDED_LOGPROB_LIMIT for error in found)
     if device == "cuda":
         log = servers[0].output()
-        assert "kernels=reference" not in log and "Capture" in log
-        assert "cuda graph: False" not in "".join(ln for ln in log.splitlines() if "Decode" in ln)
+        assert "kernels=reference" not in log
+        assert set(re.findall(r"Decode batch.*cuda graph: (\w+)", log)) == {"True"}
     return summaries(*servers)[0]
 
 
