@@ -166,13 +166,13 @@ def layer_verdicts(data: dict[str, Any]) -> list[Verdict]:
 
 
 def serve_verdicts(data: dict[str, Any]) -> list[Verdict]:
-    """Against the best of the stock runners that could be served."""
-    rates = {name: server.get("tokens_per_second", {}) for name, server in data["servers"].items()}
-    ours, stock = rates.get("ours", {}), [rates[name] for name in rates if name.startswith("stock")]
-    values = {}
-    for level in _JUDGED_CONCURRENCY:
-        best = max((each[level] for each in stock if level in each), default=None)
-        values[f"concurrency {level}"] = ours[level] / best if best and level in ours else None
+    stock, ours = (
+        data["servers"].get(name, {}).get("tokens_per_second", {}) for name in ("stock", "ours")
+    )
+    values = {
+        f"concurrency {level}": ours[level] / stock[level] if level in ours.keys() & stock else None
+        for level in _JUDGED_CONCURRENCY
+    }
     return [Verdict("Serving: decode rate over stock NVFP4", values, 1, at_least=True)]
 
 

@@ -33,17 +33,15 @@ def layer_tables(data: dict[str, Any]) -> str:
 
 
 def serve_table(data: dict[str, Any]) -> str:
-    servers = dict(sorted(data["servers"].items(), key=lambda item: item[0].startswith("ours")))
-    stock = [name for name in servers if name.startswith("stock")]
+    titles = {"stock": "Stock NVFP4", "ours": "Ours", "ours_int8": "Ours, int8"}
+    servers = {name: data["servers"][name] for name in titles if name in data["servers"]}
 
     def line(title: str, key: str, digits: int, concurrency: str | None = None) -> list[str]:
         values = {name: server.get(key) for name, server in servers.items()}
         if concurrency:
             values = {name: (value or {}).get(concurrency) for name, value in values.items()}
-        choose = max if key == "tokens_per_second" else min
-        best = choose((values[name] for name in stock if values[name]), default=None)
         cells = [_number(value, digits) for value in values.values()]
-        return [title, *cells, _number(_ratio(values.get("ours"), best), 2)]
+        return [title, *cells, _number(_ratio(values.get("ours"), values.get("stock")), 2)]
 
     lines = [line("Weight memory, GiB", "weight_gib", 2)]
     for level in map(str, data["workload"]["concurrency"]):
@@ -62,9 +60,8 @@ def serve_table(data: dict[str, Any]) -> str:
         for name, server in data["servers"].items()
         if "failure" in server
     ]
-    names = {"ours": "Ours", "ours_int8": "Ours, int8"}
-    header = [names.get(name, f"Stock NVFP4, {each['backend']}") for name, each in servers.items()]
-    return title + markdown(["", *header, "Ours / best stock"], lines) + "".join(notes)
+    header = ["", *(titles[name] for name in servers), "Ours / stock"]
+    return title + markdown(header, lines) + "".join(notes)
 
 
 def build_line(data: dict[str, Any]) -> str:

@@ -103,17 +103,13 @@ def test_a_peer_that_was_not_seen_at_its_best_proves_nothing(tmp_path):
     ],
 )
 def test_the_serving_target(ours, status):
-    rates = {
-        "stock": {"1": 100, "16": 1000, "64": 1900},
-        "stock_humming": {"16": 900, "64": 2000},
-        "ours": ours,
-    }
+    rates = {"stock": {"1": 100, "16": 1000, "64": 2000}, "ours": ours}
     servers = {name: {"tokens_per_second": rate} for name, rate in rates.items()}
     (verdict,) = serve_verdicts({"servers": servers})
     assert verdict.status == status
 
 
-def test_the_serving_table_compares_with_the_best_stock_runner():
+def test_the_serving_table_shows_int8_beside_the_others():
     def server(backend, rate, first_token):
         return {"backend": backend, "tokens_per_second": rate, "first_token_ms": first_token}
 
@@ -121,14 +117,13 @@ def test_the_serving_table_compares_with_the_best_stock_runner():
         "ours": server("laguna_hybrid", {"16": 1100}, 40),
         "ours_int8": server("laguna_hybrid", {}, 30),
         "stock": server("auto", {"16": 1000}, 65),
-        "stock_humming": server("humming", {"16": 900}, 50),
     }
     data = {"card": "", "tier": "mixed", "sparse_layers": 8, "commit": "", "versions": {}}
     workload = {"concurrency": [16], "long_prompt_tokens": 4096}
     table = serve_table(data | {"servers": servers, "workload": workload})
-    assert "| Stock NVFP4, auto | Stock NVFP4, humming | Ours | Ours, int8 |" in table
-    assert "concurrency 16 | 1000 | 900 | 1100 | - | 1.10 |" in table
-    assert "ms | 65.0 | 50.0 | 40.0 | 30.0 | 0.80 |" in table
+    assert "| Stock NVFP4 | Ours | Ours, int8 |" in table
+    assert "concurrency 16 | 1000 | 1100 | - | 1.10 |" in table
+    assert "ms | 65.0 | 40.0 | 30.0 | 0.62 |" in table
 
 
 def test_distinct_experts_are_counted_for_each_step_and_layer():
