@@ -7,69 +7,94 @@ import json
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from benchmarks.provenance import versions
-from sglang_laguna.convert.options import DEFAULT_MIN_ROUTED_TOKENS, DEFAULT_TOKENS
-from sglang_laguna.convert.quantizers import trellis
-from sglang_laguna.convert.quantizers.hessian import plain_hessians
-from sglang_laguna.convert.settings import CalibrationSettings, PlanSettings
-from sglang_laguna.convert.sources.expert import DenseExpert, StoredExpert
+from sglang_laguna.convert.devices import compute_device, compute_devices
+from sglang_laguna.convert.options import DEFAULT_TOKENS
+from sglang_laguna.convert.outputs.experts_only import ExpertsOnlyOutput
+from sglang_laguna.convert.outputs.published import PublishedOutput
+from sglang_laguna.convert.quantizers.scales import hidden_scales
+from sglang_laguna.convert.settings import CalibrationSettings, PlanOptions
+from sglang_laguna.convert.sources.expert import Side, StoredExpert
 from sglang_laguna.convert.stages.encode import encode_layer
-from sglang_laguna.convert.work.folder import LayerSplit, RoutedInputs, Work, write_record
+from sglang_laguna.convert.work.folder import (
+    LayerSplit,
+    RoutedInputs,
+    Sensitivity,
+    Work,
+    write_record,
+)
 from sglang_laguna.formats.synthetic import random_nvfp4
+from sglang_laguna.storage.files import write_json
 
-HIDDEN, WIDTH, EXPERTS, TOP_K = 3072, 1024, 256, 10
+LAGUNA_S = {
+    "model_type": "laguna",
+    "num_hidden_layers": 2,
+    "hidden_size": 3072,
+    "moe_intermediate_size": 1024,
+    "num_experts": 256,
+    "num_experts_per_tok": 10,
+}
 
 
-def write_layer(work: Work, count: int, bits: int, device: torch.device) -> None:
-    """What calibrating and planning leave for a layer, but with only `count` tail experts."""
-    rng, files = torch.Generator(device).manual_seed(0), work.layer(1)
-    write_record(work.calibration_path, CalibrationSettings("", "", DEFAULT_TOKENS, 2048))
-    write_record(work.plan_path, PlanSettings(None, 1, bits, [], [], DEFAULT_MIN_ROUTED_TOKENS))
-    files.write_split(LayerSplit([], list(range(count)), []))
-    x = torch.randn(DEFAULT_TOKENS, HIDDEN, generator=rng, device=device, dtype=torch.bfloat16)
-    weights, ids = torch.rand(DEFAULT_TOKENS, EXPERTS, generator=rng, device=device).topk(TOP_K)
-    files.write_inputs(RoutedInputs(x, ids.short(), weights / TOP_K))
-    shapes = {"gate": (HIDDEN, WIDTH), "up": (HIDDEN, WIDTH), "down": (WIDTH, HIDDEN)}
+def write_calibration(work: Work, config: dict[str, Any], tokens: int) -> None:
+    """What calibrating leaves for layer 1, from random numbers."""
+    write_json(work.config_path, config)
+    write_record(work.calibration_path, CalibrationSettings("", "", tokens, 2048))
+    spec, files, device = work.spec(), work.layer(1), compute_device()
+    x, gradients = torch.randn(2, tokens, spec.hidden, device=device, dtype=torch.bfloat16)
+    weights, ids = torch.rand(tokens, spec.num_experts, device=device).topk(spec.top_k)
+    files.write_inputs(RoutedInputs(x, ids.short(), weights / spec.top_k))
+    files.write_gradients(gradients)
+    shared = (hidden_scales([x[:256].float()], torch.Generator()) for _ in Side)
+    sides = (Sensitivity(torch.ones(spec.num_experts), vector) for vector in shared)
+    files.write_sensitivity(dict(zip(Side, sides, strict=True)))
+
+
+def seconds_an_expert(work: Work, ids: list[int], bits: int, as_bpw: bool) -> float:
+    """With reading the layer's inputs, Hessians, checks and writing."""
+    spec, rng = work.spec(), torch.Generator(compute_device()).manual_seed(0)
+    settings = (PlanOptions(bpw=bits) if as_bpw else PlanOptions(None, 1, bits)).resolve(spec)
+    write_record(work.plan_path, settings)
+    work.layer(1).write_split(LayerSplit([], ids, [], {side: [bits] * len(ids) for side in Side}))
+    shapes = {name: spec.matrix_shape(name)[::-1] for name in ("gate", "up", "down")}
     experts: dict[int, StoredExpert] = {
-        expert: {name: random_nvfp4((), *shape, rng) for name, shape in shapes.items()}
-        for expert in range(count)
+        expert: {name: random_nvfp4((), *shape, rng).to("cpu") for name, shape in shapes.items()}
+        for expert in ids
     }
-    files.write_tail_weights(experts)
-
-
-def warm_up(encoder: trellis.Encoder, bits: int) -> None:
-    """Start CUDA's libraries, which a conversion does once, on two small experts."""
-    expert = DenseExpert(*torch.randn(3, 256, 256, device=encoder.device))
-    encoder.encode([trellis.Task(expert, plain_hessians(expert), 0)] * 2, bits, slices=2)
+    output = (ExpertsOnlyOutput if as_bpw else PublishedOutput)(work.folder, work, spec, settings)
+    start = time.perf_counter()
+    encode_layer(work, output.jobs(1), experts.__getitem__, output.write, lambda done: None)
+    return (time.perf_counter() - start) / len(ids)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bits", type=int, choices=(2, 3, 4), default=3)
-    parser.add_argument("--batches", type=int, default=2)
-    args = parser.parse_args()
-    encoder, batch = trellis.load_encoder(), trellis.batch_size(HIDDEN, WIDTH)
-    with tempfile.TemporaryDirectory() as folder:
-        work = Work(Path(folder))
-        write_layer(work, args.batches * batch, args.bits, encoder.device)
-        warm_up(encoder, args.bits)
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-        times = [time.perf_counter()]
-        encode_layer(encoder, work, work.folder, 1, lambda: times.append(time.perf_counter()))
-    report = {
-        "card": torch.cuda.get_device_name(encoder.device),
+    parser.add_argument("--experts", type=int, default=18)
+    args, on_gpu = parser.parse_args(), torch.cuda.is_available()
+    report: dict[str, Any] = {
+        "card": torch.cuda.get_device_name() if on_gpu else "cpu",
+        "devices": len(compute_devices()),
         "versions": versions(),
         "bits": args.bits,
-        "experts": len(times) - 1,
-        # The first batch also loads the layer's inputs, which a whole layer does only once.
-        "seconds_an_expert": (times[-1] - times[0]) / (len(times) - 1),
-        "seconds_an_expert_last_batch": (times[-1] - times[-1 - batch]) / batch,
-        "peak_reserved_gb": torch.cuda.max_memory_reserved() / 1e9,
+        "experts": args.experts,
     }
+    with tempfile.TemporaryDirectory() as folder:
+        work = Work(Path(folder))
+        write_calibration(work, LAGUNA_S, DEFAULT_TOKENS)
+        if on_gpu:  # start CUDA's libraries, which a conversion does once
+            seconds_an_expert(work, [0], args.bits, as_bpw=True)
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+        for name in ("bpw", "tier"):
+            seconds = seconds_an_expert(work, list(range(args.experts)), args.bits, name == "bpw")
+            report[f"seconds_an_expert_{name}"] = seconds
+    if on_gpu:
+        report["peak_reserved_gb"] = torch.cuda.max_memory_reserved() / 1e9
     print(json.dumps(report, indent=1))
 
 

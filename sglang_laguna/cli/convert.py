@@ -9,6 +9,8 @@ import typer
 from sglang_laguna.convert.options import (
     DEFAULT_MIN_ROUTED_TOKENS,
     DEFAULT_TOKENS,
+    LEAST_BPW,
+    MOST_BPW,
     Stage,
 )
 
@@ -22,7 +24,23 @@ def _option(panel: str, text: str, metavar: str | None = None, *names: str) -> A
 def command(
     source: Annotated[str, typer.Argument(metavar="SRC", help="A model folder or a hub id.")],
     out: Annotated[Path, typer.Argument(metavar="OUT", help="A new or unfinished folder.")],
-    tier: Annotated[str | None, _option("Plan", "TR3 (the default) or TR2.", "TIER")] = None,
+    bpw: Annotated[
+        float | None,
+        _option(
+            "Plan",
+            f"The routed experts' mean bits a weight, {LEAST_BPW:g} to {MOST_BPW:g}.",
+            "BITS",
+        ),
+    ] = None,
+    rates: Annotated[
+        str | None,
+        _option(
+            "Plan", "The rates that --bpw may use, as in 2,3,4 (default: four near it).", "LIST"
+        ),
+    ] = None,
+    tier: Annotated[
+        str | None, _option("Plan", "The published layout: TR3 (the default) or TR2.", "TIER")
+    ] = None,
     expert_gib: Annotated[
         float | None,
         _option("Plan", "Fill this much memory with routed experts, instead of a tier.", "GIB"),
@@ -37,6 +55,15 @@ def command(
     ] = None,
     keep_layers: Annotated[
         str | None, _option("Plan", "Leave these layers as they are in SRC.", "LAYERS")
+    ] = None,
+    compensate: Annotated[
+        bool | None,
+        _option(
+            "Plan",
+            "Make new NVFP4 experts by GPTQ (the default with --bpw), or by plain rounding.",
+            None,
+            "--compensate/--no-compensate",
+        ),
     ] = None,
     min_routed_tokens: Annotated[
         int | None,
@@ -65,7 +92,7 @@ def command(
         Path | None,
         _option(
             "Calibration",
-            "Plain text, or JSON with text or messages (default: exllamav3's corpus).",
+            "Plain text, or texts or chats in JSON or Parquet (default: exllamav3's corpus).",
             "FILE",
         ),
     ] = None,
@@ -85,6 +112,10 @@ def command(
         bool,
         _option("Splitting the work", "Keep the scratch folder at the end.", None, "--keep-work"),
     ] = False,
+    dry_run: Annotated[
+        bool,
+        typer.Option("--dry-run", help="Check, print the size, disk and time needed, and stop."),
+    ] = False,
 ) -> None:
     """Convert a MoE checkpoint into a hybrid one. Run it again to resume."""
     from sglang_laguna.convert.pipeline import Request, convert
@@ -94,13 +125,24 @@ def command(
         source,
         out,
         CalibrationOptions(calibration, tokens),
-        PlanOptions(tier, expert_gib, bits, hot_layers, keep_layers, min_routed_tokens),
+        PlanOptions(
+            tier,
+            expert_gib,
+            bits,
+            hot_layers,
+            keep_layers,
+            min_routed_tokens,
+            bpw,
+            rates,
+            compensate,
+        ),
         accept_uncalibrated,
         accept_errors,
         stage,
         layers,
         work,
         keep_work,
+        dry_run,
     )
     if convert(request, typer.echo):
         path = shlex.quote(str(out))

@@ -6,12 +6,12 @@ import hashlib
 import json
 import math
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import MISSING, asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 from sglang_laguna.checkpoint.layouts.published.tier_map import BIT_WIDTHS
-from sglang_laguna.convert.options import DEFAULT_MIN_ROUTED_TOKENS
+from sglang_laguna.convert.options import DEFAULT_MIN_ROUTED_TOKENS, LEAST_BPW, MOST_BPW
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.models.spec import ModelSpec
 
@@ -40,12 +40,25 @@ class PlanOptions:
     hot_layers: str | None = None
     keep_layers: str | None = None
     min_routed_tokens: int | None = None
+    bpw: float | None = None
+    rates: str | None = None
+    compensate: bool | None = None
 
     def __post_init__(self) -> None:
         if self.tier is not None and self.tier.upper() not in _TIERS:
             raise LagunaError(f"--tier must be TR2 or TR3, not {self.tier!r}")
         if self.tier is not None and self.expert_gib is not None:
             raise LagunaError("--tier and --expert-gib both set the hot counts; give only one")
+        if self.bpw is not None and (self.tier is not None or self.expert_gib is not None):
+            raise LagunaError("--bpw, --tier and --expert-gib each set the size; give only one")
+        if self.bpw is not None and not LEAST_BPW <= self.bpw <= MOST_BPW:
+            raise LagunaError(f"--bpw must be from {LEAST_BPW:g} to {MOST_BPW:g}, not {self.bpw:g}")
+        if self.rates is not None and self.bpw is None:
+            raise LagunaError("--rates goes with --bpw")
+        if self.rates is not None and not re.fullmatch(r"\s*[1-8]\s*(,\s*[1-8]\s*)*", self.rates):
+            raise LagunaError(
+                f"--rates takes whole bits from 1 to 8, as in 2,3,4, not {self.rates!r}"
+            )
         if self.expert_gib is not None and not 0 < self.expert_gib < math.inf:
             raise LagunaError(f"--expert-gib must be a positive number, not {self.expert_gib}")
         if self.bits is not None and self.expert_gib is None:
@@ -70,12 +83,25 @@ class PlanOptions:
         if both := sorted(set(hot) & set(kept)):
             raise LagunaError(f"layer {both[0]} is in both --hot-layers and --keep-layers")
         minimum = self.min_routed_tokens or usual.min_routed_tokens
+        settings = replace(usual, hot_layers=hot, keep_layers=kept, min_routed_tokens=minimum)
+        return self._with_compensation(self._with_size(settings), usual)
+
+    def _with_size(self, usual: PlanSettings) -> PlanSettings:
+        unsized = replace(usual, tier=None, expert_gib=None, bits=0, bpw=None, rates=[])
         if self.tier:
-            return PlanSettings(self.tier.upper(), None, int(self.tier[-1]), hot, kept, minimum)
+            return replace(unsized, tier=self.tier.upper(), bits=int(self.tier[-1]))
         if self.expert_gib:
             bits = self.bits or (usual.bits if usual.expert_gib else 3)
-            return PlanSettings(None, self.expert_gib, bits, hot, kept, minimum)
-        return PlanSettings(usual.tier, usual.expert_gib, usual.bits, hot, kept, minimum)
+            return replace(unsized, expert_gib=self.expert_gib, bits=bits)
+        if self.bpw:
+            rates = sorted(set(map(int, self.rates.split(",")))) if self.rates else usual.rates
+            return replace(unsized, bpw=float(self.bpw), rates=rates)
+        return usual
+
+    def _with_compensation(self, settings: PlanSettings, usual: PlanSettings) -> PlanSettings:
+        same_kind = (settings.bpw is None) == (usual.bpw is None)
+        default = usual.compensate if same_kind else settings.bpw is not None
+        return replace(settings, compensate=default if self.compensate is None else self.compensate)
 
     @property
     def has_no_tail(self) -> bool:
@@ -94,10 +120,14 @@ class CalibrationSettings:
 class PlanSettings:
     tier: str | None
     expert_gib: float | None
-    bits: int
+    bits: int  # of the tail; 0 under `bpw`
     hot_layers: list[int]
     keep_layers: list[int]
     min_routed_tokens: int
+    # A new field needs a default that means what earlier releases did: see `record_of`.
+    bpw: float | None = None
+    rates: list[int] = field(default_factory=list)  # that `bpw` may use; if empty, those near it
+    compensate: bool = False
 
     @property
     def map_tier(self) -> str:
@@ -107,7 +137,7 @@ class PlanSettings:
         return [layer for layer in spec.sparse_layers if layer not in self.keep_layers]
 
     def split_layers(self, spec: ModelSpec) -> list[int]:
-        """The layers whose experts are divided between the tiers by saliency."""
+        """The layers whose experts the plan divides between the tiers."""
         return [layer for layer in self.converted_layers(spec) if layer not in self.hot_layers]
 
 
@@ -119,9 +149,21 @@ def conversion_id(calibration: CalibrationSettings, plan: PlanSettings) -> str:
     return _digest(calibration, plan)
 
 
+def record_of(settings: Any) -> dict[str, Any]:
+    """A dataclass without the fields that are at their defaults.
+
+    So a new field changes no id, and the scratch folders of earlier releases still resume.
+    """
+    defaults = {
+        it.name: it.default if it.default_factory is MISSING else it.default_factory()
+        for it in fields(settings)
+    }
+    return {name: value for name, value in asdict(settings).items() if value != defaults[name]}
+
+
 def differences(old: dict[str, Any], new: dict[str, Any]) -> str:
-    changed = (key for key in new if old.get(key) != new[key])
-    return "; ".join(f"{key} was {old.get(key)}, is now {new[key]}" for key in changed)
+    changed = (key for key in new | old if old.get(key) != new.get(key))
+    return "; ".join(f"{key} was {old.get(key)}, is now {new.get(key)}" for key in changed)
 
 
 def parse_layers(option: str, text: str, spec: ModelSpec) -> list[int]:
@@ -147,7 +189,7 @@ def parse_layers(option: str, text: str, spec: ModelSpec) -> list[int]:
 
 
 def _digest(*settings: Any) -> str:
-    record = json.dumps(list(map(asdict, settings)), sort_keys=True)
+    record = json.dumps(list(map(record_of, settings)), sort_keys=True)
     return hashlib.sha256(record.encode()).hexdigest()[:16]
 
 

@@ -8,15 +8,18 @@ from pathlib import Path
 
 import torch
 
+from sglang_laguna.checkpoint.description import is_exl3
 from sglang_laguna.checkpoint.hybrid import Checkpoint, open_checkpoint
 from sglang_laguna.checkpoint.layouts.published.settings import Settings
 from sglang_laguna.checkpoint.layouts.published.tier_map import map_name
 from sglang_laguna.convert.data.text import default_documents, read_documents
 from sglang_laguna.convert.data.tokens import token_rows
+from sglang_laguna.convert.devices import compute_device
 from sglang_laguna.convert.progress import progress
 from sglang_laguna.convert.sources.expert import DenseExpert
-from sglang_laguna.convert.sources.source import Source
-from sglang_laguna.convert.sources.stream import RoutedExperts, StreamedModel, compute_device
+from sglang_laguna.convert.sources.routed import RoutedExperts
+from sglang_laguna.convert.sources.source import Description, Source
+from sglang_laguna.convert.sources.stream import StreamedModel
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.storage.files import user_path
 from sglang_laguna.storage.hub import fetch_model, local_folder
@@ -57,7 +60,7 @@ def evaluate(model: str, reference: str, text: Path | None, tokens: int) -> Eval
 def _open(model: str) -> tuple[Source, Checkpoint | None]:
     """A hybrid checkpoint, or a folder with an ordinary one to set beside it."""
     folder = local_folder(model)
-    if folder is None or _has_tier_map(folder):
+    if folder is None or _has_tier_map(folder) or is_exl3(Description(folder).raw_quantization):
         hybrid = open_checkpoint(model)
         return Source(hybrid.model_dir), hybrid
     source = Source(folder)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import random
+import re
 import shutil
 from dataclasses import replace
 
@@ -14,7 +15,8 @@ from sglang_laguna.checkpoint.nvfp4_layouts import COMPRESSED_TENSORS, MODELOPT
 from sglang_laguna.convert import pipeline
 from sglang_laguna.convert.settings import CalibrationOptions, PlanOptions
 from sglang_laguna.models.spec import PROJECTIONS
-from sglang_laguna.storage.files import save_tensors, write_json
+from sglang_laguna.storage.checksums import CHECKSUMS_NAME, read_checksums
+from sglang_laguna.storage.files import read_json, save_tensors, write_json
 from sglang_laguna.storage.tensor_folder import TensorFolder
 from sglang_laguna.testing.random_model import RandomLaguna
 from sglang_laguna.testing.writers import write_dequantized, write_stock
@@ -34,7 +36,9 @@ SIZES = {
 
 
 def write_source(kind, folder):
-    if kind == "granite":
+    if kind == "uneven":
+        _write_uneven(folder)
+    elif kind == "granite":
         config = transformers.GraniteMoeConfig(
             **SIZES,
             intermediate_size=128,
@@ -45,11 +49,11 @@ def write_source(kind, folder):
             logits_scaling=2.0,
         )
         _write_transformers(transformers.GraniteMoeForCausalLM, config, folder)
-    elif kind == "qwen":
+    elif kind in ("qwen", "padded"):
         config = transformers.Qwen3MoeConfig(
             **SIZES,
             intermediate_size=128,
-            moe_intermediate_size=128,
+            moe_intermediate_size=128 if kind == "qwen" else 192,
             num_experts=4,
             head_dim=64,
         )
@@ -71,9 +75,55 @@ def _write_transformers(model_class, config, folder):
     shutil.rmtree(folder / "laguna")
 
 
-def write_text(path, seed=0):
+def _write_uneven(folder):
+    """Like a trained model, it has experts that matter more, and tokens of their own for each."""
+    write_source("qwen", folder)
+
+    def shape(tensors):
+        tensors["model.embed_tokens.weight"] *= 30
+        for name, tensor in tensors.items():
+            if found := re.search(r"layers\.(\d)\.mlp\.experts\.(\d)\.down", name):
+                tensor *= 0.5 ** ((int(found[1]) + int(found[2])) % 4)
+
+    edit_weights(folder, shape)
+
+
+def edit_weights(folder, edit):
+    base = TensorFolder(folder)
+    tensors = {name: base.read(name) for name in base.names}
+    edit(tensors)
+    for path in folder.glob("model*"):
+        path.unlink()
+    save_tensors(folder / "model.safetensors", tensors)
+
+
+def edited_copy(source, folder, edit=None, **config):
+    shutil.copytree(source, folder)
+    if edit:
+        edit_weights(folder, edit)
+    if config:
+        merged = read_json(folder / "config.json") | config
+        write_json(folder / "config.json", {k: v for k, v in merged.items() if v is not ...})
+    return folder
+
+
+def later(stage, source, out, **options):
+    """A stage run alone, with no settings on its command line."""
+    return convert(source, out, None, stage=stage, min_routed_tokens=None, **options)
+
+
+def same_bytes(first, second):
+    flat = (tensor.reshape(-1).view(torch.uint8) for tensor in (first, second))
+    return (first.dtype, first.shape) == (second.dtype, second.shape) and torch.equal(*flat)
+
+
+def relative(found, wanted):
+    return ((found - wanted).norm() / wanted.norm()).item()
+
+
+def write_text(path, seed=0, letters=567):
     rng = random.Random(seed)
-    lines = ("".join(chr(rng.randrange(33, 600)) for _ in range(60)) for _ in range(60))
+    lines = ("".join(chr(rng.randrange(33, 33 + letters)) for _ in range(60)) for _ in range(60))
     path.write_text("\n".join(lines), encoding="utf-8")
     return path
 
@@ -97,6 +147,8 @@ def contents(folder):
         if path.suffix == ".safetensors":
             end = 8 + int.from_bytes(data[:8], "little")
             data, header = data[end:], json.loads(data[8:end])
+        elif path.name == CHECKSUMS_NAME:
+            data = repr(list(read_checksums(path.parent))).encode()
         digests[str(path.relative_to(folder))] = header, hashlib.sha256(data).hexdigest()
     return digests
 
@@ -107,16 +159,16 @@ def write_dequantized_copy(out, folder):
     spec, tensors = hybrid.spec, {}
     for name in base.names:
         tensor = spec.parse(name)
-        if not name.endswith("_scale") and not (
-            tensor and tensor.layer in hybrid.layout.tier_map.layers
-        ):
+        if not name.endswith("_scale") and not (tensor and tensor.layer in hybrid.layers):
             tensors[name] = base.read(name).float()
-    for layer in hybrid.layout.tier_map.layers:
+    for layer in hybrid.layers:
         weights = hybrid.read_layer(layer)
         for tier in weights.groups:
             for slot, expert in enumerate(tier.ids):
                 for projection, matrix in zip(PROJECTIONS, tier.dequantize(slot), strict=True):
-                    tensors[f"{spec.matrix_name(layer, expert, projection)}.weight"] = matrix
+                    rows, columns = spec.matrix_shape(projection)
+                    name = f"{spec.matrix_name(layer, expert, projection)}.weight"
+                    tensors[name] = matrix[:rows, :columns]
     save_tensors(folder / "model.safetensors", tensors)
     write_json(
         folder / "config.json",

@@ -1,10 +1,11 @@
 import functools
+import hashlib
 
 import pytest
-import torch
 
 from sglang_laguna.convert.quantizers import trellis
-from tests.convert import beam_search, cases
+from sglang_laguna.convert.stages import encode
+from tests.convert import cases
 
 
 @pytest.fixture(scope="session")
@@ -30,27 +31,35 @@ def out(tmp_path):
     return tmp_path / "hybrid model"
 
 
-class CpuEncoder:
-    """Takes exllamav3's place, and keeps the Hessians that it is given."""
+class Encoder:
+    """The real one, which keeps its tasks, and does not encode the same matrix twice a session."""
 
-    def __init__(self):
-        self.hessians = []
-        self.quantize = beam_search.quantize_batch
+    def __init__(self, results):
+        self.tasks, self._results = [], results
 
     @property
     def experts(self):
-        return len(self.hessians) // 2
+        return len(self.tasks) // 2
 
-    def __call__(self, weights, hessians, arguments):
-        given = [hessian["H"].clone() for hessian in hessians]
-        results = self.quantize(weights, hessians, arguments)
-        self.hessians += given
-        return results
+    def __call__(self, tasks, encoding, search):
+        self.tasks += tasks
+        return [self._one(task, encoding, search) for task in tasks]
+
+    def _one(self, task, encoding, search):
+        given = (t for t in (task.weight, *task.hessians, task.shared) if t is not None)
+        data = b"".join(tensor.cpu().numpy().tobytes() for tensor in given)
+        key = hashlib.sha256(data).digest(), task.seed, encoding
+        if key not in self._results:
+            (self._results[key],) = trellis.encode_matrices([task], encoding, search)
+        return self._results[key]
+
+
+@pytest.fixture(scope="session")
+def encoded_matrices():
+    return {}
 
 
 @pytest.fixture
-def encoder(monkeypatch):
-    fake = CpuEncoder()
-    monkeypatch.setattr(trellis, "require_encoder", lambda: None)
-    monkeypatch.setattr(trellis, "load_encoder", lambda: trellis.Encoder(fake, torch.device("cpu")))
-    return fake
+def encoder(monkeypatch, encoded_matrices):
+    monkeypatch.setattr(encode, "encode_matrices", recorder := Encoder(encoded_matrices))
+    return recorder

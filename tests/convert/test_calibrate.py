@@ -6,15 +6,14 @@ import torch
 from sglang_laguna.convert.data.text import read_documents
 from sglang_laguna.convert.data.tokens import token_rows
 from sglang_laguna.convert.options import Stage
-from sglang_laguna.convert.quantizers.nvfp4 import quantize_expert
+from sglang_laguna.convert.quantizers.nvfp4 import round_expert
 from sglang_laguna.convert.sources.expert import DenseExpert
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.sources.stream import StreamedModel
 from sglang_laguna.convert.work.folder import Work
 from sglang_laguna.errors import LagunaError
-from sglang_laguna.storage.files import read_json, save_tensors, write_json
-from sglang_laguna.storage.tensor_folder import TensorFolder
-from tests.convert.cases import TOKENS, convert, whole_model
+from sglang_laguna.storage.files import read_json, write_json
+from tests.convert.cases import TOKENS, convert, edited_copy, whole_model
 
 CPU = torch.device("cpu")
 ROWS = [torch.arange(100), torch.arange(300, 341)]  # longer than Laguna's sliding window
@@ -27,15 +26,6 @@ def streamed_logits(folder):
     for layer in range(source.spec.num_layers):
         model.advance(hidden, layer)
     return torch.cat([model.logits(row) for row in hidden])
-
-
-def edited_copy(source, folder, edit):
-    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("model*"))
-    base = TensorFolder(source)
-    tensors = {name: base.read(name) for name in base.names}
-    edit(tensors)
-    save_tensors(folder / "model.safetensors", tensors)
-    return folder
 
 
 @pytest.mark.parametrize("kind", ["bf16", "granite", "qwen"])
@@ -54,7 +44,7 @@ def test_both_nvfp4_flavours_give_the_same_model(sources):
 def test_a_quantized_dense_layer_is_dequantized(sources, tmp_path):
     names = {name: f"model.layers.0.mlp.{name}_proj" for name in DenseExpert._fields}
     source = Source(sources())
-    matrices = quantize_expert(
+    matrices = round_expert(
         DenseExpert(*(source.read_dense(f"{n}.weight", CPU) for n in names.values()))
     )
 

@@ -8,8 +8,8 @@ from safetensors import safe_open
 
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
 from sglang_laguna.checkpoint.markers import CONFIG_KEY
+from sglang_laguna.convert.outputs.description import config_files
 from sglang_laguna.convert.sources.source import Source
-from sglang_laguna.convert.stages.description import config_files
 from sglang_laguna.convert.work.disk import GIB
 from sglang_laguna.convert.work.folder import Work
 from sglang_laguna.errors import LagunaError
@@ -17,14 +17,9 @@ from sglang_laguna.models.spec import PROJECTIONS
 from sglang_laguna.storage.files import read_json, write_json
 from sglang_laguna.storage.tensor_folder import INDEX_NAME
 from sglang_laguna.testing.writers import write_stock
-from tests.convert.cases import LAGUNA, contents, convert
+from tests.convert.cases import LAGUNA, contents, convert, same_bytes
 
 CPU = torch.device("cpu")
-
-
-def same_bytes(first, second):
-    flat = (tensor.reshape(-1).view(torch.uint8) for tensor in (first, second))
-    return (first.dtype, first.shape) == (second.dtype, second.shape) and torch.equal(*flat)
 
 
 def assert_true_description(folder):
@@ -49,7 +44,7 @@ def test_the_result_is_the_source_with_its_experts_recoded(encoder, sources, tex
     assert_true_description(out)
     for name in source.base.names:
         layer, tensor = source.expert_layer(name), spec.parse(name)
-        if layer is None or (source.is_nvfp4(layer) and tensor.expert in hybrid.plan(layer).hot):
+        if layer is None or (source.is_nvfp4(layer) and tensor.expert in hybrid.tiers(layer)[0]):
             assert same_bytes(base.read(name), source.base.read(name))
     for layer in spec.sparse_layers:
         weights, originals = hybrid.read_layer(layer), source.dense_experts(layer, CPU)
@@ -59,7 +54,7 @@ def test_the_result_is_the_source_with_its_experts_recoded(encoder, sources, tex
                     assert (found - wanted).norm() < limit * wanted.norm()
     # Of the tail, the base holds only the tensors that stop a stock loader, which Laguna's lacks.
     tensors = {name: spec.parse(name) for name in base.names}
-    guards = [name for name, t in tensors.items() if t and t.expert in hybrid.plan(t.layer).tail]
+    guards = [name for name, t in tensors.items() if t and t.expert in hybrid.tiers(t.layer)[1]]
     assert len(guards) == (len(spec.sparse_layers) if kind in ("granite", "qwen") else 0)
     assert all(len(base.info(name).shape) == 1 for name in guards)
     assert hybrid.config[CONFIG_KEY] == {"compacted": True}

@@ -3,17 +3,15 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
-import torch
 
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
-from sglang_laguna.convert import pipeline
 from sglang_laguna.convert.options import Stage
 from sglang_laguna.convert.sources.stream import StreamedModel
 from sglang_laguna.convert.stages import encode
 from sglang_laguna.convert.work import disk
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.storage.files import read_json, write_json
-from tests.convert.cases import contents, convert, write_text
+from tests.convert.cases import contents, convert, later, write_text
 
 
 class Killed(BaseException):
@@ -24,19 +22,18 @@ class Killed(BaseException):
 def expected(encoder, sources, text, tmp_path):
     """The files of an undisturbed conversion."""
     convert(sources(), tmp_path / "undisturbed", text)
-    encoder.hessians.clear()
+    encoder.tasks.clear()
     return contents(tmp_path / "undisturbed")
 
 
-def later(stage, source, out, **options):
-    """A stage run alone, with no settings on its command line."""
-    return convert(source, out, None, stage=stage, min_routed_tokens=None, **options)
-
-
+@pytest.mark.parametrize(("options", "tasks"), [({}, 12), ({"bpw": 3.5}, 16)], ids=["tier", "bpw"])
 def test_killed_after_every_write_it_resumes_to_the_same_result(
-    encoder, expected, sources, text, out, monkeypatch
+    encoder, sources, text, tmp_path, out, monkeypatch, options, tasks
 ):
-    monkeypatch.setattr(encode, "batch_size", lambda hidden, width: 1)
+    source = sources("bf16")
+    convert(source, tmp_path / "undisturbed", text, **options)
+    encoder.tasks.clear()
+    monkeypatch.setattr(encode, "batch_size", lambda *sizes: 1)
     rename, written = os.replace, []
 
     def rename_then_die(partial, path):
@@ -49,15 +46,15 @@ def test_killed_after_every_write_it_resumes_to_the_same_result(
     monkeypatch.setattr(os, "replace", rename_then_die)
     for _ in range(100):
         try:
-            convert(sources(), out, text)
+            convert(source, out, text, **options)
             break
         except Killed:
             assert (out / "config.json").exists() == (written[-1].name == "config.json")
             with pytest.raises(LagunaError, match="unfinished"):
                 open_checkpoint(out)
     assert len(written) > 25
-    assert contents(out) == expected
-    assert encoder.experts == 6
+    assert contents(out) == contents(tmp_path / "undisturbed")
+    assert len(encoder.tasks) == tasks
 
 
 def test_stages_and_layers_can_be_split_between_hosts(expected, sources, text, tmp_path, out):
@@ -71,7 +68,8 @@ def test_stages_and_layers_can_be_split_between_hosts(expected, sources, text, t
     later(Stage.ENCODE, "not/here", other, layers="2")
     later(Stage.ENCODE, sources(), out, layers="1")
     assert not later(Stage.PACK, sources(), out, layers="1")
-    assert not later(Stage.PACK, sources(), out)
+    with pytest.raises(LagunaError, match="not fully encoded: 2; run --stage encode"):
+        later(Stage.PACK, sources(), out)
     shutil.copytree(other / "tail", out / "tail", dirs_exist_ok=True)
     assert later(Stage.PACK, sources(), out)
     assert contents(out) == expected
@@ -155,7 +153,7 @@ def test_one_calibration_serves_two_outputs(encoder, sources, text, tmp_path, ou
     convert(sources(), tmp_path / "second", text, work=work, hot_layers="2", layers="1")
     convert(sources(), out, text, work=work)  # finished, and the scratch is no longer its own
     assert convert(sources(), tmp_path / "second", text, work=work, hot_layers="2")
-    assert not open_checkpoint(tmp_path / "second").plan(2).tail
+    assert not open_checkpoint(tmp_path / "second").tiers(2)[1]
 
 
 @pytest.mark.parametrize("keep_work", [True, False])
@@ -165,7 +163,7 @@ def test_an_unfinished_output_outlives_another_that_shares_its_work_folder(
     work = tmp_path / "scratch"
     convert(sources(), out, text, work=work, layers="1")
     assert convert(sources(), tmp_path / "second", text, work=work, tier="TR2", keep_work=keep_work)
-    encoder.hessians.clear()
+    encoder.tasks.clear()
     with pytest.raises(LagunaError, match="tier was TR3, is now TR2"):
         convert(sources(), out, text, work=work, tier="TR2")
     assert convert(sources(), out, text, work=work)
@@ -194,7 +192,7 @@ def test_a_stage_changes_only_the_options_that_it_is_given(encoder, sources, tex
     later(Stage.ENCODE, sources(), out, tier="TR2")
     assert later(Stage.PACK, sources(), out)
     hybrid = open_checkpoint(out)
-    assert (hybrid.plan(1).bits, hybrid.plan(2)) == (2, None)
+    assert (hybrid.layout.tier_map.layers[1].bits, hybrid.kept_layers) == (2, [2])
 
 
 def test_a_router_that_transformers_would_get_wrong_is_refused(sources, text, tmp_path, out):
@@ -203,14 +201,6 @@ def test_a_router_that_transformers_would_get_wrong_is_refused(sources, text, tm
     write_json(source / "config.json", config)
     with pytest.raises(LagunaError, match="moe_router_score_func"):
         convert(source, out, text, stage=Stage.CALIBRATE)
-
-
-def test_no_gpu_is_reported_before_anything_is_fetched_or_written(out, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(pipeline, "fetch_model", pytest.fail)
-    with pytest.raises(LagunaError, match="needs a CUDA GPU"):
-        convert("some/model", out, None)
-    assert not out.exists()
 
 
 def test_disk_space_is_checked_first_and_closely(

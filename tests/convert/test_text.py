@@ -1,9 +1,14 @@
 import gzip
 import json
+import shutil
 import sys
+import time
 
+import pyarrow.parquet
 import pytest
+import torch
 
+from sglang_laguna.convert.data import tokens
 from sglang_laguna.convert.data.text import default_documents, read_documents
 from sglang_laguna.convert.data.tokens import token_rows
 from sglang_laguna.convert.sources.source import Source
@@ -20,6 +25,7 @@ SAVES = {
     "CR": lambda text: text.replace("\n", "\r").encode(),
     "blank lines": lambda text: f"\n{text}\n".replace("\n", "\n \n\n").encode(),
     "trailing spaces": lambda text: text.replace("\n", " \t\n").encode(),
+    "UTF-16 without a mark": lambda text: text.encode("utf-16-le"),
     "UTF-16": lambda text: text.encode("utf-16"),
 }
 
@@ -74,7 +80,7 @@ def test_long_plain_text_is_cut_without_loss(read):
         ('{"messages": [{"role": "gpt", "content": "a"}]}', "line 1, message 1: the role 'gpt'"),
         ('{"text": "\\ud83d"}', "line 1: .* surrogate"),
         ('{"text": "a"}\n{"text": "café"}'.encode("cp1252"), "line 2: not valid UTF-8"),
-        ('{"text": "a"}'.encode("utf-16-le"), "line 1: a zero byte"),
+        ('{"text": "a"}\0', "line 1: a zero byte"),
         (gzip.compress(b"text", mtime=0), "uncompressed UTF-8"),
         ("[" * 100_000, "line 1: not valid JSON"),
         (" \n", "holds no text"),
@@ -111,3 +117,102 @@ def test_the_default_corpus_keeps_evaluation_text_apart(tmp_path, monkeypatch):
     calibration, held_out = default_documents(held_out=False), default_documents(held_out=True)
     assert (len(calibration), len(held_out)) == (36, 4)
     assert not set(calibration) & set(held_out)
+
+
+ASKED = [{"role": "user", "content": "hi\n\nthere"}, {"role": "assistant", "content": "yes"}]
+SHAPES = {
+    "messages": {"messages": ASKED},
+    "ShareGPT": {
+        "conversations": [
+            {"from": "human", "value": "hi\n\nthere"},
+            {"from": "gpt", "value": "yes"},
+        ]
+    },
+    "Alpaca": {"instruction": "hi", "input": "there", "output": "yes"},
+    "Alpaca without input": {"instruction": "hi\n\nthere", "input": "", "output": "yes"},
+    "prompt and completion": {"prompt": ASKED[:1], "completion": ASKED[1:]},
+}
+
+
+def saved(records, name):
+    if name.endswith("parquet"):
+        sink = pyarrow.BufferOutputStream()
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), sink)
+        return sink.getvalue().to_pybytes()
+    data = "\n".join(map(json.dumps, records)).encode()
+    return gzip.compress(data) if name.endswith("gz") else data
+
+
+@pytest.mark.parametrize("name", ["data.jsonl", "data.jsonl.gz", "data.parquet"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_chat_reads_the_same_in_any_shape_and_container(read, shape, name):
+    (chat,) = read(saved([SHAPES[shape]], name), name)
+    assert chat.messages == ASKED
+
+
+def test_a_plain_prompt_runs_on_into_its_completion(read):
+    assert read('{"prompt": "1 + 1 =", "completion": " 2"}') == ["1 + 1 = 2"]
+
+
+@pytest.mark.parametrize("name", ["data.jsonl", "data.parquet"])
+def test_empty_records_are_skipped_and_counted(read, capsys, name):
+    records = [{"text": text} for text in ("a", None, " ", "b")]
+    assert read(saved(records, name), name) == ["a", "b"]
+    assert "Skipped 2 empty of the 4 records" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["data.jsonl.gz", "data.parquet"])
+def test_a_file_that_was_cut_short_is_named(read, name):
+    with pytest.raises(LagunaError, match=f"cannot read .*{name}"):
+        read(saved(RECORDS, name)[:-9], name)
+
+
+def test_an_api_log_is_used_as_a_server_would(read, sources, tmp_path):
+    template = (
+        "{{ tools[0].function.name }}{% for m in messages %}"
+        "{% if m.role in ('system', 'assistant') %}|{{ m.role }}:{{ m.content }}{% endif %}"
+        "{% for call in m.tool_calls %}{{ call.function.arguments.city }}{% endfor %}{% endfor %}"
+    )
+    folder = shutil.copytree(sources(), tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(template)
+    call = {"function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+    messages = [
+        {"role": "developer", "content": "be brief"},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+    ]
+    tools = json.dumps([{"type": "function", "function": {"name": "weather"}}])
+    documents = read(json.dumps({"messages": messages, "tools": tools}))
+    (chat,) = token_rows(Source(folder), documents, 100)
+    (plain,) = token_rows(Source(folder), ["weather|system:be brief|assistant:Oslo"], 100)
+    assert chat.tolist() == plain.tolist()
+
+
+def test_a_huge_record_is_tokenized_only_as_far_as_is_wanted(sources, monkeypatch):
+    source, text = Source(sources()), "many words " * 2_000_000
+    tokenizer = tokens.load_tokenizer(source.folder)
+
+    class Watched:
+        eos_token_id = None
+
+        def __call__(self, text, **options):
+            assert len(text) < 100_000
+            return tokenizer(text, **options)
+
+    monkeypatch.setattr(tokens, "load_tokenizer", lambda folder: Watched())
+    rows = token_rows(source, [text], 1000)
+    assert torch.cat(rows).tolist() == tokenizer(text[:20_000])["input_ids"][:1000]
+
+
+def test_a_long_run_of_carriage_returns_takes_no_time(read):
+    start = time.process_time()
+    assert read("a" + "\r" * 200_000 + "b", "data.txt") == ["a\nb"]
+    assert time.process_time() - start < 2
+
+
+def test_any_draw_from_the_calibration_text_is_recognised(read, sources):
+    source = Source(sources())
+    same, other = (["shared opening " * 10 + word * 900] for word in ("one ", "two "))
+    record = {"prefixes": tokens.prefix_digests(token_rows(source, same, 600))}
+    for count in (100, 600, 3000):
+        assert tokens.is_calibration_text(record, token_rows(source, same, count))
+    assert not tokens.is_calibration_text(record, token_rows(source, other, 3000))

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import codecs
+import gzip
 import json
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+import zlib
+from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from sglang_laguna.convert.data.records import Document, document_of, unix_lines
 from sglang_laguna.errors import LagunaError
 
 # Short passages let even a small token count draw on many parts of the text.
@@ -19,36 +20,26 @@ _HELD_OUT_SHARE = 0.1
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _JSON_START = re.compile(r'\s*(\[\s*\{?|\{)\s*"')
 _SPACE = re.compile(r"[\s\ufeff]*")  # joined files keep their byte-order marks
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-_ENCODINGS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_MAX_UNPACKED_BYTES = 1 << 30  # a thousand times what the default token count takes
 
 
-@dataclass(frozen=True)
-class Chat:
-    messages: list[dict[str, Any]]
-    tools: list[Any] | None
-    origin: str  # the file and line, for a template's error
-
-
-Document = str | Chat
-
-
-def read_documents(path: Path) -> list[Document]:
-    """Read plain text, JSON Lines or a JSON array."""
-    text = _decode(path)
-    documents: list[Document] = []
-    if path.suffix.lower() in _JSON_SUFFIXES or _JSON_START.match(text):
-        records = (_document(record, f"{path}, line {line}") for line, record in _json(text, path))
-        documents += filter(None, records)
+def read_documents(path: Path, say: Callable[[str], object] = print) -> list[Document]:
+    """Read Parquet, or plain text, JSON Lines or a JSON array, any of which may be gzipped."""
+    name = path.name.lower().removesuffix(".gz")
+    found: list[Document | None] = []
+    if name.endswith(".parquet"):
+        found += (document_of(row, f"{path}, row {n}") for n, row in enumerate(_parquet(path), 1))
     else:
-        documents += _passages("\n".join(filter(None, map(str.rstrip, text.split("\n")))))
+        text = _decode(path)
+        if name.endswith(_JSON_SUFFIXES) or _JSON_START.match(text):
+            found += (document_of(record, f"{path}, line {n}") for n, record in _json(text, path))
+        else:
+            found += _passages("\n".join(filter(None, map(str.rstrip, text.split("\n")))))
+    documents = [document for document in found if document is not None]
     if not documents:
         raise LagunaError(f"{path} holds no text")
+    if empty := len(found) - len(documents):
+        say(f"Skipped {empty} empty of the {len(found)} records in {path}.")
     return documents
 
 
@@ -75,27 +66,53 @@ def _passages(text: str) -> list[str]:
     return [passage for passage in _PASSAGE.findall(text) if passage.strip()]
 
 
+def _parquet(path: Path) -> Iterator[dict[str, Any]]:
+    from pyarrow import ArrowException, parquet
+
+    try:
+        with path.open("rb") as file:
+            size = 0
+            for batch in parquet.ParquetFile(file).iter_batches(batch_size=256):
+                _check_unpacked(path, size := size + batch.nbytes)
+                yield from batch.to_pylist()
+    except (OSError, ArrowException) as error:
+        raise _unreadable(path, error) from error
+
+
+def _read(path: Path) -> bytes:
+    try:
+        if path.suffix.lower() != ".gz":
+            return path.read_bytes()
+        with gzip.open(path) as file:
+            data = file.read(_MAX_UNPACKED_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise _unreadable(path, error) from error
+    _check_unpacked(path, len(data))
+    return data
+
+
+def _unreadable(path: Path, error: Exception) -> LagunaError:
+    return LagunaError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}")
+
+
+def _check_unpacked(path: Path, size: int) -> None:
+    if size > _MAX_UNPACKED_BYTES:
+        raise LagunaError(f"{path} unpacks to more than 1 GiB; a sample of a few MB is enough")
+
+
 def _decode(path: Path) -> str:
+    data = _read(path)
+    encoding = json.detect_encoding(data)
+    remedy = "save it as uncompressed UTF-8 text, or name it .gz or .parquet if it is either"
     try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise LagunaError(f"cannot read {path}: {error.strerror}") from error
-    encoding = next((name for mark, name in _ENCODINGS if data.startswith(mark)), "utf-8")
-    try:
-        text = _unix_lines(data.decode(encoding))
+        text = unix_lines(data.decode(encoding))
     except UnicodeDecodeError as error:
-        line = _unix_lines(data[: error.start].decode(encoding, "replace")).count("\n") + 1
-        raise LagunaError(
-            f"{path}, line {line}: not valid {encoding.upper()}; save it as uncompressed UTF-8 text"
-        ) from error
+        line = unix_lines(data[: error.start].decode(encoding, "replace")).count("\n") + 1
+        raise LagunaError(f"{path}, line {line}: not valid {encoding.upper()}; {remedy}") from error
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
-        raise LagunaError(f"{path}, line {line}: a zero byte; save it as uncompressed UTF-8 text")
+        raise LagunaError(f"{path}, line {line}: a zero byte; {remedy}")
     return text.lstrip("\ufeff")
-
-
-def _unix_lines(text: str) -> str:
-    return re.sub(r"\r+\n|\r", "\n", text)
 
 
 def _json(text: str, path: Path) -> Iterator[tuple[int, Any]]:
@@ -131,48 +148,3 @@ def _json(text: str, path: Path) -> Iterator[tuple[int, Any]]:
         take(",")
     if in_array:
         raise LagunaError(f"{path}, line {line}: the JSON array is not closed")
-
-
-def _document(record: Any, origin: str) -> Document:
-    if isinstance(record, dict):
-        if record.get("messages") is not None:
-            return _chat(record, origin)
-        if "text" not in record:
-            fields = ", ".join(map(repr, record)) or "no fields"
-            raise LagunaError(f"{origin}: a record needs 'text' or 'messages', but has {fields}")
-        record = record["text"]
-    if not isinstance(record, str):
-        raise LagunaError(f"{origin}: the text must be a string, not {json.dumps(record)[:40]}")
-    return _clean(record, origin) if record.strip() else ""
-
-
-def _chat(record: dict[str, Any], origin: str) -> Chat:
-    messages = record["messages"]
-    if not isinstance(messages, list) or not messages:
-        raise LagunaError(f"{origin}: 'messages' must be a list of at least one message")
-    cleaned = []
-    for number, message in enumerate(messages, 1):
-        where = f"{origin}, message {number}"
-        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-            raise LagunaError(f"{where}: a message needs a 'role' and a 'content'")
-        role, content = message["role"].strip().lower(), message.get("content")
-        if role not in _ROLES:  # templates skip such a message without a word
-            raise LagunaError(f"{where}: the role {role!r} is not one of {', '.join(_ROLES)}")
-        if content is None and message.get("tool_calls"):
-            content = ""
-        if isinstance(content, list):
-            parts = [part.get("text") if isinstance(part, dict) else part for part in content]
-            content = "".join(parts) if all(isinstance(p, str) for p in parts) else None  # type: ignore[arg-type]
-        if not isinstance(content, str):
-            raise LagunaError(f"{where}: 'content' must be text, or a list of text parts")
-        cleaned.append({**message, "role": role, "content": _clean(content, where)})
-    return Chat(cleaned, record.get("tools"), origin)
-
-
-def _clean(text: str, origin: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        escape = ascii(text[error.start]).strip("'")
-        raise LagunaError(f"{origin}: {escape} is half of a surrogate pair") from error
-    return _unix_lines(text)

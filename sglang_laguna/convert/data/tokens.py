@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import random
 from pathlib import Path
 from typing import Any
@@ -9,29 +10,55 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer
 
-from sglang_laguna.convert.data.text import Chat, Document
+from sglang_laguna.convert.data.records import Chat, Document
+from sglang_laguna.convert.sources.model import vocabulary_size
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.errors import LagunaError
 
 _ROW_LENGTH = 2048
+_CHARACTERS_A_TOKEN = 5
+_CUT_MARGIN = 256  # tokens; cutting a text may change its last few
+_SHORTEST_PREFIX = 64
 
 
 def token_rows(source: Source, documents: list[Document], count: int) -> list[torch.Tensor]:
     """Up to `count` tokens from documents drawn in a fixed random order, cut into rows."""
-    tokenizer = _load_tokenizer(source.folder)
+    tokenizer = load_tokenizer(source.folder)
     separator = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     tokens: list[int] = []
     for document in random.Random(0).sample(documents, len(documents)):
-        tokens += _tokenize(tokenizer, document) + separator
+        tokens += _tokenize(tokenizer, document, count - len(tokens)) + separator
         if len(tokens) >= count:
             break
-    if max(tokens, default=0) >= source.config["vocab_size"]:
+    if max(tokens, default=0) >= vocabulary_size(source):
         raise LagunaError(f"the tokenizer of {source.folder} has more tokens than its model")
-    length = min(_ROW_LENGTH, source.config.get("max_position_embeddings", _ROW_LENGTH))
+    length = min(_ROW_LENGTH, source.spec.text_config.get("max_position_embeddings") or _ROW_LENGTH)
     return list(torch.tensor(tokens[:count], dtype=torch.int64).split(length))
 
 
-def _load_tokenizer(folder: Path) -> Any:
+def tokens_digest(tokens: torch.Tensor) -> str:
+    return hashlib.sha256(tokens.numpy().tobytes()).hexdigest()[:16]
+
+
+def prefix_digests(rows: list[torch.Tensor]) -> list[str]:
+    """Of the first 64, 128, 256, ... tokens: any two draws from one text share the shorter list."""
+    tokens = torch.cat(rows)
+    doublings = (len(tokens) // _SHORTEST_PREFIX).bit_length()
+    return [tokens_digest(tokens[: _SHORTEST_PREFIX << n]) for n in range(doublings)]
+
+
+def is_calibration_text(calibration: dict[str, Any], rows: list[torch.Tensor]) -> bool:
+    """Whether `rows` come from the text behind a checkpoint's calibration record."""
+    if calibration.get("text") == tokens_digest(torch.cat(rows)):
+        return True
+    recorded = calibration.get("prefixes")
+    pairs = list(
+        zip(recorded if isinstance(recorded, list) else [], prefix_digests(rows), strict=False)
+    )
+    return bool(pairs) and all(theirs == ours for theirs, ours in pairs)
+
+
+def load_tokenizer(folder: Path) -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # transformers and tokenizers raise many unrelated types
@@ -43,13 +70,25 @@ def _load_tokenizer(folder: Path) -> Any:
     return tokenizer
 
 
-def _tokenize(tokenizer: Any, document: Document) -> list[int]:
-    if not isinstance(document, Chat):
-        return tokenizer(document, verbose=False)["input_ids"]
+def _tokenize(tokenizer: Any, document: Document, wanted: int) -> list[int]:
+    """At least `wanted` of the document's tokens, without the time and memory that all may take."""
+    is_chat = isinstance(document, Chat)
+    text = _render(tokenizer, document) if isinstance(document, Chat) else document
+    length = (wanted + _CUT_MARGIN) * _CHARACTERS_A_TOKEN
+    while True:
+        found = tokenizer(text[:length], add_special_tokens=not is_chat, verbose=False)["input_ids"]
+        if length >= len(text) or len(found) >= wanted + _CUT_MARGIN:
+            return found
+        length *= 2
+
+
+def _render(tokenizer: Any, chat: Chat) -> str:
     if not tokenizer.chat_template:
-        raise LagunaError(f"{document.origin}: the model has no chat template; use 'text' records")
+        raise LagunaError(f"{chat.origin}: the model has no chat template; use 'text' records")
+    messages = chat.messages
+    if "developer" not in str(tokenizer.chat_template):
+        messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
     try:
-        text = tokenizer.apply_chat_template(document.messages, document.tools, tokenize=False)
+        return tokenizer.apply_chat_template(messages, chat.tools, tokenize=False)
     except Exception as error:  # a template may raise anything
-        raise LagunaError(f"{document.origin}: the chat template failed: {error}") from error
-    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        raise LagunaError(f"{chat.origin}: the chat template failed: {error}") from error

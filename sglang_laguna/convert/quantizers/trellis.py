@@ -1,132 +1,75 @@
-"""Trellis encoding through exllamav3's quantizer. No other module imports exllamav3."""
+"""From matrices and their Hessians to EXL3: scale, rotate, run LDLQ over a tile search, check."""
 
 from __future__ import annotations
 
-import os
-import sysconfig
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.util import find_spec
-from typing import Any
 
 import torch
 
-from sglang_laguna.convert.sources.expert import DenseExpert
-from sglang_laguna.errors import LagunaError
-from sglang_laguna.formats.exl3 import TILE, Exl3Matrix
+from sglang_laguna.convert.quantizers.hessian import Hessians
+from sglang_laguna.convert.quantizers.ldlq import Feedback, feedback, ldlq
+from sglang_laguna.convert.quantizers.scales import divided, hidden_scales, intermediate_scales
+from sglang_laguna.convert.quantizers.search import DISTORTION, TileSearch, best_deviation
+from sglang_laguna.convert.sources.expert import Side
+from sglang_laguna.formats.encodings import Trellis
+from sglang_laguna.formats.exl3 import TILE, Exl3Matrix, rotate
 
 _BATCH_BYTES = 6 << 30
 _MAX_BATCH = 32
-# Four matrices of any Laguna shape make whole waves of the search kernel's 256 tiles.
-_BATCH_MULTIPLE = 4
+_CPU_TASKS_A_THREAD = 2
+_ROTATED_DAMPING = 0.003  # channels with a scale of zero would leave a Hessian singular
 
 
 @dataclass(frozen=True)
 class Task:
-    expert: DenseExpert
-    hessians: tuple[torch.Tensor, torch.Tensor]
+    side: Side
+    weight: torch.Tensor  # fp32 [out, in]
+    hessians: Hessians
     seed: int
+    shared: torch.Tensor | None = None  # the hidden-side vector, if the layer has one
 
 
 @dataclass(frozen=True)
 class Encoded:
-    """One expert on the CPU, each matrix a stack of its slices."""
-
-    gate: Exl3Matrix
-    up: Exl3Matrix
-    down: Exl3Matrix
-    error: float  # of the worst matrix, decoded by our own decoder
+    matrix: Exl3Matrix  # on the CPU
+    error: float  # relative, as our own decoder gives it; of the worse of gate and up
 
 
-@dataclass(frozen=True)
-class Encoder:
-    quantize_batch: Callable[..., Any]
-    device: torch.device
+def encode_matrices(tasks: Sequence[Task], encoding: Trellis, search: TileSearch) -> list[Encoded]:
+    """Encode matrices of one shape together, which keeps a GPU or many cores busy."""
+    prepared = [_Prepared.of(task, encoding) for task in tasks]
+    device = tasks[0].weight.device
+    values, cells = encoding.codebook.values(device).float(), ring_cells(device)
+    positions = cells.argsort()
 
-    def encode(self, tasks: Sequence[Task], bits: int, slices: int) -> list[Encoded]:
-        """Encode each expert as two matrices, gate beside up and then down, and cut those.
+    def quantize(tiles: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        states = search(tiles.flatten(1)[:, cells], encoding)
+        return values[states][:, positions], states
 
-        The rotations span 128 channels, so a cut at a multiple of 128 loses nothing. Against
-        encoding six pieces, this runs a third of the scale searches and factorizations, and lets
-        one slice of down make up for the error of the other.
-        """
-        fronts = [torch.cat([task.expert.gate, task.expert.up]) for task in tasks]
-        backs = [task.expert.down for task in tasks]
-        coded = [self._quantize(tasks, side, w, bits) for side, w in enumerate((fronts, backs))]
-        results = []
-        for task, front, back in zip(tasks, *coded, strict=True):
-            pieces = _cut_outputs(front, 2 * slices)
-            gate, up, down = pieces[:slices], pieces[slices:], _cut_inputs(back, slices)
-            errors = [
-                _error(gate.dequantize().flatten(0, 1), task.expert.gate, task.hessians[0]),
-                _error(up.dequantize().flatten(0, 1), task.expert.up, task.hessians[0]),
-                _error(torch.cat(tuple(down.dequantize()), 1), task.expert.down, task.hessians[1]),
-            ]
-            worst = torch.stack(errors).max().item()  # unlike Python's max, this keeps a NaN
-            results.append(Encoded(gate.to("cpu"), up.to("cpu"), down.to("cpu"), worst))
-        return results
-
-    def _quantize(
-        self, tasks: Sequence[Task], side: int, weights: list[torch.Tensor], bits: int
-    ) -> list[Exl3Matrix]:
-        # exllamav3 overwrites both the weights and the Hessians, so it gets copies.
-        transposed = [weight.mT.clone(memory_format=torch.contiguous_format) for weight in weights]
-        hessians = [
-            {"H": task.hessians[side].clone(), "count": 1, "finalized": False} for task in tasks
-        ]
-        arguments = [
-            {
-                "K": bits,
-                "mcg": True,
-                "seed": 2 * task.seed + side,
-                "devices": [self.device],
-                "apply_out_scales": True,
-                "no_refit": not weight.any(),  # the refit of a zero matrix is singular
-            }
-            for task, weight in zip(tasks, weights, strict=True)
-        ]
-        results = self.quantize_batch(transposed, hessians, arguments)
-        if any(argument["q_fallback"] for argument in arguments):
-            raise LagunaError("a Hessian is not finite, so the calibration inputs are damaged")
-        # exllamav3 gives an input channel without weights a scale of 0.1, and so fills it with
-        # noise. NVFP4 rounds the weights of an expert's dead channels to exactly that.
-        return [
-            Exl3Matrix(t["trellis"], t["suh"] * weight.any(0), t["svh"])
-            for weight, (_, t) in zip(weights, results, strict=True)
-        ]
+    states = ldlq(
+        torch.stack([matrix.inner for matrix in prepared]),
+        [matrix.inputs for matrix in prepared],
+        [matrix.outputs for matrix in prepared if matrix.outputs],
+        quantize,
+    )
+    results = []
+    for task, matrix, found in zip(tasks, prepared, states, strict=True):
+        trellis = pack_states(found, int(encoding.bits))
+        coded = Exl3Matrix(trellis, matrix.suh, matrix.svh, encoding.codebook)
+        results.append(checked(coded, task))
+    return results
 
 
-def require_encoder() -> None:
-    """Fail now if `load_encoder` would, without the minutes that exllamav3's first import takes."""
-    if not torch.cuda.is_available():
-        raise LagunaError(
-            "encoding needs a CUDA GPU and there is none; "
-            "--stage calibrate, plan and pack run without one"
-        )
-    if find_spec("exllamav3") is None:
-        raise LagunaError("encoding needs exllamav3: install this package's `convert` extra")
+def checked(matrix: Exl3Matrix, task: Task) -> Encoded:
+    return Encoded(matrix.to("cpu"), _error(matrix.to(task.weight.device).dequantize(), task))
 
 
-def load_encoder() -> Encoder:
-    require_encoder()
-    # Its build calls ninja, which is not on PATH unless the virtual environment is active.
-    path = os.environ.get("PATH", os.defpath)
-    os.environ["PATH"] = os.pathsep.join([path, sysconfig.get_path("scripts")])
-    try:
-        from exllamav3.modules.quant.exl3_lib.quantize import quantize_exl3_batch
-    except (ImportError, OSError, RuntimeError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise LagunaError(
-            f"exllamav3 did not load (its first import needs nvcc): {cause}"
-        ) from error
-    return Encoder(quantize_exl3_batch, torch.device("cuda", torch.cuda.current_device()))
-
-
-def batch_size(hidden: int, width: int) -> int:
-    """How many experts to encode at once, from the fp32 copies that the search keeps of each."""
-    expert_bytes = 4 * (8 * 3 * hidden * width + 3 * (hidden**2 + width**2))
-    fit = min(_MAX_BATCH, _BATCH_BYTES // expert_bytes)
-    return max(1, fit - fit % _BATCH_MULTIPLE or fit)
+def batch_size(hidden: int, width: int, device: torch.device) -> int:
+    """How many experts to encode at once, from the fp32 copies that LDLQ keeps of a gate and up."""
+    expert_bytes = 4 * (7 * 2 * hidden * width + 3 * (hidden**2 + 4 * width**2))
+    useful = _MAX_BATCH if device.type == "cuda" else _CPU_TASKS_A_THREAD * torch.get_num_threads()
+    return max(1, min(useful, _MAX_BATCH, _BATCH_BYTES // expert_bytes))
 
 
 def error_limit(bits: int) -> float:
@@ -134,21 +77,77 @@ def error_limit(bits: int) -> float:
     return 2 * 2.0**-bits
 
 
-def _cut_outputs(matrix: Exl3Matrix, count: int) -> Exl3Matrix:
+def ring_cells(device: torch.device) -> torch.Tensor:
+    """The row-major cell of a tile at each position of its ring."""
+    position = torch.arange(TILE * TILE, device=device)
+    t0, t1, t2, t3, t4 = (position >> bit & 1 for bit in range(5))
+    return (8 * t1 + 4 * t4 + 2 * t3 + t0) * TILE + 8 * t2 + (position >> 5)
+
+
+def pack_states(states: torch.Tensor, bits: int) -> torch.Tensor:
+    """Each state's newest bits, `[..., 256]`, as a ring of int16 `[..., 16 * bits]`."""
+    # Eight positions fill whole bytes. The ring is little-endian words, each read from its top.
+    shifts = torch.arange(7, -1, -1, device=states.device)
+    runs = ((states % (1 << bits)).long().unflatten(-1, (-1, 8)) << shifts * bits).sum(-1)
+    ring = (runs[..., None] >> 8 * shifts[8 - bits :]).to(torch.uint8).flatten(-2)
+    return ring.unflatten(-1, (-1, 4)).flip(-1).flatten(-2).view(torch.int16)
+
+
+def cut_outputs(matrix: Exl3Matrix, count: int) -> Exl3Matrix:
+    """A stack of equal runs of the outputs. A cut at a multiple of 128 loses nothing."""
     trellis = matrix.trellis.unflatten(1, (count, -1)).movedim(1, 0).contiguous()
-    return Exl3Matrix(trellis, matrix.suh.repeat(count, 1), matrix.svh.view(count, -1))
+    suh, svh = matrix.suh.repeat(count, 1), matrix.svh.view(count, -1)
+    return Exl3Matrix(trellis, suh, svh, matrix.codebook)
 
 
-def _cut_inputs(matrix: Exl3Matrix, count: int) -> Exl3Matrix:
-    trellis = matrix.trellis.view(count, -1, len(matrix.svh) // TILE, matrix.trellis.shape[-1])
-    return Exl3Matrix(trellis, matrix.suh.view(count, -1), matrix.svh.repeat(count, 1))
+def cut_inputs(matrix: Exl3Matrix, count: int) -> Exl3Matrix:
+    suh, svh = matrix.suh.view(count, -1), matrix.svh.repeat(count, 1)
+    return Exl3Matrix(matrix.trellis.unflatten(0, (count, -1)), suh, svh, matrix.codebook)
 
 
-def _error(decoded: torch.Tensor, weight: torch.Tensor, hessian: torch.Tensor) -> torch.Tensor:
-    """The relative error of a matrix's output on the inputs behind `hessian`."""
-    difference = decoded - weight
-    noise = ((difference @ hessian) * difference).sum()
+@dataclass(frozen=True)
+class _Prepared:
+    inner: torch.Tensor  # [in, out]
+    suh: torch.Tensor
+    svh: torch.Tensor
+    inputs: Feedback
+    outputs: Feedback | None
+
+    @classmethod
+    def of(cls, task: Task, encoding: Trellis) -> _Prepared:
+        rng, weight = torch.Generator().manual_seed(task.seed), task.side.by_hidden(task.weight)
+        hidden = hidden_scales([weight], rng) if task.shared is None else task.shared
+        hidden = hidden.to(weight.device)
+        own = intermediate_scales(weight, hidden, best_deviation(encoding), rng)
+        suh, svh = task.side.inputs_and_outputs(hidden, own)
+        inputs = _feedback(task.hessians.inputs, suh)
+        outputs = None if task.hessians.outputs is None else _feedback(task.hessians.outputs, svh)
+        # What the search sees is wider than the weights, by the errors that are fed back into it.
+        growth = inputs.growth * (outputs.growth if outputs else 1)
+        own = own * (1 + DISTORTION[int(encoding.bits)] * (growth - 1)) ** 0.5
+        suh, svh = task.side.inputs_and_outputs(hidden, own)
+        scaled = divided(divided(task.weight, suh.float()).mT, svh.float())
+        return cls(rotate(rotate(scaled.mT).mT), suh, svh, inputs, outputs)
+
+
+def _feedback(hessian: torch.Tensor, scales: torch.Tensor) -> Feedback:
+    scales = divided(scales.float(), scales.abs().max().float())
+    rotated = rotate(rotate(hessian * scales * scales[:, None]).mT)
+    mean = rotated.diagonal().mean()
+    rotated.diagonal().add_(torch.where(mean == 0, 1, _ROTATED_DAMPING * mean))
+    return feedback(rotated)
+
+
+def _error(decoded: torch.Tensor, task: Task) -> float:
+    inputs, outputs = task.hessians
+
+    def losses(matrix: torch.Tensor) -> torch.Tensor:
+        return ((matrix @ inputs) * (matrix if outputs is None else outputs @ matrix)).sum(1)
+
     # Inputs may cancel in the true output, which is no fault of the encoding.
-    uncorrelated = weight.square().sum(0) @ hessian.diagonal()
-    signal = torch.maximum(((weight @ hessian) * weight).sum(), uncorrelated)
-    return (noise.clamp(min=0) / signal.clamp(min=1e-30)).sqrt()
+    uncorrelated = task.weight.square() @ inputs.diagonal()
+    if outputs is not None:
+        uncorrelated *= outputs.diagonal()
+    by_output = torch.stack([losses(decoded - task.weight), losses(task.weight), uncorrelated])
+    noise, *signals = by_output.view(3, task.side.matrices, -1).sum(2)
+    return (noise.clamp(min=0) / torch.maximum(*signals).clamp(min=1e-30)).sqrt().max().item()

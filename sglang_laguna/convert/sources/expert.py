@@ -2,31 +2,111 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from enum import StrEnum
+from typing import Any, NamedTuple
 
 import torch
+from torch.nn.functional import pad, silu
 
+from sglang_laguna.convert.sources.fp8 import Fp8Matrix
+from sglang_laguna.formats.exl3 import ROTATION
+from sglang_laguna.formats.mxfp4 import Mxfp4Matrix
 from sglang_laguna.formats.nvfp4 import Nvfp4Matrix
+from sglang_laguna.models.spec import ModelSpec
 
-StoredMatrix = Nvfp4Matrix | torch.Tensor
+StoredMatrix = Nvfp4Matrix | Mxfp4Matrix | Fp8Matrix | torch.Tensor
 StoredExpert = dict[str, StoredMatrix]  # by projection
+Activation = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # of gate's and up's outputs
+
+
+class Side(StrEnum):
+    """An expert is encoded as two matrices: gate above up, which see the same inputs, and down."""
+
+    FRONT = "front"
+    DOWN = "down"
+
+    @property
+    def matrices(self) -> int:
+        return 2 if self == Side.FRONT else 1
+
+    def by_hidden(self, weight: torch.Tensor) -> torch.Tensor:
+        """`[out, in]` with the hidden channels last."""
+        return weight if self == Side.FRONT else weight.mT
+
+    def inputs_and_outputs(
+        self, hidden: torch.Tensor, intermediate: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        return (hidden, intermediate) if self == Side.FRONT else (intermediate, hidden)
+
+
+def activation_of(spec: ModelSpec) -> Activation:
+    limit, sharpness, offset = spec.activation
+
+    def activation(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+        if limit is not None:
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        return silu(gate * sharpness) / sharpness * (up + offset)
+
+    return swiglu if (limit, sharpness, offset) == (None, 1, 0) else activation
+
+
+def swiglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    return silu(gate) * up
 
 
 class DenseExpert(NamedTuple):
-    """fp32 matrices, `[out, in]`."""
+    """Matrices of one floating-point type, `[out, in]`."""
 
     gate: torch.Tensor
     up: torch.Tensor
     down: torch.Tensor
 
     @classmethod
-    def of(cls, stored: StoredExpert, device: torch.device) -> DenseExpert:
-        return cls(*(dense(stored[projection], device) for projection in cls._fields))
+    def of(
+        cls, stored: StoredExpert, device: torch.device, dtype: torch.dtype = torch.float32
+    ) -> DenseExpert:
+        return cls(*(dense(stored[projection], device, dtype) for projection in cls._fields))
 
-    def activation(self, x: torch.Tensor) -> torch.Tensor:
-        return torch.nn.functional.silu(x @ self.gate.mT) * (x @ self.up.mT)
+    def weight(self, side: Side) -> torch.Tensor:
+        return torch.cat([self.gate, self.up]) if side == Side.FRONT else self.down
+
+    def padded(self) -> DenseExpert:
+        """With channels of zeros up to a width that a trellis can hold."""
+        extra = -len(self.gate) % ROTATION
+        gate, up, down = (pad(m, (0, 0, 0, extra)) for m in (self.gate, self.up, self.down.mT))
+        return DenseExpert(gate, up, down.mT) if extra else self
+
+    def project(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        x = x.to(self.gate.dtype)
+        return x @ self.gate.mT, x @ self.up.mT
 
 
-def dense(matrix: StoredMatrix, device: torch.device) -> torch.Tensor:
+class DecodedExperts(Sequence[DenseExpert]):
+    """A layer in its stored type, which decodes an expert each time that it is asked for one."""
+
+    def __init__(
+        self, stored: list[StoredExpert], device: torch.device, dtype: torch.dtype = torch.float32
+    ) -> None:
+        size = sum(stored_bytes(matrix) for expert in stored for matrix in expert.values())
+        if device.type == "cuda" and size < torch.cuda.mem_get_info(device)[0] // 3:
+            stored = [{name: m.to(device) for name, m in expert.items()} for expert in stored]
+        self._stored, self._device, self._dtype = stored, device, dtype
+
+    def __len__(self) -> int:
+        return len(self._stored)
+
+    def __getitem__(self, index: Any) -> Any:
+        return DenseExpert.of(self._stored[index], self._device, self._dtype)
+
+
+def dense(
+    matrix: StoredMatrix, device: torch.device, dtype: torch.dtype = torch.float32
+) -> torch.Tensor:
     moved = matrix.to(device)
-    return moved.dequantize() if isinstance(moved, Nvfp4Matrix) else moved.float()
+    return moved.to(dtype) if isinstance(moved, torch.Tensor) else moved.dequantize(dtype)
+
+
+def stored_bytes(matrix: StoredMatrix) -> int:
+    tensors = [matrix] if isinstance(matrix, torch.Tensor) else matrix.tensors
+    return sum(tensor.nbytes for tensor in tensors)

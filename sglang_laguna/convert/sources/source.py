@@ -5,52 +5,79 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 
 import torch
 
-from sglang_laguna.checkpoint.float4 import read_float4
+from sglang_laguna.checkpoint.description import quantization_config
+from sglang_laguna.checkpoint.float4 import FLOAT4_SUFFIXES, find_float4
 from sglang_laguna.checkpoint.markers import refuse_unfinished
 from sglang_laguna.checkpoint.nvfp4_layouts import COMPRESSED_TENSORS, read_quantization
-from sglang_laguna.convert.sources.expert import DenseExpert, StoredExpert, StoredMatrix
+from sglang_laguna.convert.sources.expert import DecodedExperts, StoredExpert, dense
+from sglang_laguna.convert.sources.fp8 import Fp8Matrix
+from sglang_laguna.convert.sources.matrices import (
+    SCALE_SUFFIXES,
+    check_weight,
+    is_quantized,
+    read_matrix,
+    read_weight,
+)
 from sglang_laguna.errors import LagunaError
-from sglang_laguna.formats.nvfp4 import Nvfp4Matrix
+from sglang_laguna.formats.encodings import NVFP4, Encoding
 from sglang_laguna.models.spec import PROJECTIONS, model_spec
 from sglang_laguna.storage.files import errors_at, read_json
 from sglang_laguna.storage.tensor_folder import TensorFolder
 
-_PLAIN_TYPES = (torch.bfloat16, torch.float16, torch.float32)
-_KV_SCALES = (".k_scale", ".v_scale")
+_CACHE_SCALES = (".k_scale", ".v_scale", ".q_scale", ".kv_scale", ".prob_scale")
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
-class Source:
+class Description:
+    """What a model's JSON files say, which is known before its weights are downloaded."""
+
     def __init__(self, folder: Path) -> None:
         refuse_unfinished(folder)
         self.folder = folder
         self.config = read_json(folder / "config.json")
         with errors_at(folder / "config.json"):
             self.spec = model_spec(self.config)
-        self.quantization = read_quantization(folder, self.config)
+        # Of NVFP4 alone.
+        self.quantization = read_quantization(folder, self.config, others=True)
         self.flavour = self.quantization.flavour if self.quantization else COMPRESSED_TENSORS
+
+    @property
+    def raw_quantization(self) -> object:
+        """The description of its quantization, as a `quantization_config`."""
+        legacy = self.folder / "hf_quant_config.json"
+        if (raw := quantization_config(self.config)) or not legacy.exists():
+            return raw
+        return {"quant_method": "modelopt"} | read_json(legacy)
+
+
+class Source(Description):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
         self.base = TensorFolder(folder)
         self._stacked_layers = {
-            name: layer
+            name.removesuffix(".weight"): layer
             for layer in self.spec.sparse_layers
             for name in self.spec.stacked_names(layer)
         }
+        self._float4: dict[int, Encoding | None] = {}
 
     def require_every_expert(self) -> None:
-        """Refuse a compacted or partly downloaded checkpoint before any work is spent on it."""
+        """Refuse missing, misshapen or unusable experts before any work is spent on them."""
         if self.base.absent:
             name, shard = min(self.base.absent.items())
             raise LagunaError(f"{self.folder} lacks the shard {shard!r}, which holds {name!r}")
         for layer in self.spec.sparse_layers:
-            for name in self._expert_weights(layer):
-                if name not in self.base:
-                    raise LagunaError(
-                        f"{self.folder} lacks {name}; it must be a whole checkpoint, not a hybrid"
-                    )
+            used = set(self._check_experts(layer))
+            if surplus := [name for name in self.expert_names[layer] if name not in used]:
+                raise LagunaError(
+                    f"{self.folder} holds {surplus[0]}, which hybrid experts have no place for: "
+                    "biases, zero points and per-channel input scales are not supported"
+                )
 
     def identity(self) -> str:
         """A digest of the config and of samples of each shard, which a copy of the folder keeps."""
@@ -64,10 +91,18 @@ class Source:
         return digest.hexdigest()[:16]
 
     def is_quantized(self, module: str) -> bool:
-        return f"{module}.{self.flavour.global_scale}" in self.base
+        return is_quantized(self.base, module)
+
+    def float4(self, layer: int) -> Encoding | None:
+        """NVFP4 or MXFP4, if every expert of the layer is stored so, and can be kept hot."""
+        if layer not in self._float4:
+            found = (find_float4(self.base, *matrix) for matrix in self._matrices(layer))
+            kinds = {matrix.encoding if matrix else None for matrix in found}
+            self._float4[layer] = kinds.pop() if len(kinds) == 1 else None
+        return self._float4[layer]
 
     def is_nvfp4(self, layer: int) -> bool:
-        return self.is_quantized(self.spec.matrix_name(layer, 0, "gate"))
+        return self.float4(layer) == NVFP4
 
     def quantizes_activations(self) -> bool:
         """Whether new NVFP4 matrices need input scales: all do, but in a weight-only source."""
@@ -78,94 +113,97 @@ class Source:
         """The layer whose routed experts this tensor belongs to."""
         if tensor := self.spec.parse(name):
             return tensor.layer
-        return self._stacked_layers.get(name)
+        stems = (name, name.rpartition(".")[0], name.rpartition("_proj")[0] + "_proj")
+        return next((self._stacked_layers[s] for s in stems if s in self._stacked_layers), None)
+
+    @cached_property
+    def expert_names(self) -> dict[int, list[str]]:
+        """The tensors of each sparse layer's routed experts."""
+        names: dict[int, list[str]] = {layer: [] for layer in self.spec.sparse_layers}
+        for name in self.base.names:
+            if (layer := self.expert_layer(name)) in names:
+                names[layer].append(name)
+        return names
 
     def expert_bytes(self) -> dict[int, int]:
         """The stored size of each layer's routed experts."""
-        sizes = dict.fromkeys(self.spec.sparse_layers, 0)
-        for name in self.base.names:
-            if (layer := self.expert_layer(name)) in sizes:
-                sizes[layer] += self.base.info(name).nbytes
-        return sizes
+        return {layer: self.nbytes(names) for layer, names in self.expert_names.items()}
+
+    def nbytes(self, names: Iterable[str]) -> int:
+        return sum(self.base.info(name).nbytes for name in names)
 
     def other_weights(self) -> list[str]:
-        """Every weight outside the routed experts, by the name that it has when not quantized."""
-        flavour, names = self.flavour, []
+        """What the model runs besides its routed experts, by the names that it has unquantized."""
+        names = []
         for name in self.base.names:
             module, _, suffix = name.rpartition(".")
-            if self.expert_layer(name) is not None or name.endswith(_KV_SCALES):
+            if self.expert_layer(name) is not None or self.spec.is_draft(name):
                 continue
-            if suffix == flavour.codes:
+            if suffix == "weight_packed":
                 names.append(f"{module}.weight")
-            elif not self.is_quantized(module) or suffix == "bias":
+            elif not (suffix in SCALE_SUFFIXES and self.is_quantized(module)):
                 names.append(name)
-        return names
+        return [name for name in names if not name.endswith(_CACHE_SCALES)]
 
     def read_dense(self, name: str, device: torch.device) -> torch.Tensor:
-        """One of `other_weights` in fp32."""
+        """One of `other_weights` in fp32, unless it is a table of indices."""
         module, _, suffix = name.rpartition(".")
-        if suffix != "weight" or not self.is_quantized(module):
-            return self._read_plain(name).to(device).float()
-        flavour = self.flavour
-        codes, scales, scale = (self.base.read(f"{module}.{s}") for s in flavour.weight_suffixes)
-        return Nvfp4Matrix(codes, scales, flavour.multiplier(module, scale)).to(device).dequantize()
+        if suffix == "weight":
+            return dense(read_matrix(self.base, module), device)
+        if not self.base.info(name).dtype.is_floating_point:
+            return self.base.read(name).to(device)
+        return dense(read_weight(self.base, name), device)
 
-    def read_experts(self, layer: int, ids: Iterable[int]) -> Iterator[StoredExpert]:
+    def read_expert(self, layer: int, expert: int) -> StoredExpert:
         spec = self.spec
-        if not self._is_stacked(layer):
-            for expert in ids:
-                yield {name: self._read_matrix(layer, expert, name) for name in PROJECTIONS}
-            return
-        front, back = spec.stacked_names(layer)
-        fronts = self._read_expert_weight(front, (spec.num_experts, 2 * spec.width, spec.hidden))
-        backs = self._read_expert_weight(back, (spec.num_experts, spec.hidden, spec.width))
-        for expert in ids:
-            gate, up = fronts[expert].chunk(2)
-            yield {"gate": gate.clone(), "up": up.clone(), "down": backs[expert].clone()}
-
-    def dense_experts(self, layer: int, device: torch.device) -> list[DenseExpert]:
-        stored = self.read_experts(layer, range(self.spec.num_experts))
-        return [DenseExpert.of(expert, device) for expert in stored]
-
-    def _expert_weights(self, layer: int) -> Iterable[str]:
         if self._is_stacked(layer):
-            return self.spec.stacked_names(layer)
-        suffix = self.flavour.scales if self.is_nvfp4(layer) else "weight"
-        experts = range(self.spec.num_experts)
-        return (
-            f"{self.spec.matrix_name(layer, e, p)}.{suffix}" for e in experts for p in PROJECTIONS
-        )
+            front, down = (read_weight(self.base, n, expert) for n in spec.stacked_names(layer))
+            halves = front.halves() if isinstance(front, Fp8Matrix) else front.chunk(2)
+            matrices: StoredExpert = dict(zip(PROJECTIONS, (*halves, down), strict=True))
+        else:
+            matrices = {
+                p: read_matrix(self.base, spec.matrix_name(layer, expert, p), spec.matrix_shape(p))
+                for p in PROJECTIONS
+            }
+        for projection, matrix in matrices.items():
+            values = matrix.codes.bfloat16() if isinstance(matrix, Fp8Matrix) else matrix
+            if (
+                isinstance(values, torch.Tensor)
+                and not torch.stack(values.aminmax()).isfinite().all()
+            ):
+                name = spec.matrix_name(layer, expert, projection)
+                raise LagunaError(f"{name} in {self.folder} holds NaN or infinity")
+        return matrices
+
+    def dense_experts(
+        self, layer: int, device: torch.device, dtype: torch.dtype = torch.float32
+    ) -> DecodedExperts:
+        stored = [self.read_expert(layer, expert) for expert in range(self.spec.num_experts)]
+        return DecodedExperts(stored, device, dtype)
 
     def _is_stacked(self, layer: int) -> bool:
         return self.spec.stacked_names(layer)[0] in self.base
 
-    def _read_matrix(self, layer: int, expert: int, projection: str) -> StoredMatrix:
-        if self.is_nvfp4(layer):
-            return self._read_nvfp4(layer, expert, projection)
-        name = f"{self.spec.matrix_name(layer, expert, projection)}.weight"
-        return self._read_expert_weight(name, self.spec.matrix_shape(projection))
+    def _matrices(self, layer: int) -> Iterator[tuple[str, tuple[int, int]]]:
+        for expert in range(self.spec.num_experts):
+            for name in PROJECTIONS:
+                yield self.spec.matrix_name(layer, expert, name), self.spec.matrix_shape(name)
 
-    def _read_nvfp4(self, layer: int, expert: int, projection: str) -> Nvfp4Matrix:
-        prefix = self.spec.matrix_name(layer, expert, projection)
-        matrix = read_float4(self.base, prefix, self.spec.matrix_shape(projection))
-        assert isinstance(matrix, Nvfp4Matrix)
-        return matrix
-
-    def _read_expert_weight(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
-        weight = self._read_plain(name)
-        if weight.shape != shape:
-            raise LagunaError(
-                f"{name} in {self.folder} has shape {list(weight.shape)}, "
-                f"but config.json makes it {list(shape)}"
-            )
-        if not weight.isfinite().all():
-            raise LagunaError(f"{name} in {self.folder} holds NaN or infinity")
-        return weight
-
-    def _read_plain(self, name: str) -> torch.Tensor:
-        tensor = self.base.read(name)
-        if tensor.dtype not in _PLAIN_TYPES:
-            raise LagunaError(
-                f"{name} in {self.folder} is {tensor.dtype}; it must be NVFP4 or unquantized"
-            )
-        return tensor
+    def _check_experts(self, layer: int) -> Iterator[str | None]:
+        """Check a layer's headers, and name every tensor that has a use."""
+        spec, count = self.spec, self.spec.num_experts
+        if self._is_stacked(layer):
+            shapes = (count, 2 * spec.width, spec.hidden), (count, spec.hidden, spec.width)
+            for name, stack in zip(spec.stacked_names(layer), shapes, strict=True):
+                yield from (name, check_weight(self.base, name, stack))
+                yield from (f"{name}_input_scale", f"{name}_activation_scale")
+            return
+        for module, shape in self._matrices(layer):
+            if find_float4(self.base, module, shape):
+                yield from (f"{module}.{suffix}" for suffix in FLOAT4_SUFFIXES)
+                continue
+            if (name := f"{module}.weight") not in self.base:
+                raise LagunaError(
+                    f"{self.folder} lacks {name}; it must be a whole checkpoint, not a hybrid"
+                )
+            yield from (name, check_weight(self.base, name, shape), f"{module}.input_scale")

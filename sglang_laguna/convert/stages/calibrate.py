@@ -7,33 +7,38 @@ from contextlib import suppress
 
 import torch
 
+from sglang_laguna.convert.devices import compute_device
 from sglang_laguna.convert.progress import progress
-from sglang_laguna.convert.sources.expert import DenseExpert
+from sglang_laguna.convert.sources.routed import RoutedExperts
 from sglang_laguna.convert.sources.source import Source
-from sglang_laguna.convert.sources.stream import RoutedExperts, StreamedModel, compute_device
+from sglang_laguna.convert.sources.stream import StreamedModel
 from sglang_laguna.convert.work.folder import (
     LayerStats,
     RoutedInputs,
     Work,
-    read_tensors,
-    write_tensors,
 )
 from sglang_laguna.errors import LagunaError
 
 
 class RecordingExperts(RoutedExperts):
-    def __init__(self, experts: list[DenseExpert]) -> None:
-        super().__init__(experts)
+    def __init__(self, model: StreamedModel, source: Source, layer: int) -> None:
+        super().__init__(source.dense_experts(layer, model.device, model.dtype))
         self._calls: list[tuple[torch.Tensor, ...]] = []
-        self._saliency = experts[0].gate.new_zeros(len(experts), dtype=torch.float64)
-        self._peaks = experts[0].gate.new_zeros(len(experts))
+        self._peaks = torch.zeros(len(self.experts), device=model.device)
+        self._saliency = torch.zeros_like(self._peaks, dtype=torch.float64)
+        self.gradients: list[torch.Tensor] = []
 
     def forward(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        self._calls.append((x.bfloat16().cpu(), ids.short().cpu(), weights.float().cpu()))
-        return super().forward(x, ids, weights)
+        seen = x.detach().bfloat16(), ids.short(), weights.detach().float()
+        self._calls.append(tuple(tensor.cpu() for tensor in seen))
+        out = super().forward(x, ids, weights)
+        if out.requires_grad:
+            gradients = self.gradients
+            out.register_hook(lambda gradient: gradients.append(gradient.bfloat16().cpu()))
+        return out
 
     def observe(self, expert: int, activation: torch.Tensor, terms: torch.Tensor) -> None:
-        self._saliency[expert] += terms.double().square().sum()
+        self._saliency[expert] += terms.norm(dim=1).double().square().sum()
         self._peaks[expert] = torch.maximum(self._peaks[expert], activation.abs().max())
 
     def results(self) -> tuple[RoutedInputs, LayerStats]:
@@ -66,7 +71,7 @@ def calibrate(
     if not pending:
         return
     model = StreamedModel(source, compute_device())
-    start, hidden = _resume(work, min(pending), rows) or (0, model.embed(rows))
+    start, hidden = latest_states(work, min(pending), rows) or (0, model.embed(rows))
     with progress("calibrate", max(pending) + 1, "layer", done=start) as bar:
         for index in range(start, max(pending) + 1):
             if index in pending:
@@ -77,8 +82,7 @@ def calibrate(
             else:
                 model.advance(hidden, index)
             if index + 1 < source.spec.num_layers:
-                state = {"hidden": torch.cat(hidden)}
-                write_tensors(work.state_path(index + 1), state, work.calibration_id())
+                work.write_rows(work.state_path(index + 1), hidden)
             work.state_path(index).unlink(missing_ok=True)
             bar.update()
 
@@ -86,17 +90,16 @@ def calibrate(
 def record_layer(
     model: StreamedModel, source: Source, hidden: list[torch.Tensor], index: int
 ) -> tuple[RoutedInputs, LayerStats]:
-    recorder = RecordingExperts(source.dense_experts(index, model.device))
+    recorder = RecordingExperts(model, source, index)
     model.advance(hidden, index, recorder)
     return recorder.results()
 
 
-def _resume(
+def latest_states(
     work: Work, first: int, rows: list[torch.Tensor]
 ) -> tuple[int, list[torch.Tensor]] | None:
     """The latest saved hidden states that have not passed layer `first`."""
     for layer in range(first, 0, -1):
         with suppress(LagunaError, FileNotFoundError):  # absent, foreign or just deleted
-            state = read_tensors(work.state_path(layer), "calibrate", work.calibration_id())
-            return layer, list(state["hidden"].split([len(row) for row in rows]))
+            return layer, work.read_rows(work.state_path(layer), rows)
     return None

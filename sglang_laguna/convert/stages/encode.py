@@ -1,115 +1,136 @@
-"""Stage 3: encode a layer's tail experts from its work folder alone."""
+"""Stage 3: encode a layer's tail experts, from its work folder and their weights."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from itertools import groupby
+from typing import NamedTuple
 
 import torch
 
-from sglang_laguna.checkpoint.layouts.published.tail import (
-    open_tail_file,
-    slice_count,
-    tail_path,
-    write_tail_expert,
+from sglang_laguna.convert.devices import compute_device, on_every_device
+from sglang_laguna.convert.quantizers.hessian import (
+    fisher_hessians,
+    plain_hessians,
+    routed_hessians,
 )
-from sglang_laguna.convert.quantizers.hessian import plain_hessians, routed_hessians
-from sglang_laguna.convert.quantizers.trellis import Encoded, Encoder, Task, batch_size, error_limit
-from sglang_laguna.convert.sources.expert import DenseExpert, StoredExpert
-from sglang_laguna.convert.work.folder import RoutedInputs, Work
+from sglang_laguna.convert.quantizers.search import load_search
+from sglang_laguna.convert.quantizers.trellis import (
+    Encoded,
+    Task,
+    batch_size,
+    encode_matrices,
+    error_limit,
+)
+from sglang_laguna.convert.sources.expert import DenseExpert, Side, StoredExpert, activation_of
+from sglang_laguna.convert.work.folder import Work
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.formats.encodings import Trellis
+from sglang_laguna.formats.exl3 import Exl3Matrix
+from sglang_laguna.models.spec import PROJECTIONS, ModelSpec
 
 _SEEDS_A_LAYER = 1 << 16
 
 
-def pending_experts(work: Work, tail_dir: Path, layer: int) -> list[int]:
-    tier = work.plan().map_tier
-    tail = work.layer(layer).split().tail
-    return [expert for expert in tail if not tail_path(tail_dir, tier, layer, expert).exists()]
+class Job(NamedTuple):
+    """What goes into one file."""
 
+    layer: int
+    expert: int
+    sides: tuple[Side, ...]
+    encoding: Trellis
+    calibrated: bool
 
-def check_written(work: Work, tail_dir: Path, layer: int) -> None:
-    """Refuse a tail file that is damaged, or that was copied in from another conversion."""
-    settings, spec = work.plan(), work.spec()
-    identity = work.conversion_id()
-    for expert in work.layer(layer).split().tail:
-        if (path := tail_path(tail_dir, settings.map_tier, layer, expert)).exists():
-            try:
-                open_tail_file(path, spec, layer, expert, settings.bits, identity).check_scales()
-            except LagunaError as error:
-                raise LagunaError(f"{error} Delete it, and it will be encoded again.") from None
+    @property
+    def experts(self) -> float:
+        """Its share of an expert's weights."""
+        return sum(side.matrices for side in self.sides) / len(PROJECTIONS)
+
+    def nbytes(self, spec: ModelSpec) -> int:
+        hidden, width = spec.hidden, spec.padded_width
+        matrix = int(hidden * width * self.encoding.bits) // 8 + 2 * (hidden + width)
+        return matrix * sum(side.matrices for side in self.sides)
 
 
 def encode_layer(
-    encoder: Encoder,
     work: Work,
-    tail_dir: Path,
-    layer: int,
-    on_expert: Callable[[], object],
+    jobs: list[Job],
+    read_expert: Callable[[int], StoredExpert],
+    write: Callable[[Job, list[Exl3Matrix]], object],
+    on_progress: Callable[[float], object],
     accept_errors: bool = False,
 ) -> list[str]:
-    """Write the tail files that the layer lacks, each as soon as its batch is done.
+    """Write the results of one layer's jobs, each as soon as its batch is done.
 
     Returns the experts, with their errors, that were written only because of `accept_errors`.
     """
-    pending = pending_experts(work, tail_dir, layer)
-    if not pending:
-        return []
-    settings, files = work.plan(), work.layer(layer)
-    identity = work.conversion_id()
-    weights, uncalibrated = files.tail_weights(), files.split().uncalibrated
-    chosen = {expert: weights[expert] for expert in pending}
-    limit, accepted, failures = error_limit(settings.bits), [], []
-    results = encode_experts(encoder, layer, chosen, files.inputs(), uncalibrated, settings.bits)
-    for expert, result in results:
-        if result.error <= limit or (accept_errors and math.isfinite(result.error)):
-            write_tail_expert(
-                tail_path(tail_dir, settings.map_tier, layer, expert),
-                layer,
-                expert,
-                result.gate,
-                result.up,
-                result.down,
-                calibrated=expert not in uncalibrated,
-                conversion_id=identity,
-            )
-            if result.error > limit:
-                accepted.append(f"{expert} ({result.error:.2f})")
-        else:
-            failures.append(f"{expert} ({result.error:.2f})")
-        on_expert()
+    layer, accepted, failures = jobs[0].layer, [], []
+    encoder = LayerEncoder(work, layer, read_expert, with_gradients=work.plan().bpw is not None)
+    for done in on_every_device(encoder.encode, encoder.batches(jobs)):
+        for job, results in done:
+            limit = error_limit(int(job.encoding.bits))
+            error = torch.tensor([result.error for result in results]).max().item()  # keeps a NaN
+            report = f"{job.expert} ({error:.2g} against {limit:g})"
+            if error <= limit or (accept_errors and math.isfinite(error)):
+                write(job, [result.matrix for result in results])
+                accepted += [report] if error > limit else []
+            else:
+                failures.append(report)
+            on_progress(job.experts)
     if failures:
         raise LagunaError(
-            f"in layer {layer}, these experts decode with a relative error above {limit:g} and "
+            f"in layer {layer}, these experts decode with a relative error above their limit and "
             f"were not written: {', '.join(failures)}; add --accept-errors to keep those that are "
             f"finite, or convert into a new folder with --hot-layers {layer}"
         )
     return accepted
 
 
-def encode_experts(
-    encoder: Encoder,
-    layer: int,
-    experts: dict[int, StoredExpert],
-    inputs: RoutedInputs,
-    uncalibrated: Sequence[int],
-    bits: int,
-) -> Iterator[tuple[int, Encoded]]:
-    inputs = inputs.to(encoder.device)
+class LayerEncoder:
+    def __init__(
+        self,
+        work: Work,
+        layer: int,
+        read_expert: Callable[[int], StoredExpert],
+        with_gradients: bool,
+    ) -> None:
+        files = work.layer(layer)
+        self._spec, self._read_expert, self._inputs = work.spec(), read_expert, files.inputs()
+        self._search = load_search(compute_device())
+        self._gradients = files.gradients() if with_gradients else None
+        self._hessians = fisher_hessians if with_gradients else routed_hessians
+        sides = files.sensitivity() if with_gradients else {}
+        self._shared = {side: found.shared for side, found in sides.items()}
 
-    def task(expert: int) -> Task:
-        dense = DenseExpert.of(experts[expert], encoder.device)
-        seed = layer * _SEEDS_A_LAYER + expert
-        if expert in uncalibrated:
-            return Task(dense, plain_hessians(dense), seed)
-        row, choice = torch.nonzero(inputs.ids == expert, as_tuple=True)
-        return Task(dense, routed_hessians(dense, inputs.x[row], inputs.weights[row, choice]), seed)
+    def batches(self, jobs: list[Job]) -> Iterator[list[Job]]:
+        def kind(job: Job) -> tuple[tuple[Side, ...], float]:
+            return job.sides, job.encoding.bits
 
-    ids = list(experts)
-    width, hidden = DenseExpert.of(experts[ids[0]], encoder.device).gate.shape
-    size = batch_size(hidden, width)
-    for start in range(0, len(ids), size):
-        batch = ids[start : start + size]
-        encoded = encoder.encode([task(expert) for expert in batch], bits, slice_count(width))
-        yield from zip(batch, encoded, strict=True)
+        size = batch_size(self._spec.hidden, self._spec.width, compute_device())
+        for _, run in groupby(sorted(jobs, key=kind), kind):
+            alike = list(run)
+            count = math.ceil(len(alike) / size)
+            yield from (alike[first::count] for first in range(count))
+
+    def encode(
+        self, jobs: list[Job], device: torch.device
+    ) -> list[tuple[Job, tuple[Encoded, ...]]]:
+        by_side = [
+            encode_matrices(
+                [self.task(job, side, device) for job in jobs], jobs[0].encoding, self._search
+            )
+            for side in jobs[0].sides
+        ]
+        return list(zip(jobs, zip(*by_side, strict=True), strict=True))
+
+    def task(self, job: Job, side: Side, device: torch.device) -> Task:
+        expert = DenseExpert.of(self._read_expert(job.expert), device).padded()
+        weight = expert.weight(side)
+        if job.calibrated:
+            tokens = self._inputs.tokens_of(job.expert, self._gradients)
+            hessians = self._hessians(expert, activation_of(self._spec), tokens, side)
+        else:
+            hessians = plain_hessians(weight)
+        seed = 2 * (job.layer * _SEEDS_A_LAYER + job.expert) + list(Side).index(side)
+        return Task(side, weight, hessians, seed, self._shared.get(side))

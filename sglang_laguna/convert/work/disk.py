@@ -7,20 +7,9 @@ from collections import Counter
 from pathlib import Path
 
 from sglang_laguna.errors import LagunaError
-from sglang_laguna.models.spec import ModelSpec
 
 GIB = 1 << 30
 _MARGIN = 1.02  # headers, JSON and partly filled blocks
-
-
-def input_bytes(spec: ModelSpec, tokens: int) -> int:
-    """One layer's saved inputs and routes."""
-    return tokens * (2 * spec.hidden + 6 * spec.top_k)
-
-
-def state_bytes(spec: ModelSpec, tokens: int) -> int:
-    """The saved hidden states, twice: the next file is written before the last one goes."""
-    return 2 * tokens * 4 * spec.hidden
 
 
 def require_space(needs: list[tuple[Path, int]]) -> None:

@@ -6,8 +6,9 @@ Each file appears atomically. Files are copied between hosts, so each names the 
 from __future__ import annotations
 
 import shutil
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,21 +16,29 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
+from sglang_laguna.convert.quantizers.hessian import RoutedTokens
 from sglang_laguna.convert.settings import (
     CalibrationSettings,
     PlanSettings,
     calibration_id,
     conversion_id,
+    record_of,
 )
-from sglang_laguna.convert.sources.expert import StoredExpert
+from sglang_laguna.convert.sources.expert import Side, StoredExpert, StoredMatrix
+from sglang_laguna.convert.sources.fp8 import Fp8Matrix
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.formats.mxfp4 import Mxfp4Matrix
 from sglang_laguna.formats.nvfp4 import Nvfp4Matrix
-from sglang_laguna.models.spec import PROJECTIONS, ModelSpec, model_spec
+from sglang_laguna.models.spec import ModelSpec, model_spec
 from sglang_laguna.storage.files import read_json, save_tensors, write_json
 
 Record = TypeVar("Record")
 _ORIGIN = "origin"
-_NVFP4_PARTS = ("codes", "scales", "multiplier")
+# A stored matrix's type shows in the names of its parts.
+_MATRIX_TYPES: dict[frozenset[str], Callable[..., StoredMatrix]] = {
+    frozenset(part.name for part in fields(kind)): kind
+    for kind in (Nvfp4Matrix, Mxfp4Matrix, Fp8Matrix)
+} | {frozenset({"weight"}): lambda weight: weight}
 
 
 @dataclass(frozen=True)
@@ -41,12 +50,17 @@ class LayerStats:
     input_peak: float
     activation_peaks: list[float]
 
+    def starved(self, experts: Iterable[int], min_routed_tokens: int) -> list[int]:
+        return [expert for expert in experts if self.routed_tokens[expert] < min_routed_tokens]
+
 
 @dataclass(frozen=True)
 class LayerSplit:
     hot: list[int]
     tail: list[int]
     uncalibrated: list[int]  # of the tail
+    # Under `--bpw`: for each side, the rate of each expert of the tail.
+    rates: dict[str, list[int]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -55,8 +69,18 @@ class RoutedInputs:
     ids: torch.Tensor  # int16 [tokens, top_k]
     weights: torch.Tensor  # float32 [tokens, top_k]
 
-    def to(self, device: torch.device) -> RoutedInputs:
-        return RoutedInputs(self.x.to(device), self.ids.to(device), self.weights.to(device))
+    def tokens_of(self, expert: int, gradients: torch.Tensor | None = None) -> RoutedTokens:
+        row, choice = torch.nonzero(self.ids == expert, as_tuple=True)
+        chosen = None if gradients is None else gradients[row]
+        return RoutedTokens(self.x[row], self.weights[row, choice], chosen)
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    """For one side of a layer's experts."""
+
+    values: torch.Tensor  # float64 [experts]: the KL that noise as strong as the weights would add
+    shared: torch.Tensor  # float16 [hidden]: the vector that they all have
 
 
 class LayerWork:
@@ -67,19 +91,22 @@ class LayerWork:
         self.stats_path = folder / "stats.json"
         self.split_path = folder / "split.json"
         self.inputs_path = folder / "inputs.safetensors"
+        self.gradients_path = folder / "gradients.safetensors"
+        self.sensitivity_path = folder / "sensitivity.safetensors"
+        self.encoded_folder = folder / "encoded"
         self.weights_path = folder / "tail-weights.safetensors"
 
     def stats(self) -> LayerStats:
-        return _read_record(self.stats_path, LayerStats, "calibrate", self._work.calibration_id())
+        return read_record(self.stats_path, LayerStats, "calibrate", self._work.calibration_id())
 
     def write_stats(self, stats: LayerStats) -> None:
         write_json(self.stats_path, asdict(stats) | {_ORIGIN: self._work.calibration_id()})
 
     def split(self) -> LayerSplit:
-        return _read_record(self.split_path, LayerSplit, "plan", self._work.conversion_id())
+        return read_record(self.split_path, LayerSplit, "plan", self._work.conversion_id())
 
     def write_split(self, split: LayerSplit) -> None:
-        write_json(self.split_path, asdict(split) | {_ORIGIN: self._work.conversion_id()})
+        write_json(self.split_path, record_of(split) | {_ORIGIN: self._work.conversion_id()})
 
     def inputs(self) -> RoutedInputs:
         origin = self._work.calibration_id()
@@ -87,6 +114,24 @@ class LayerWork:
 
     def write_inputs(self, inputs: RoutedInputs) -> None:
         write_tensors(self.inputs_path, vars(inputs), self._work.calibration_id())
+
+    def gradients(self) -> torch.Tensor:
+        """bfloat16 `[tokens, hidden]`: at the routed experts' summed output."""
+        origin = self._work.calibration_id()
+        return read_tensors(self.gradients_path, "calibrate", origin)["gradients"]
+
+    def write_gradients(self, gradients: torch.Tensor) -> None:
+        write_tensors(self.gradients_path, {"gradients": gradients}, self._work.calibration_id())
+
+    def sensitivity(self) -> dict[Side, Sensitivity]:
+        saved = read_tensors(self.sensitivity_path, "calibrate", self._work.calibration_id())
+        return {
+            side: Sensitivity(saved[f"{side}.values"], saved[f"{side}.shared"]) for side in Side
+        }
+
+    def write_sensitivity(self, sides: dict[Side, Sensitivity]) -> None:
+        tensors = {f"{side}.{k}": v for side in Side for k, v in vars(sides[side]).items()}
+        write_tensors(self.sensitivity_path, tensors, self._work.calibration_id())
 
     def tail_weights(self) -> dict[int, StoredExpert]:
         return read_experts(self.weights_path, self._work.conversion_id())
@@ -101,6 +146,7 @@ class Work:
         self.config_path = folder / "source-config.json"
         self.calibration_path = folder / "calibration.json"
         self.plan_path = folder / "plan.json"
+        self.provenance_path = folder / "provenance.json"
 
     def layer(self, index: int) -> LayerWork:
         return LayerWork(self, self.folder / f"layer-{index:02d}")
@@ -109,15 +155,27 @@ class Work:
         """The hidden states that enter `layer`."""
         return self.folder / f"state-{layer}.safetensors"
 
+    def gradient_path(self, layer: int) -> Path:
+        """The gradients at the hidden states that enter `layer`."""
+        return self.folder / f"state-{layer}-gradient.safetensors"
+
+    def read_rows(self, path: Path, tokens: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Hidden states or their gradients, cut as `tokens` is."""
+        joined = read_tensors(path, "calibrate", self.calibration_id())["hidden"]
+        return list(joined.split([len(row) for row in tokens]))
+
+    def write_rows(self, path: Path, rows: list[torch.Tensor]) -> None:
+        write_tensors(path, {"hidden": torch.cat(rows)}, self.calibration_id())
+
     def spec(self) -> ModelSpec:
         _require(self.config_path, "calibrate")
         return model_spec(read_json(self.config_path))
 
     def calibration(self) -> CalibrationSettings:
-        return _read_record(self.calibration_path, CalibrationSettings, "calibrate")
+        return read_record(self.calibration_path, CalibrationSettings, "calibrate")
 
     def plan(self) -> PlanSettings:
-        return _read_record(self.plan_path, PlanSettings, "plan")
+        return read_record(self.plan_path, PlanSettings, "plan")
 
     def calibration_id(self) -> str:
         return calibration_id(self.calibration())
@@ -137,7 +195,7 @@ class Work:
             return
         for folder in self.folder.glob("layer-[0-9]*"):
             shutil.rmtree(folder, ignore_errors=True)
-        records = self.plan_path, self.calibration_path, self.config_path
+        records = self.plan_path, self.provenance_path, self.calibration_path, self.config_path
         remove_leftovers(self.folder)
         for path in (*self.folder.glob("state-[0-9]*.safetensors"), *records):
             path.unlink(missing_ok=True)
@@ -152,7 +210,7 @@ def remove_leftovers(folder: Path) -> None:
 
 
 def write_record(path: Path, record: Any) -> None:
-    write_json(path, asdict(record))
+    write_json(path, record_of(record))
 
 
 def write_tensors(path: Path, tensors: dict[str, torch.Tensor], origin: str) -> None:
@@ -173,21 +231,19 @@ def write_experts(path: Path, experts: dict[int, StoredExpert], origin: str) -> 
     tensors: dict[str, torch.Tensor] = {}
     for expert, matrices in experts.items():
         for projection, matrix in matrices.items():
-            parts = vars(matrix) if isinstance(matrix, Nvfp4Matrix) else {"weight": matrix}
+            parts = {"weight": matrix} if isinstance(matrix, torch.Tensor) else vars(matrix)
             tensors |= {f"{expert}.{projection}.{part}": value for part, value in parts.items()}
     write_tensors(path, tensors, origin)
 
 
 def read_experts(path: Path, origin: str) -> dict[int, StoredExpert]:
-    tensors = read_tensors(path, "plan", origin)
-    experts: dict[int, StoredExpert] = {int(name.partition(".")[0]): {} for name in tensors}
-    for expert, matrices in experts.items():
-        for projection in PROJECTIONS:
-            prefix = f"{expert}.{projection}."
-            if prefix + "weight" in tensors:
-                matrices[projection] = tensors[prefix + "weight"]
-            else:
-                matrices[projection] = Nvfp4Matrix(*(tensors[prefix + p] for p in _NVFP4_PARTS))
+    found: dict[tuple[int, str], dict[str, torch.Tensor]] = {}
+    for name, tensor in read_tensors(path, "plan", origin).items():
+        number, projection, part = name.split(".")
+        found.setdefault((int(number), projection), {})[part] = tensor
+    experts: dict[int, StoredExpert] = {}
+    for (expert, projection), parts in found.items():
+        experts.setdefault(expert, {})[projection] = _MATRIX_TYPES[frozenset(parts)](**parts)
     return experts
 
 
@@ -204,11 +260,11 @@ def _check_origin(path: Path, stage: str, found: object, origin: str | None) -> 
         )
 
 
-def _read_record(path: Path, kind: type[Record], stage: str, origin: str | None = None) -> Record:
+def read_record(path: Path, kind: type[Record], stage: str, origin: str | None = None) -> Record:
     _require(path, stage)
-    fields = read_json(path)
-    _check_origin(path, stage, fields.pop(_ORIGIN, None), origin)
+    record = read_json(path)
+    _check_origin(path, stage, record.pop(_ORIGIN, None), origin)
     try:
-        return kind(**fields)
+        return kind(**record)
     except TypeError as error:
         raise LagunaError(f"{path} is damaged; delete it and run --stage {stage} again") from error

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from sglang_laguna.checkpoint.hybrid import open_checkpoint
 from sglang_laguna.checkpoint.layouts.published.tier_map import map_name
-from sglang_laguna.checkpoint.markers import UNFINISHED_MARKER
-from sglang_laguna.convert.settings import CalibrationSettings, PlanSettings, differences
+from sglang_laguna.checkpoint.markers import CONFIG_KEY, UNFINISHED_MARKER
+from sglang_laguna.convert.data.tokens import load_tokenizer
+from sglang_laguna.convert.outputs.published import TAIL_FOLDER
+from sglang_laguna.convert.settings import CalibrationSettings, PlanSettings, differences, record_of
 from sglang_laguna.convert.sources.source import Source
-from sglang_laguna.convert.stages.pack import TAIL_FOLDER
 from sglang_laguna.convert.work.folder import Work, write_record
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.storage.checksums import changed_files, read_checksums
 from sglang_laguna.storage.files import errors_at, read_json, write_json
 
 
@@ -27,7 +31,28 @@ def finished_id(out: Path) -> str | None:
     if (out / UNFINISHED_MARKER).exists():
         return None
     maps = sorted((out / TAIL_FOLDER).glob(map_name("*")))
-    return read_json(maps[0]).get("conversion_id") if maps else None
+    if maps:
+        return read_json(maps[0]).get("conversion_id")
+    if not (out / "config.json").exists():
+        return None
+    with suppress(LagunaError):  # someone else's file, which `refuse_foreign` reports
+        record = read_json(out / "config.json").get(CONFIG_KEY)
+        return record.get("conversion_id") if isinstance(record, dict) else None
+    return None
+
+
+def require_whole(out: Path) -> None:
+    """Refuse to call a folder finished that has since lost a file, or part of one."""
+    try:
+        if fault := next(changed_files(out, read_checksums(out)), None):
+            raise LagunaError(f"{fault}.")
+        open_checkpoint(out)
+        load_tokenizer(out)
+    except LagunaError as error:
+        raise LagunaError(
+            f"{out} was finished, but is damaged: {str(error).rstrip('.')}. "
+            "Restore it, or convert into a new folder."
+        ) from None
 
 
 def refuse_foreign(out: Path, work: Work) -> None:
@@ -53,7 +78,25 @@ def mark_unfinished(
     write_json(out / UNFINISHED_MARKER, record)
 
 
-def check_calibration(work: Work, given: CalibrationSettings) -> None:
+def check_settings(
+    out: Path, work: Work, calibration: CalibrationSettings, plan: PlanSettings
+) -> None:
+    _check_calibration(work, calibration)
+    _check_output(out, work, calibration, plan)
+
+
+def is_recorded(
+    out: Path, work: Work, calibration: CalibrationSettings, plan: PlanSettings
+) -> bool:
+    """Whether both folders are set up for exactly these settings."""
+    with suppress(LagunaError):
+        marked = read_json(out / UNFINISHED_MARKER).get("settings")
+        recorded = work.calibration(), work.plan()
+        return marked == _fields(calibration, plan) and recorded == (calibration, plan)
+    return False
+
+
+def _check_calibration(work: Work, given: CalibrationSettings) -> None:
     if not work.calibration_path.exists():
         return
     if changes := differences(asdict(work.calibration()), asdict(given)):
@@ -63,7 +106,7 @@ def check_calibration(work: Work, given: CalibrationSettings) -> None:
         )
 
 
-def check_output(
+def _check_output(
     out: Path, work: Work, calibration: CalibrationSettings, plan: PlanSettings
 ) -> None:
     """Settings may change until something has been made from them."""
@@ -103,4 +146,4 @@ def record_plan(work: Work, settings: PlanSettings) -> str:
 
 
 def _fields(calibration: CalibrationSettings, plan: PlanSettings) -> dict[str, Any]:
-    return asdict(calibration) | asdict(plan)
+    return record_of(calibration) | record_of(plan)

@@ -1,0 +1,1 @@
+"""The two layouts that a conversion writes."""

@@ -1,0 +1,168 @@
+"""The layout of `--bpw`: an ordinary checkpoint whose routed experts have exllamav3's tensors.
+
+Encoded matrices wait in the work folder, under names that say all that they depend on besides the
+calibration. So another plan on that folder encodes only the rates that it lacks.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from sglang_laguna.checkpoint.layouts.published.budget import hot_expert_bytes
+from sglang_laguna.checkpoint.markers import CONFIG_KEY
+from sglang_laguna.convert.outputs.output import Output, Shard, Tensors
+from sglang_laguna.convert.quantizers.trellis import cut_outputs
+from sglang_laguna.convert.sources.expert import Side
+from sglang_laguna.convert.sources.source import Source
+from sglang_laguna.convert.stages.encode import Job
+from sglang_laguna.convert.stages.hot import hot_tensors
+from sglang_laguna.convert.stages.plan_rates import fixed_bits
+from sglang_laguna.convert.work.folder import read_tensors, write_tensors
+from sglang_laguna.convert.work.provenance import read_provenance
+from sglang_laguna.formats.codebooks import MUL1
+from sglang_laguna.formats.encodings import NVFP4, Trellis
+from sglang_laguna.formats.exl3 import Exl3Matrix
+
+FORMAT_VERSION = 2
+SHARD_BYTES = 3 * 10**9
+_FIELDS = ("trellis", "suh", "svh")
+_PROJECTIONS = {Side.FRONT: ("gate", "up"), Side.DOWN: ("down",)}
+
+
+class _Part(NamedTuple):
+    """Tensors that stay together in one shard."""
+
+    layer: int
+    nbytes: int
+    tensors: Callable[[], Tensors]
+    is_encoded: bool = False
+
+
+class ExpertsOnlyOutput(Output):
+    @property
+    def encoded_folder(self) -> Path:
+        return self.work.folder
+
+    def jobs(self, layer: int) -> list[Job]:
+        split = self.work.layer(layer).split()
+        return [
+            Job(layer, expert, (side,), Trellis(split.rates[side][n], MUL1), is_calibrated)
+            for n, expert in enumerate(split.tail)
+            for is_calibrated in [expert not in split.uncalibrated]
+            for side in Side
+        ]
+
+    def path(self, job: Job) -> Path:
+        return self.work.layer(job.layer).encoded_folder / f"{_name(job)}.safetensors"
+
+    def write(self, job: Job, matrices: list[Exl3Matrix]) -> None:
+        tensors = dict(zip(_FIELDS, matrices[0].tensors, strict=True))
+        write_tensors(self.path(job), tensors, self._origin(job))
+
+    def check(self, job: Job) -> None:
+        self._read(job)
+
+    def shards(self, source: Source) -> list[Shard]:
+        groups: list[list[_Part]] = [[]]
+        size = 0
+        for part in self._parts(source):
+            if size and size + part.nbytes > SHARD_BYTES:
+                groups.append([])
+                size = 0
+            groups[-1].append(part)
+            size += part.nbytes
+        return [
+            Shard(
+                self.shard_path(number, len(groups)),
+                parts[0].layer,
+                partial(_joined, parts),
+                tuple({part.layer for part in parts if part.is_encoded}),
+            )
+            for number, parts in enumerate(groups)
+        ]
+
+    def describe(self, source: Source) -> dict[str, dict[str, Any]]:
+        config = copy.deepcopy(source.config)
+        (config.get("text_config") or {}).pop("quantization_config", None)
+        config["quantization_config"] = {
+            "quant_method": "exl3",
+            "scope": "routed_experts_only",
+            "bits": round(self.mean_bits(source), 4),
+            "codebook": MUL1.name,
+        }
+        if raw := source.raw_quantization:
+            config["quantization_config"]["non_routed_quantization"] = raw
+        provenance = read_provenance(self.work)
+        config[CONFIG_KEY] = {
+            "format_version": FORMAT_VERSION,
+            "conversion_id": self.work.conversion_id(),
+            "source": {
+                "name": provenance.name,
+                "revision": provenance.revision,
+                "digest": provenance.digest,
+            },
+            "settings": asdict(self.settings),
+            "calibration": self.calibration_record(),
+        }
+        return {"config.json": config}
+
+    def mean_bits(self, source: Source) -> float:
+        """Over the routed experts of every layer, with padding but without the scale vectors."""
+        spec = self.spec
+        total = sum(fixed_bits(source, self.settings).values()) * spec.num_experts
+        for layer in self.settings.split_layers(spec):
+            total += len(self.work.layer(layer).split().hot) * (source.float4(layer) or NVFP4).bits
+            rates = sum(job.experts * job.encoding.bits for job in self.jobs(layer))
+            total += rates * spec.padded_width / spec.width
+        return total / (len(spec.sparse_layers) * spec.num_experts)
+
+    def _parts(self, source: Source) -> Iterator[_Part]:
+        sparse = self.spec.sparse_layers
+        for layer, names in enumerate(self.unchanged(source)):
+            owner = min(sparse, key=lambda other: abs(other - layer))
+            for name in sorted(names):
+                yield _Part(owner, source.nbytes([name]), partial(_copied, source, name))
+            if layer in self.converted:
+                if hot := self.work.layer(layer).split().hot:
+                    size = len(hot) * hot_expert_bytes(self.spec)
+                    yield _Part(layer, size, partial(hot_tensors, source, self.work, layer))
+                for job in self.jobs(layer):
+                    yield _Part(layer, job.nbytes(self.spec), partial(self._tensors, job), True)
+
+    def _tensors(self, job: Job) -> Tensors:
+        projections, tensors = _PROJECTIONS[job.sides[0]], {}
+        matrices = cut_outputs(self._read(job), len(projections))
+        for number, projection in enumerate(projections):
+            prefix = self.spec.matrix_name(job.layer, job.expert, projection)
+            for name, tensor in zip(_FIELDS, matrices[number].tensors, strict=True):
+                tensors[f"{prefix}.{name}"] = tensor.clone()
+            marker = torch.tensor(MUL1.multiplier, dtype=torch.uint32)
+            tensors[f"{prefix}.{MUL1.name}"] = marker.view(torch.int32)
+        return tensors
+
+    def _read(self, job: Job) -> Exl3Matrix:
+        tensors = read_tensors(self.path(job), "encode", self._origin(job))
+        return Exl3Matrix(tensors["trellis"], tensors["suh"], tensors["svh"], MUL1)
+
+    def _origin(self, job: Job) -> str:
+        return f"{self.work.calibration_id()}-{job.layer}-{_name(job)}"
+
+
+def _name(job: Job) -> str:
+    kind = "" if job.calibrated else "-uncalibrated"
+    return f"expert-{job.expert:03d}-{job.sides[0]}-{job.encoding}{kind}"
+
+
+def _copied(source: Source, name: str) -> Tensors:
+    return {name: source.base.read(name)}
+
+
+def _joined(parts: list[_Part]) -> Tensors:
+    return {name: tensor for part in parts for name, tensor in part.tensors().items()}

@@ -1,0 +1,79 @@
+"""Stage 1 under `--bpw`: run the source to its logits and back, and keep each layer's gradients.
+
+The way up saves the states that enter each layer. The way down runs a layer again from those, now
+with gradients, and leaves its inputs, routes and output gradients in their place.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import torch
+
+from sglang_laguna.convert.devices import compute_device, fast_type
+from sglang_laguna.convert.progress import progress
+from sglang_laguna.convert.sources.source import Source
+from sglang_laguna.convert.sources.stream import StreamedModel
+from sglang_laguna.convert.stages.calibrate import RecordingExperts, latest_states
+from sglang_laguna.convert.work.folder import Work
+
+
+def layers_without_gradients(work: Work, layers: Collection[int]) -> list[int]:
+    return [
+        layer
+        for layer, files in zip(layers, map(work.layer, layers), strict=True)
+        if not all(p.exists() for p in (files.stats_path, files.inputs_path, files.gradients_path))
+    ]
+
+
+def backpropagate(
+    source: Source, work: Work, rows: list[torch.Tensor], layers: Collection[int]
+) -> None:
+    pending = layers_without_gradients(work, layers)
+    if not pending:
+        return
+    device, count = compute_device(), source.spec.num_layers
+    model = StreamedModel(source, device, fast_type(device))
+    saved = (n for n in range(max(pending) + 1, count + 1) if work.gradient_path(n).exists())
+    top, bottom = next(saved, count), min(pending)
+    resumed = work.gradient_path(top).exists()
+    _save_states(model, work, rows, range(bottom, top + (not resumed)))
+    if not resumed:
+        rng = torch.Generator(device).manual_seed(0)
+        hidden = work.read_rows(work.state_path(count), rows)
+        work.write_rows(work.gradient_path(count), [model.fisher_gradient(h, rng) for h in hidden])
+        del hidden
+    gradients = work.read_rows(work.gradient_path(top), rows)
+    with progress("backward", count - bottom, "layer", done=count - top) as bar:
+        for index in reversed(range(bottom, top)):
+            work.state_path(index + 1).unlink(missing_ok=True)
+            recorder = RecordingExperts(model, source, index) if index in pending else None
+            model.retreat(work.read_rows(work.state_path(index), rows), gradients, index, recorder)
+            if recorder is not None:
+                _write(work, index, recorder)
+            del recorder  # before the next layer is loaded
+            work.write_rows(work.gradient_path(index), gradients)
+            work.gradient_path(index + 1).unlink(missing_ok=True)
+            bar.update()
+
+
+def _save_states(model: StreamedModel, work: Work, rows: list[torch.Tensor], wanted: range) -> None:
+    missing = [index for index in wanted if not work.state_path(index).exists()]
+    if not missing:
+        return
+    start, hidden = latest_states(work, missing[0], rows) or (0, model.embed(rows))
+    with progress("forward", missing[-1], "layer", done=start) as bar:
+        for index in range(start, missing[-1] + 1):
+            if index in missing:
+                work.write_rows(work.state_path(index), hidden)
+            if index < missing[-1]:
+                model.advance(hidden, index)
+                bar.update()
+
+
+def _write(work: Work, layer: int, recorder: RecordingExperts) -> None:
+    files, (inputs, stats) = work.layer(layer), recorder.results()
+    # An earlier calibration's routes may differ by rounding, and gradients must match theirs.
+    files.write_inputs(inputs)
+    files.write_stats(stats)
+    files.write_gradients(torch.cat(recorder.gradients))

@@ -1,0 +1,110 @@
+"""Stage 2 under `--bpw`: share the bits out over the whole model, by sensitivity.
+
+Sizes are in bits for each weight of one matrix, so an expert at 3 bits has a size of 9.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from itertools import product
+
+import torch
+
+from sglang_laguna.convert.quantizers.allocation import allocate
+from sglang_laguna.convert.quantizers.search import DISTORTION
+from sglang_laguna.convert.settings import PlanSettings
+from sglang_laguna.convert.sources.expert import Side
+from sglang_laguna.convert.sources.source import Source
+from sglang_laguna.convert.work.folder import LayerSplit, Work
+from sglang_laguna.errors import LagunaError
+from sglang_laguna.formats.encodings import NVFP4
+from sglang_laguna.models.spec import PROJECTIONS, ModelSpec
+
+_MATRICES = len(PROJECTIONS)
+_RATE_COUNT = 4  # each is a kernel to build, and a fifth gains next to nothing
+_ROUNDING = 1e-9
+
+
+@dataclass(frozen=True)
+class Budget:
+    size: float  # for all experts of the split layers
+    rates: list[int]
+
+
+def layer_weights(spec: ModelSpec) -> int:
+    return spec.num_experts * _MATRICES * spec.hidden * spec.width
+
+
+def fixed_bits(source: Source, settings: PlanSettings) -> dict[int, float]:
+    """The bits a weight of each layer that the plan has no say in."""
+    spec, stored = source.spec, source.expert_bytes()
+    bits = {layer: (source.float4(layer) or NVFP4).bits for layer in settings.hot_layers}
+    for layer in settings.keep_layers:
+        float4 = source.float4(layer)
+        bits[layer] = float4.bits if float4 else 8 * stored[layer] / layer_weights(spec)
+    return bits
+
+
+def budget_of(spec: ModelSpec, settings: PlanSettings, fixed: Mapping[int, float]) -> Budget:
+    assert settings.bpw
+    layers, padding = len(settings.split_layers(spec)), spec.padded_width / spec.width
+    spare = settings.bpw * len(spec.sparse_layers) - sum(fixed.values())
+    rates = settings.rates or _rates_near(spare / max(layers, 1) / padding)
+    if spare + _ROUNDING < layers * rates[0] * padding:
+        least = (sum(fixed.values()) + layers * rates[0] * padding) / len(spec.sparse_layers)
+        raise LagunaError(
+            f"--bpw {settings.bpw:g} is too little: counting any kept layers, hot layers and "
+            f"padding, these experts take at least {math.ceil(least * 100) / 100:g} bits a weight"
+        )
+    return Budget((spare + _ROUNDING) * spec.num_experts * _MATRICES, rates)
+
+
+def split_by_sensitivity(
+    source: Source, work: Work, settings: PlanSettings, pending: Collection[int]
+) -> dict[int, LayerSplit]:
+    spec, experts = source.spec, range(source.spec.num_experts)
+    splits = {layer: LayerSplit(list(experts), [], []) for layer in settings.hot_layers}
+    if layers := settings.split_layers(spec):
+        budget = budget_of(spec, settings, fixed_bits(source, settings))
+        pairs = list(product(budget.rates, repeat=len(Side)))
+        options = [_options(source, work, layer, pairs, settings) for layer in layers]
+        sizes, losses = map(torch.cat, zip(*options, strict=True))
+        chosen = allocate(sizes, losses, budget.size).view(len(layers), -1).tolist()
+        for layer, choices in zip(layers, chosen, strict=True):
+            tail = [expert for expert in experts if choices[expert] < len(pairs)]
+            splits[layer] = LayerSplit(
+                [expert for expert in experts if choices[expert] == len(pairs)],
+                tail,
+                work.layer(layer).stats().starved(tail, settings.min_routed_tokens),
+                {side: [pairs[choices[e]][n] for e in tail] for n, side in enumerate(Side)},
+            )
+    return {layer: splits[layer] for layer in pending}
+
+
+def _options(
+    source: Source, work: Work, layer: int, pairs: list[tuple[int, ...]], settings: PlanSettings
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The size and the loss of each expert at each pair of rates, and last as it is stored."""
+    spec, files = source.spec, work.layer(layer)
+    sensitivity = torch.stack([side.values for side in files.sensitivity().values()], 1)
+    # Other text may use an expert that this one hardly did, so it counts as a typical one.
+    starved = files.stats().starved(range(spec.num_experts), settings.min_routed_tokens)
+    sensitivity[starved] = sensitivity[starved].maximum(sensitivity.median(0).values)
+    distortion = [[DISTORTION[rate] for rate in pair] for pair in pairs] + [[0.0] * len(Side)]
+    padding, float4 = spec.padded_width / spec.width, source.float4(layer)
+    sizes = [
+        padding * sum(side.matrices * rate for side, rate in zip(Side, pair, strict=True))
+        for pair in pairs
+    ]
+    sizes.append(_MATRICES * float4.bits if float4 else math.inf)
+    losses = sensitivity @ sensitivity.new_tensor(distortion).mT
+    return losses.new_tensor(sizes).expand_as(losses), losses
+
+
+def _rates_near(mean: float) -> list[int]:
+    lowest = (
+        1 if mean < 2.5 else min(max(math.ceil(mean) - 2, 2), max(DISTORTION) - _RATE_COUNT + 1)
+    )
+    return list(range(lowest, lowest + _RATE_COUNT))

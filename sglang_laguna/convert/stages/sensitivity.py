@@ -1,0 +1,65 @@
+"""The end of stage 1 under `--bpw`: how much KL an error in each matrix would cost."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import torch
+
+from sglang_laguna.convert.devices import compute_device
+from sglang_laguna.convert.progress import progress
+from sglang_laguna.convert.quantizers.hessian import RoutedTokens, matrix_signals, softened
+from sglang_laguna.convert.quantizers.scales import hidden_scales, intermediate_sizes
+from sglang_laguna.convert.sources.expert import Activation, DenseExpert, Side, activation_of
+from sglang_laguna.convert.sources.source import Source
+from sglang_laguna.convert.work.folder import Sensitivity, Work
+
+
+def layers_without_sensitivity(work: Work, layers: Collection[int]) -> list[int]:
+    return [layer for layer in layers if not work.layer(layer).sensitivity_path.exists()]
+
+
+def measure_sensitivity(source: Source, work: Work, layers: Collection[int]) -> None:
+    pending = layers_without_sensitivity(work, layers)
+    with progress("sensitivity", len(layers), "layer", done=len(layers) - len(pending)) as bar:
+        for layer in pending:
+            work.layer(layer).write_sensitivity(_of_layer(source, work, layer))
+            bar.update()
+
+
+def _of_layer(source: Source, work: Work, layer: int) -> dict[Side, Sensitivity]:
+    experts, files = source.dense_experts(layer, compute_device()), work.layer(layer)
+    rng, activation = torch.Generator().manual_seed(layer), activation_of(source.spec)
+    shared = {
+        side: hidden_scales((side.by_hidden(expert.weight(side)) for expert in experts), rng)
+        for side in Side
+    }
+    inputs, gradients = files.inputs(), files.gradients()
+    values = torch.stack(
+        [
+            expert_sensitivity(expert, activation, inputs.tokens_of(number, gradients), shared)
+            for number, expert in enumerate(experts)
+        ]
+    )
+    by_side = zip(Side, values.mT / len(inputs.x), strict=True)
+    return {side: Sensitivity(found, shared[side]) for side, found in by_side}
+
+
+def expert_sensitivity(
+    expert: DenseExpert,
+    activation: Activation,
+    tokens: RoutedTokens,
+    shared: dict[Side, torch.Tensor],
+) -> torch.Tensor:
+    """For each side, the summed KL under independent noise that is scaled as the trellis's is."""
+    scales = {}
+    for side, hidden in shared.items():
+        own = intermediate_sizes(side.by_hidden(expert.weight(side)), hidden)
+        scales[side] = side.inputs_and_outputs(hidden.float(), own)
+    totals = expert.gate.new_zeros(len(Side), dtype=torch.float64)
+    for signals in matrix_signals(expert, activation, tokens, list(Side)):
+        for number, side in enumerate(Side):
+            pairs = zip(signals[side], scales[side], strict=True)
+            entering, leaving = ((rows * scale).norm(dim=1).double() for rows, scale in pairs)
+            totals[number] += softened(entering * leaving).square().sum() / 2
+    return totals.cpu()

@@ -1,0 +1,72 @@
+"""Where a conversion's weights and text came from, and noticing that the weights have changed."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from sglang_laguna.convert.progress import progress
+from sglang_laguna.convert.sources.source import Source
+from sglang_laguna.convert.work.folder import Work, read_record, write_record
+from sglang_laguna.errors import LagunaError
+from sglang_laguna.storage.checksums import file_digest
+from sglang_laguna.storage.threads import in_parallel
+
+
+@dataclass(frozen=True)
+class Provenance:
+    name: str = ""
+    revision: str | None = None  # the hub's commit
+    digests: dict[str, str] = field(default_factory=dict)  # SHA-256, by shard
+    # What the file system said of each shard then. While that holds, it is not read again.
+    stamps: dict[str, list[int]] = field(default_factory=dict)
+    prefixes: list[str] = field(default_factory=list)  # digests of the calibration tokens
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps(self.digests, sort_keys=True).encode()).hexdigest()
+
+
+def read_provenance(work: Work) -> Provenance:
+    """Empty for a folder that an earlier release began."""
+    if not work.provenance_path.exists():
+        return Provenance()
+    return read_record(work.provenance_path, Provenance, "calibrate")
+
+
+def record_text(work: Work, prefixes: list[str]) -> None:
+    if (recorded := read_provenance(work)).prefixes != prefixes:
+        write_record(work.provenance_path, replace(recorded, prefixes=prefixes))
+
+
+def check_source(work: Work, source: Source) -> None:
+    """Record every byte of the weights the first time, and refuse any change after that."""
+    recorded = read_provenance(work)
+    stamps = {path.name: _stamp(path) for path in source.base.shards}
+    if stamps == recorded.stamps:
+        return
+    moved = [p for p in source.base.shards if stamps[p.name] != recorded.stamps.get(p.name)]
+    digests = {shard: digest for shard, digest in recorded.digests.items() if shard in stamps}
+    with progress("checksum", len(moved), "shard") as bar:
+        for path, digest in zip(moved, in_parallel(file_digest, moved), strict=True):
+            digests[path.name] = digest
+            bar.update()
+    if not recorded.digests:
+        folder = source.folder.resolve()
+        revision = folder.name if folder.parent.name == "snapshots" else None
+        # The hub's cache has models--OWNER--NAME/snapshots/COMMIT.
+        name = "/".join(folder.parents[1].name.split("--")[1:]) if revision else folder.name
+        recorded = replace(recorded, name=name, revision=revision)
+    elif changed := sorted(digests.items() ^ recorded.digests.items()):
+        raise LagunaError(
+            f"{source.folder / changed[0][0]} has changed since this conversion began; "
+            f"restore it, or delete {work.folder} and the output to start again"
+        )
+    write_record(work.provenance_path, replace(recorded, digests=digests, stamps=stamps))
+
+
+def _stamp(path: Path) -> list[int]:
+    status = path.stat()
+    return [status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns]

@@ -1,0 +1,78 @@
+import platform
+import sys
+
+import pytest
+import torch
+
+from benchmarks.encoder_search import distortion, exact_search, gaussian_tiles
+from sglang_laguna.convert.quantizers import search
+from sglang_laguna.convert.quantizers.trellis import pack_states, ring_cells
+from sglang_laguna.errors import LagunaError
+from sglang_laguna.formats.codebooks import MCG, MUL1
+from sglang_laguna.formats.encodings import Trellis
+from sglang_laguna.formats.exl3 import decode_inner
+
+RATES = [Trellis(bits, MUL1) for bits in range(1, 9)]
+
+
+def decoded(states, encoding):
+    """Through the packed bits, which is all that a reader has."""
+    tiles = decode_inner(pack_states(states, encoding.bits)[:, None, None], encoding.codebook)
+    return tiles.flatten(1)[:, ring_cells(states.device)]
+
+
+@pytest.mark.parametrize("encoding", [*RATES, Trellis(3, MCG)], ids=str)
+def test_the_search_is_within_2_percent_of_an_exact_one(encoding):
+    tiles = gaussian_tiles(24, encoding)
+    states = search.cpu_search(tiles, encoding)
+    assert torch.equal(decoded(states, encoding), encoding.codebook.values()[states])
+    found = distortion(tiles, states, encoding)
+    assert found < 1.02 * distortion(tiles, exact_search(tiles, encoding), encoding)
+    assert found == pytest.approx(search.DISTORTION[encoding.bits], rel=0.06)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="compares x86's forms")
+@pytest.mark.parametrize("encoding", [RATES[2], RATES[5]], ids=str)
+def test_every_form_and_thread_count_gives_the_same_states(encoding, monkeypatch):
+    tiles = gaussian_tiles(6, encoding)
+    expected = search.cpu_search(tiles, encoding)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    avx2 = ["haswell"] if torch.cpu.get_capabilities()["avx2"] else []
+    for machine in ("native", *avx2, "x86-64"):
+        assert torch.equal(search.cpu_search(tiles, encoding, machine), expected)
+
+
+@pytest.mark.parametrize("encoding", [RATES[1], RATES[4], RATES[7]], ids=str)
+@pytest.mark.parametrize("outlier", [4.0, -30.0, 1e30, torch.inf, torch.nan])
+def test_an_outlier_does_not_derail_its_tile(encoding, outlier):
+    tiles = gaussian_tiles(4, encoding)
+    tiles[range(4), (0, 100, 252, 255)] = outlier
+    states = search.cpu_search(tiles, encoding)
+    assert torch.equal(decoded(states, encoding), MUL1.values()[states])
+    errors = (MUL1.values()[states] - tiles).square().nan_to_num(torch.inf).sort().values[:, :-8]
+    assert errors.mean() < 1.5 * search.DISTORTION[encoding.bits]
+
+
+def test_exllamav3s_build_finds_ninja_and_its_failure_is_one_line(tmp_path, monkeypatch):
+    (tmp_path / "exllamav3.py").write_text(
+        "from torch.utils.cpp_extension import verify_ninja_availability\n"
+        "verify_ninja_availability()\n"
+        "raise RuntimeError('no compiler\\nits log')"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in [name for name in sys.modules if name.partition(".")[0] == "exllamav3"]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(LagunaError, match=r"exllamav3 did not load .*: no compiler$"):
+        search.load_search(torch.device("cuda"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("encoding", [*RATES[1:5], Trellis(3, MCG)], ids=str)
+def test_the_two_back_ends_agree_within_2_percent(encoding):
+    pytest.importorskip("exllamav3.modules.quant.exl3_lib.quantize")
+    tiles = gaussian_tiles(400, encoding)
+    states = search.load_search(torch.device("cuda"))(tiles.cuda(), encoding)
+    assert torch.equal(decoded(states, encoding), encoding.codebook.values("cuda")[states])
+    ours = distortion(tiles, search.cpu_search(tiles, encoding), encoding)
+    assert ours == pytest.approx(distortion(tiles, states, encoding), rel=0.02)
