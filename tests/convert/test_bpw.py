@@ -124,7 +124,6 @@ def test_shuffled_hessians_or_sensitivities_cost_much(encoder, sources, tmp_path
         hessians = divergence("hessians")
     monkeypatch.setattr(LayerWork, "sensitivity", anothers_sensitivity)
     sensitivities = divergence("sensitivities")
-    print(real, hessians, sensitivities)
     assert 1.5 * real < min(hessians, sensitivities)
 
 

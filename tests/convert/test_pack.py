@@ -14,10 +14,11 @@ from sglang_laguna.convert.work.disk import GIB
 from sglang_laguna.convert.work.folder import Work
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.models.spec import PROJECTIONS
+from sglang_laguna.reports.evaluate import evaluate
 from sglang_laguna.storage.files import read_json, write_json
 from sglang_laguna.storage.tensor_folder import INDEX_NAME
 from sglang_laguna.testing.writers import write_stock
-from tests.convert.cases import LAGUNA, contents, convert, same_bytes
+from tests.convert.cases import LAGUNA, contents, convert, same_bytes, write_text
 
 CPU = torch.device("cpu")
 
@@ -131,6 +132,16 @@ def test_all_hot_needs_no_encoder_and_gives_an_ordinary_nvfp4_source(sources, te
     QuantizationConfig.model_validate(result.config["quantization_config"])
     scale = result.base.read(f"{result.spec.matrix_name(1, 0, 'gate')}.input_global_scale")
     assert scale.item() == pytest.approx(448 * 6 / Work(out / "work").layer(1).stats().input_peak)
+
+
+def test_compensation_brings_hot_experts_nearer_the_source(sources, tmp_path):
+    seen, unseen = (write_text(tmp_path / f"{n}.txt", seed=n, letters=40) for n in range(2))
+    source, found = sources("uneven"), []
+    for compensate in (False, True):
+        out = tmp_path / str(compensate)
+        convert(source, out, seen, tokens=3000, hot_layers="all", compensate=compensate)
+        found.append(evaluate(str(out), str(source), unseen, 1024).kl_divergence)
+    assert found[1] < 0.6 * found[0]
 
 
 def test_a_compacted_model_is_refused_as_a_source(encoder, sources, text, tmp_path, out):

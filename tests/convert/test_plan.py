@@ -1,9 +1,15 @@
+import hashlib
 from dataclasses import replace
 
 import pytest
 
 from sglang_laguna.checkpoint.layouts.published.budget import hot_expert_bytes, tail_expert_bytes
-from sglang_laguna.convert.settings import CalibrationSettings, PlanOptions, parse_layers
+from sglang_laguna.convert.settings import (
+    CalibrationSettings,
+    PlanOptions,
+    conversion_id,
+    parse_layers,
+)
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.stages.plan import plan
 from sglang_laguna.convert.work.disk import GIB
@@ -82,6 +88,11 @@ def test_only_a_plain_tier_keeps_its_name(options, tier):
         ({"tier": "TR4"}, "TR2 or TR3"),
         ({"tier": "TR3", "expert_gib": 1.0}, "only one"),
         ({"bits": 2}, "--bits goes with"),
+        ({"bpw": 3.0, "tier": "TR3"}, "only one"),
+        ({"bpw": 1.4}, "from 1.5 to 8"),
+        ({"bpw": float("nan")}, "from 1.5 to 8"),
+        ({"rates": "3"}, "--rates goes with --bpw"),
+        ({"bpw": 3.0, "rates": "2.5,3"}, "whole bits"),
         ({"bits": 5, "expert_gib": 1.0}, "2, 3 or 4"),
         ({"expert_gib": float("nan")}, "positive"),
         ({"hot_layers": "1", "keep_layers": "1"}, "layer 1 is in both"),
@@ -104,6 +115,17 @@ def test_options_that_are_left_out_keep_their_recorded_values():
     assert PlanOptions("TR3", hot_layers="none").resolve(SPEC, recorded) == PlanOptions().resolve(
         SPEC
     )
+
+
+def test_new_settings_change_the_id_only_when_they_are_used():
+    calibration = CalibrationSettings("source", "text", 900, 100)
+    released = '[{"row_length": 100, "source": "source", "text": "text", "tokens": 900}, '
+    released += '{"bits": 3, "expert_gib": null, "hot_layers": [], "keep_layers": [], '
+    released += '"min_routed_tokens": 256, "tier": "TR3"}]'
+    choices = {}, {"compensate": True}, {"bpw": 3}, {"bpw": 3.1}, {"bpw": 3, "rates": "3"}
+    ids = [conversion_id(calibration, PlanOptions(**options).resolve(SPEC)) for options in choices]
+    assert ids[0] == hashlib.sha256(released.encode()).hexdigest()[:16]
+    assert len(set(ids)) == len(choices)
 
 
 @pytest.mark.parametrize("text", ["1,2", " 2 , 1 ", "0-2", "ALL"])

@@ -30,11 +30,11 @@ def served_error(out, device, scratch, arguments=""):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not find_spec("exllamav3"), reason="needs the convert extra")
-@pytest.mark.parametrize("bf16_layers", [(), (2,)], ids=["nvfp4", "mixed"])
-def test_exllamav3_to_a_gpu_server(text, tmp_path, out, bf16_layers):
+@pytest.mark.parametrize("options", [{}, {"bpw": 3.5}], ids=["tier", "bpw"])
+def test_exllamav3_to_a_gpu_server(text, tmp_path, out, options):
     source = tmp_path / "source"
-    write_stock(replace(MODEL, bf16_layers=bf16_layers), source)
-    assert convert(source, out, text, tokens=4096)
+    write_stock(replace(MODEL, bf16_layers=(2,)), source)
+    assert convert(source, out, text, tokens=4096, **options)
     divergence = evaluate(str(out), str(source), text, 1024).kl_divergence
     error = served_error(out, "cuda", tmp_path, os.environ.get("LAGUNA_TEST_SERVER_ARGS", ""))
     print(f"KL from the source {divergence:.4f}, served log-probability error {error:.4f}")
@@ -42,6 +42,7 @@ def test_exllamav3_to_a_gpu_server(text, tmp_path, out, bf16_layers):
     assert error < TOLERANCE
 
 
-def test_a_converted_qwen_on_a_cpu_server(encoder, sources, text, tmp_path, out):
-    assert convert(sources("qwen"), out, text)
+@pytest.mark.parametrize(("kind", "options"), [("qwen", {}), ("padded", {"bpw": 4.0})])
+def test_a_converted_qwen_on_a_cpu_server(encoder, sources, text, tmp_path, out, kind, options):
+    assert convert(sources(kind), out, text, **options)
     assert served_error(out, "cpu", tmp_path) < TOLERANCE

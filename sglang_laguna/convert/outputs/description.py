@@ -8,8 +8,12 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
+from compressed_tensors.quantization import is_preset_scheme, preset_name_to_scheme
+
+from sglang_laguna.checkpoint.description import quantization_config
 from sglang_laguna.checkpoint.nvfp4_layouts import MODELOPT, Quantization
-from sglang_laguna.convert.sources.source import Source
+from sglang_laguna.convert.sources.source import Description, Source
+from sglang_laguna.errors import LagunaError
 from sglang_laguna.models.spec import PROJECTIONS
 from sglang_laguna.storage.files import read_json
 
@@ -19,8 +23,7 @@ _IGNORE_KEYS = ("ignore", "exclude_modules")
 
 def config_files(source: Source, converted: Collection[int]) -> dict[str, dict[str, Any]]:
     """The JSON files that describe the base, by name, once `converted` layers are NVFP4."""
-    config = copy.deepcopy(source.config)
-    files = {}
+    config, files = portable_config(source), {}
     if source.quantization and (source.folder / _LEGACY_FILE).exists():
         files[_LEGACY_FILE] = read_json(source.folder / _LEGACY_FILE)
     new = [layer for layer in converted if not source.is_nvfp4(layer)]
@@ -35,12 +38,27 @@ def config_files(source: Source, converted: Collection[int]) -> dict[str, dict[s
     return files | {"config.json": config}
 
 
+def portable_config(source: Description) -> dict[str, Any]:
+    """A copy, with groups such as `{"NVFP4": ["Linear"]}` written out, as SGLang needs them."""
+    config = copy.deepcopy(source.config)
+    groups = (quantization_config(config) or {}).get("config_groups")
+    for name, group in groups.items() if isinstance(groups, dict) else ():
+        if isinstance(group, list) and is_preset_scheme(name):
+            groups[name] = preset_name_to_scheme(name, group).model_dump(mode="json")
+        elif not isinstance(group, dict):
+            raise LagunaError(
+                f"{source.folder / 'config.json'}: the group {name!r} of config_groups is neither "
+                "a scheme nor one of compressed-tensors' presets"
+            )
+    return config
+
+
 def _ignore_list(source: Source, new: list[int]) -> list[str]:
     """Drop the patterns that reach newly quantized experts, and list what else they covered."""
     spec, old = source.spec, source.quantization
     plain = [
         name.removesuffix(".weight")
-        for name in source.other_weights()
+        for name in (*source.other_weights(), *filter(spec.is_draft, source.base.names))
         if name in source.base and len(source.base.info(name).shape) > 1
     ]
     quantized = [name.rpartition(".")[0] for name in source.base.names]

@@ -6,7 +6,6 @@ calibration. So another plan on that folder encodes only the rates that it lacks
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from functools import partial
@@ -15,8 +14,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from sglang_laguna.checkpoint.description import quantization_config
 from sglang_laguna.checkpoint.layouts.published.budget import hot_expert_bytes
 from sglang_laguna.checkpoint.markers import CONFIG_KEY
+from sglang_laguna.convert.outputs.description import portable_config
 from sglang_laguna.convert.outputs.output import Output, Shard, Tensors
 from sglang_laguna.convert.quantizers.trellis import cut_outputs
 from sglang_laguna.convert.sources.expert import Side
@@ -89,7 +90,8 @@ class ExpertsOnlyOutput(Output):
         ]
 
     def describe(self, source: Source) -> dict[str, dict[str, Any]]:
-        config = copy.deepcopy(source.config)
+        config = portable_config(source)
+        raw = quantization_config(config) or source.raw_quantization
         (config.get("text_config") or {}).pop("quantization_config", None)
         config["quantization_config"] = {
             "quant_method": "exl3",
@@ -97,7 +99,7 @@ class ExpertsOnlyOutput(Output):
             "bits": round(self.mean_bits(source), 4),
             "codebook": MUL1.name,
         }
-        if raw := source.raw_quantization:
+        if raw:
             config["quantization_config"]["non_routed_quantization"] = raw
         provenance = read_provenance(self.work)
         config[CONFIG_KEY] = {
