@@ -54,6 +54,9 @@ def _resolve_hybrid(original: Callable[[Any], None], server_args: Any) -> None:
 
     original(server_args)
     check_arguments(arguments)  # some flags switch others on
+    if arguments.quantization == "mxfp8" and server_args.quantization is None:
+        # SGLang picks a runner for such experts, but here only the other weights are MXFP8.
+        declare_resolution(server_args, NAME, moe_runner_backend=NAME)
     if arguments.moe_runner_backend != NAME:
         raise refusal(
             f"settings that make SGLang choose {arguments.moe_runner_backend}",

@@ -94,7 +94,7 @@ def check_sizes(checkpoint: Checkpoint, index: int, given: Mapping[str, Any]) ->
     """`given` holds the arguments with which a `FusedMoE` is being built."""
     spec, fused = checkpoint.spec, given.get("num_fused_shared_experts", 0)
     built = given["num_experts"] - fused, given["hidden_size"], given["intermediate_size"]
-    if built != (stored := (spec.num_experts, spec.hidden, spec.width)):
+    if built != (stored := (spec.experts_in(index), spec.hidden, spec.width)):
         raise LagunaError(
             f"{checkpoint.model_dir / 'config.json'} gives experts, hidden size and width as "
             f"{stored}, but SGLang built layer {index} with {built}: "
@@ -110,9 +110,15 @@ def check_layer(layer: Any) -> None:
         raise refusal("fused shared experts", "add --disable-shared-experts-fusion")
     if layer.with_bias:
         raise refusal("expert biases", use_stock)
+    # With `gemm1_alpha` SGLang also adds 1 to up. A clamp without it comes after the SiLU.
     modifiers = (config.gemm1_alpha, config.gemm1_beta, config.gemm1_clamp_limit)
-    if config.activation != "silu" or not config.is_gated or modifiers != (None, None, None):
-        raise refusal("activations other than gated SiLU", use_stock)
+    plain = modifiers == (None, None, None)
+    offset = None not in (config.gemm1_alpha, config.gemm1_clamp_limit) and config.gemm1_beta in (
+        None,
+        1,
+    )
+    if config.activation != "silu" or not config.is_gated or not (plain or offset):
+        raise refusal("activations other than gated SiLU and MiniMax-M3's", use_stock)
 
 
 WEIGHT_UPDATE_REFUSAL = str(refusal(_UPDATES, "restart the server on the new checkpoint"))

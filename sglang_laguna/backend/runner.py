@@ -99,8 +99,11 @@ def pre_permute(
         scale = 1.0
         if not (config.apply_router_weight_on_input or config.no_combine_keep_router_weight):
             weights = torch.ones_like(weights)
+    sharpened = config.gemm1_alpha is not None
     options = MoeOptions(
-        swiglu_limit=config.swiglu_limit,
+        swiglu_limit=config.gemm1_clamp_limit if sharpened else config.swiglu_limit,
+        gate_sharpness=config.gemm1_alpha if sharpened else 1.0,
+        up_offset=float(sharpened),
         routed_scale=scale,
         weight_on_input=config.apply_router_weight_on_input,
         no_combine=config.no_combine,

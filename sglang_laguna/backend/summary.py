@@ -33,7 +33,7 @@ def log_fields(
         "kernels": _joined({method.kernel_path for method in methods}),
         "layout": layout.name,
         "encodings": _joined(set(map(str, checkpoint.encodings))),
-        "decoding_adds": _mib(sum(it.decoded_bytes - it.stored_bytes for it in decoded)),
+        "decoding_adds": _mib(sum(it.added_bytes for it in decoded)),
         "up_scale": _joined(up_scales),
     }
 

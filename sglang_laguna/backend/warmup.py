@@ -37,26 +37,26 @@ def planned_rows() -> int:
     return min(by_role.get(disaggregation.disaggregation_mode, max(prefill, decode)), _MOST_ROWS)
 
 
-def warm_up(layers: Sequence[Any], rows: int) -> Workspace:
+def warm_up(layers: Sequence[Any], rows: int, top_k: int) -> Workspace:
     """Give the hybrid `FusedMoE` `layers` one workspace, and launch every kernel they may use."""
     infos = [layer.quant_method.quant_info for layer in layers]
-    workspace = Workspace([info.layer for info in infos], rows, layers[0].top_k)
+    workspace = Workspace([info.layer for info in infos], rows, top_k)
     for info in infos:
         info.workspace = workspace
     if infos[0].layer.device.type == "cuda":
         # The driver loads a kernel's code, into GPU memory, at its first launch.
         for count in (*(1 << power for power in range((rows - 1).bit_length())), rows):
             for layer in layers:
-                layer.run_moe_core(_batch(layer, count))
+                layer.run_moe_core(_batch(layer, count, top_k))
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
     return workspace
 
 
-def _batch(layer: Any, rows: int) -> StandardDispatchOutput:
+def _batch(layer: Any, rows: int, top_k: int) -> StandardDispatchOutput:
     device = layer.quant_method.quant_info.layer.device
     x = torch.zeros(rows, layer.hidden_size, dtype=layer.params_dtype, device=device)
-    routes = torch.arange(rows * layer.top_k, dtype=torch.int32, device=device).view(rows, -1)
+    routes = torch.arange(rows * top_k, dtype=torch.int32, device=device).view(rows, -1)
     weights = torch.ones_like(routes, dtype=torch.float32)
     topk = StandardTopKOutput(weights, routes % layer.num_local_experts, None)
     return StandardDispatchOutput(x, None, topk)

@@ -12,7 +12,6 @@ from safetensors import safe_open
 
 from sglang_laguna.backend.kv_scales import is_kv_scale
 from sglang_laguna.checkpoint.hybrid import Checkpoint
-from sglang_laguna.checkpoint.trellis import TRELLIS_SUFFIXES
 from sglang_laguna.models.spec import PROJECTIONS
 
 # For loaders that raise unless a tensor of each expert's projections reached a parameter.
@@ -34,22 +33,13 @@ def sglang_share(
             spec.is_draft(name) or spec.layer_of(name) is None if mtp else not spec.is_draft(name)
         )
 
-    def is_replaced(name: str) -> bool:
-        module, _, suffix = name.rpartition(".")
-        return module in dense and (suffix in TRELLIS_SUFFIXES or suffix == "weight")
-
-    names = [
-        name for name in checkpoint.layout.other_names if is_wanted(name) and not is_replaced(name)
-    ]
-    for name, tensor in _unstacked(checkpoint, _read(checkpoint, names, mapped)):
-        module, _, suffix = name.rpartition(".")
-        yield (
-            name,
-            tensor[: dense[module].shape[0]] if module in dense and suffix == "bias" else tensor,
-        )
+    names = filter(is_wanted, checkpoint.layout.other_names)
+    yield from _unstacked(checkpoint, _read(checkpoint, names, mapped))
     for module, matrix in dense.items():
         if is_wanted(name := f"{module}.weight"):
             yield name, matrix.decode(device, dtype)
+            if (bias := matrix.bias()) is not None:
+                yield f"{module}.bias", bias
     if spec.family.counts_experts and not mtp:
         nothing = torch.empty(0, dtype=torch.uint8)
         for key in product(checkpoint.layers, range(spec.num_experts), PROJECTIONS):

@@ -154,7 +154,7 @@ class Worker:
 
     def _is_hybrid(self, index: int) -> bool:
         checkpoint = self.checkpoint
-        if index not in (*checkpoint.kept_layers, *checkpoint.spec.draft_layers):
+        if index < checkpoint.spec.num_layers and index not in checkpoint.kept_layers:
             checkpoint.forms(index)  # refuses a layer that config.json does not make sparse
         return index in checkpoint.layout.forms
 
@@ -170,9 +170,9 @@ class Worker:
                 logger.info("%s: loaded the FP8 KV-cache scales of %d layers", NAME, scaled)
         if layers:  # a pipeline stage may hold none
             rows, methods = planned_rows(), [layer.quant_method for layer in layers]
-            fields = log_fields(
-                self.checkpoint, methods, build.mtp, rows, warm_up(layers, rows).nbytes
-            )
+            top_k = layers[0].top_k or self.checkpoint.spec.top_k  # OLMoE's class gives none
+            workspace = warm_up(layers, rows, top_k)
+            fields = log_fields(self.checkpoint, methods, build.mtp, rows, workspace.nbytes)
             line = " ".join(f"{key}={value}" for key, value in fields.items())
             logger.info("%s%s: %s", NAME, " draft" if runner.is_draft_worker else "", line)
 

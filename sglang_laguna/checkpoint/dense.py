@@ -2,41 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from sglang_laguna.checkpoint.stored import StoredMatrix
-from sglang_laguna.checkpoint.trellis import find_trellis, read_vector, stored_shape
+from sglang_laguna.checkpoint.trellis import (
+    TRELLIS_SUFFIXES,
+    find_trellis,
+    read_vector,
+    stored_shape,
+)
 from sglang_laguna.checkpoint.values import check_matrix, check_trellis
 from sglang_laguna.formats.encodings import Trellis
 from sglang_laguna.formats.exl3 import ROTATION, TILE, Exl3Matrix
-from sglang_laguna.models.dense_sizes import true_shape
+from sglang_laguna.models.dense_sizes import is_in_vision_tower, true_shape
 from sglang_laguna.models.spec import ModelSpec
+from sglang_laguna.storage.tensor_file import StoredTensor
 from sglang_laguna.storage.tensor_folder import TensorFolder
 
 # Decoding takes some 30 bytes a weight, so a head is decoded a few rows at a time.
 _WEIGHTS_AT_ONCE = 1 << 23
-DECODED_BYTES = 2  # a weight
+_DECODED_BYTES = 2  # a weight
+_SLICE = re.compile(r"(.+)\.slice\.[0-9]{1,4}")
+_QKV = ("q_proj", "k_proj", "v_proj")
 
 
 @dataclass(frozen=True)
-class DenseTrellis:
+class DensePart:
+    module: str
     stored: StoredMatrix
     shape: tuple[int, int]  # `(out, in)` without the padding
-
-    @property
-    def stored_bytes(self) -> int:
-        return sum(tensor.info.nbytes for tensor in self.stored.tensors)
-
-    @property
-    def decoded_bytes(self) -> int:
-        return DECODED_BYTES * self.shape[0] * self.shape[1]
+    bias: StoredTensor | None
 
     def decode(self, device: torch.device | str, dtype: torch.dtype) -> torch.Tensor:
-        """The weight as `nn.Linear` holds it."""
         assert isinstance(self.stored.encoding, Trellis)
         check_matrix(self.stored)
         codes, *vectors = self.stored.tensors
@@ -53,17 +56,85 @@ class DenseTrellis:
         return weight
 
 
+@dataclass(frozen=True)
+class DenseTrellis:
+    """One linear layer of the source. exllamav3 stores some in several parts."""
+
+    parts: tuple[DensePart, ...]
+    axis: int  # of the weight, along which the parts join
+
+    @property
+    def decoded_bytes(self) -> int:
+        return _DECODED_BYTES * sum(part.shape[0] * part.shape[1] for part in self.parts)
+
+    @property
+    def added_bytes(self) -> int:
+        stored = (tensor for part in self.parts for tensor in part.stored.tensors)
+        return self.decoded_bytes - sum(tensor.info.nbytes for tensor in stored)
+
+    def check_values(self) -> None:
+        for part in self.parts:
+            check_matrix(part.stored)
+
+    def decode(self, device: torch.device | str, dtype: torch.dtype) -> torch.Tensor:
+        """The weight as `nn.Linear` holds it."""
+        weights = [part.decode(device, dtype) for part in self.parts]
+        return torch.cat(weights, self.axis) if len(weights) > 1 else weights[0]
+
+    def bias(self) -> torch.Tensor | None:
+        biases = [part.bias.read()[: part.shape[0]] for part in self.parts if part.bias]
+        if not biases:
+            return None
+        return torch.cat(biases) if self.axis == 0 else torch.stack(biases).sum(0)
+
+
 def find_dense(
     tensors: TensorFolder, spec: ModelSpec, names: Iterable[str]
 ) -> dict[str, DenseTrellis]:
-    """By module, the trellis matrices that any of `names` belongs to."""
-    found = {}
+    """By the source's module, the trellis matrices that any of `names` belongs to."""
+    stored: dict[str, set[str]] = defaultdict(set)
     for name in names:
         module, _, suffix = name.rpartition(".")
         # A vector without its trellis is a fault too.
-        if suffix in ("trellis", "suh", "svh") and module not in found:
+        if suffix in ("trellis", "suh", "svh"):
             if module.rpartition(".")[2].startswith("rank"):
                 raise tensors[name].fault("is a slice, but only routed experts may be sliced.")
-            matrix = find_trellis(tensors, module)
-            found[module] = DenseTrellis(matrix, true_shape(spec, module, stored_shape(matrix)))
-    return found
+            stored[_whole(spec, module)].add(module)
+
+    def part(module: str) -> DensePart:
+        matrix = find_trellis(tensors, module)
+        shape = true_shape(spec, module, stored_shape(matrix))
+        return DensePart(module, matrix, shape, tensors.get(f"{module}.bias"))
+
+    return {
+        whole: DenseTrellis(
+            tuple(map(part, _parts(whole, found))), int(whole.endswith("down_proj"))
+        )
+        for whole, found in stored.items()
+    }
+
+
+def replaced_names(dense: dict[str, DenseTrellis]) -> Iterator[str]:
+    """The tensors that decoding takes the place of, should the checkpoint have them."""
+    for module, matrix in dense.items():
+        yield f"{module}.weight"
+        for part in matrix.parts:
+            yield from (f"{part.module}.{suffix}" for suffix in (*TRELLIS_SUFFIXES, "bias"))
+
+
+def _whole(spec: ModelSpec, module: str) -> str:
+    if match := _SLICE.fullmatch(module):
+        return match[1]
+    attention, _, leaf = module.rpartition(".")
+    if spec.family.vision_qkv and leaf in _QKV and is_in_vision_tower(module):
+        return f"{attention}.{spec.family.vision_qkv}"
+    return module
+
+
+def _parts(whole: str, found: set[str]) -> list[str]:
+    """All that there must be, in order, so that a missing one is refused by its name."""
+    if whole in found:
+        return [whole]
+    if _SLICE.fullmatch(min(found)):
+        return [f"{whole}.slice.{number}" for number in range(len(found))]
+    return [f"{whole.rpartition('.')[0]}.{leaf}" for leaf in _QKV]

@@ -30,7 +30,7 @@ class DummyLayers:
             replace(drawn, ids=tuple(member.slot for member in group.members))
             for drawn, group in zip(self._drawn[sizes], groups, strict=True)
         ]
-        return layer_of(len(placement.experts(spec.num_experts)), spec.hidden, placed)
+        return layer_of(len(placement.experts(spec.experts_in(index))), spec.hidden, placed)
 
     def _draw(self, groups: Sequence[Group], rng: torch.Generator) -> list:
         hidden = self._checkpoint.spec.hidden

@@ -23,6 +23,7 @@ from sglang_laguna.formats.encodings import Encoding
 from sglang_laguna.formats.experts import Experts, LayerWeights, layer_of
 from sglang_laguna.models.spec import ModelSpec, model_spec
 from sglang_laguna.ops import checks
+from sglang_laguna.ops.options import MoeOptions
 from sglang_laguna.storage.checksums import CHECKSUMS_NAME
 from sglang_laguna.storage.files import errors_at, read_json
 from sglang_laguna.storage.hub import Snapshot, local_folder
@@ -61,6 +62,12 @@ class Checkpoint:
     @property
     def kept_layers(self) -> list[int]:
         return [layer for layer in self.spec.sparse_layers if layer not in self.layout.forms]
+
+    @property
+    def options(self) -> MoeOptions:
+        """The model's activation, for callers that have no SGLang class to give it."""
+        limit, sharpness, offset = self.spec.activation
+        return MoeOptions(swiglu_limit=limit, gate_sharpness=sharpness, up_offset=offset)
 
     @cached_property
     def encodings(self) -> frozenset[Encoding]:
@@ -114,7 +121,9 @@ class Checkpoint:
             )
             for group in self.groups(layer, placement)
         ]
-        return layer_of(len(placement.experts(self.spec.num_experts)), self.spec.hidden, groups)
+        return layer_of(
+            len(placement.experts(self.spec.experts_in(layer))), self.spec.hidden, groups
+        )
 
     def read_group(
         self, layer: int, group: Group, ranks: int = 1, advance: Callable[[], object] = lambda: None

@@ -20,5 +20,5 @@ def check_kept_layer(tensors: TensorFolder, spec: ModelSpec, layer: int) -> None
     suffixes += [
         s for s in ("weight_scale", "weight_scale_inv", "scale") if f"{first}.{s}" in tensors
     ]
-    for expert, projection, suffix in product(range(spec.num_experts), PROJECTIONS, suffixes):
+    for expert, projection, suffix in product(range(spec.experts_in(layer)), PROJECTIONS, suffixes):
         tensors.info(f"{spec.matrix_name(layer, expert, projection)}.{suffix}")

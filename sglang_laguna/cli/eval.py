@@ -27,11 +27,15 @@ def command(
     from sglang_laguna.reports.evaluate import evaluate
 
     result = evaluate(model, reference, text, tokens)
+    if result.on_calibration_text:
+        typer.echo("warning: the model was calibrated on this text, which flatters it.", err=True)
     if as_json:
         typer.echo(json.dumps(asdict(result)))
         return
     typer.echo(f"Predicted tokens  {result.tokens}")
-    typer.echo(f"KL divergence     {result.kl_divergence:.5f}")
+    error = result.kl_standard_error
+    spread = "" if error is None else f" (standard error {error:.5f})"
+    typer.echo(f"KL divergence     {result.kl_divergence:.5f}{spread}")
     typer.echo(f"Top-1 agreement   {result.top1_agreement:.2%}")
     typer.echo(
         f"Perplexity        {result.perplexity:.3f} (reference {result.reference_perplexity:.3f})"

@@ -60,8 +60,11 @@ _TEXT: dict[str, tuple[_Size, _Size]] = {
         _key("kv_lora_rank"),
     ),
     "indexer.wq_b": (lambda c: c["index_n_heads"] * c["index_head_dim"], _key("q_lora_rank")),
+    "wq_a": (_key("q_lora_rank"), None),
     "indexer.wk": (_key("index_head_dim"), None),
     "indexer.weights_proj": (_key("index_n_heads"), None),
+    "input_mix_weight_down": (_key("hc_lowrank"), None),
+    "input_mix_weight_up": (None, _key("hc_lowrank")),
     **_mlp_sizes("mlp", _mlp),
     **_mlp_sizes("shared_expert", _shared),
     **_mlp_sizes("shared_experts", _shared),
@@ -75,13 +78,17 @@ _VISION: dict[str, tuple[_Size, _Size]] = {
 _VISION_TOWERS = {"visual", "vision", "vision_tower"}
 
 
+def is_in_vision_tower(module: str) -> bool:
+    return not _VISION_TOWERS.isdisjoint(module.split("."))
+
+
 def true_shape(spec: ModelSpec, module: str, stored: tuple[int, int]) -> tuple[int, int]:
     """`(out, in)` without the padding.
 
     A size that the config does not explain is left as stored: the loader that gets the tensor
     compares it with its own layer.
     """
-    in_tower = not _VISION_TOWERS.isdisjoint(module.split("."))
+    in_tower = is_in_vision_tower(module)
     table = _VISION if in_tower else _TEXT
     sizes = next((table[end] for end in table if f".{module}".endswith(f".{end}")), (None, None))
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from sglang_laguna.storage.fields import as_integer, as_list
+from sglang_laguna.storage.fields import as_integer, as_list, as_number
 
 Config = Mapping[str, Any]
 MAX_LAYERS = 1 << 10
@@ -35,6 +35,27 @@ def by_sparse_step(config: Config, count: int) -> list[int]:
     return [layer for layer in range(count) if layer not in dense and (layer + 1) % step == 0]
 
 
+def after_dense_layers(config: Config, count: int) -> list[int]:
+    if "first_k_dense_replace" not in config and config.get("mlp_layer_types"):
+        return by_layer_types(config, count)
+    first = as_integer(config.get("first_k_dense_replace"), "first_k_dense_replace", 0, MAX_LAYERS)
+    step = as_integer(config.get("moe_layer_freq") or 1, "moe_layer_freq", 1, MAX_LAYERS)
+    return [layer for layer in range(first, count) if layer % step == 0]
+
+
+def by_layer_flags(config: Config, count: int) -> list[int]:
+    """Published configs have a flag for each layer, which transformers saves as a type."""
+    if config.get("moe_layer_freq") is None:
+        return (by_layer_types if config.get("mlp_layer_types") else every_layer)(config, count)
+    flags = as_list(config["moe_layer_freq"], "moe_layer_freq", MAX_LAYERS)[:count]
+    return [layer for layer, flag in enumerate(flags) if flag]
+
+
+def clamped_swiglu(config: Config) -> Activation:
+    limit = config.get("swiglu_limit")
+    return Activation(None if limit is None else as_number(limit, "swiglu_limit"))
+
+
 @dataclass(frozen=True)
 class Family:
     """Tensor names are the checkpoint's, and those after `block` are relative to it."""
@@ -48,8 +69,14 @@ class Family:
     sparse_layers: Callable[[Config, int], list[int]] = every_layer
     hidden_acts: tuple[str, ...] = ("silu", "swish")
     activation: Callable[[Config], Activation] = lambda config: Activation()
+    # What `block` is in checkpoints that were saved without, or with, a wrapper.
+    other_blocks: tuple[str, ...] = ()
     # The block of MTP layer 0, 1 and so on, unless they are numbered on from the model's own.
     draft_block: str | None = None
+    # Gives the MTP layers' expert count, in a config where that is not the model's own.
+    draft_experts_key: str = ""
+    # The vision tower's fused projection, which exllamav3 stores as `q_proj`, `k_proj`, `v_proj`.
+    vision_qkv: str | None = None
     # The layers in which exllamav3 stores the routed `up_proj` divided by 128.
     may_divide_up: Callable[[int], bool] = lambda layer: False
     # Why transformers cannot run a model with this config, if it cannot.

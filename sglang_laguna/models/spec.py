@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Container
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ _MAX_EXPERTS = 1 << 14
 _MAX_CHANNELS = 1 << 17
 _MAX_DRAFT_LAYERS = 16
 _EXPERTS_KEYS = ("num_local_experts", "n_routed_experts", "num_experts")
-_DRAFT_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
+_DRAFT_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
 _NUMBER = "([0-9]{1,9})"
 
 
@@ -46,6 +47,7 @@ class ModelSpec:
     activation: Activation = field(default_factory=Activation)
     # MTP layers, numbered on from the model's own. A checkpoint may lack them.
     draft_layers: tuple[int, ...] = ()
+    draft_experts: int = 0  # in each of those
     # `config.json`, with any nested `text_config` laid over it.
     text_config: Config = field(default_factory=dict, compare=False, repr=False)
 
@@ -57,6 +59,17 @@ class ModelSpec:
     def layer_prefix(self) -> str:
         """What stands before a layer's number in its tensors' names."""
         return self.family.block.partition("{layer}")[0]
+
+    def experts_in(self, layer: int) -> int:
+        return self.draft_experts if layer in self.draft_layers else self.num_experts
+
+    def named_as(self, tensors: Container[str]) -> ModelSpec:
+        """With whichever of the family's blocks a checkpoint's routers lie in."""
+        for block in (self.family.block, *self.family.other_blocks):
+            spec = replace(self, family=replace(self.family, block=block))
+            if any(spec.router_name(layer) in tensors for layer in self.sparse_layers):
+                return spec
+        return self
 
     def block_module(self, layer: int) -> str:
         if layer >= self.num_layers and self.family.draft_block:
@@ -129,11 +142,14 @@ def model_spec(config: Config) -> ModelSpec:
         return next((key for key in keys if text.get(key)), keys[-1])
 
     num_layers = size("num_hidden_layers", MAX_LAYERS)
-    num_experts = size(first_set(_EXPERTS_KEYS), _MAX_EXPERTS)
+    num_experts = size(experts_key := first_set(_EXPERTS_KEYS), _MAX_EXPERTS)
     top_k, hidden = size("num_experts_per_tok", num_experts), size("hidden_size", _MAX_CHANNELS)
     if hidden % ROTATION:
         raise wrong("hidden_size", hidden, f"a multiple of {ROTATION}")
-    drafts = size(key, _MAX_DRAFT_LAYERS) if text.get(key := first_set(_DRAFT_KEYS)) else 0
+    # SGLang builds one MTP layer for Qwen3-Next, whose config does not mention it.
+    drafts = int(family.draft_block is not None)
+    if text.get(key := first_set(_DRAFT_KEYS)):
+        drafts = size(key, _MAX_DRAFT_LAYERS)
     return ModelSpec(
         family,
         num_layers,
@@ -144,5 +160,6 @@ def model_spec(config: Config) -> ModelSpec:
         sparse_layers=tuple(family.sparse_layers(text, num_layers)),
         activation=family.activation(text),
         draft_layers=tuple(range(num_layers, num_layers + drafts)),
+        draft_experts=size(first_set((family.draft_experts_key, experts_key)), _MAX_EXPERTS),
         text_config=text,
     )

@@ -26,7 +26,7 @@ def plot_summary(summary: Summary, path: Path) -> None:
     shape = summary.layers[-1].layer + 1, summary.num_experts
     kinds, shares = np.full(shape, np.nan), np.full(shape, np.nan)
     for layer in summary.layers:
-        kinds[layer.layer] = layer.expert_bits
+        kinds[layer.layer, : len(layer.expert_bits)] = layer.expert_bits
         kinds[layer.layer, layer.hot_experts] = np.inf
         if layer.saliency and (total := sum(layer.saliency)) > 0:
             shares[layer.layer] = np.maximum(np.array(layer.saliency) / total, _FAINTEST_SHARE)

@@ -11,8 +11,6 @@ from sglang_laguna.checkpoint.hybrid import Checkpoint
 from sglang_laguna.checkpoint.layouts.published.layout import PublishedLayout
 from sglang_laguna.checkpoint.placement import WHOLE, Placement, tp_sizes
 from sglang_laguna.checkpoint.stored import ExpertForm, is_hot
-from sglang_laguna.checkpoint.trellis import TRELLIS_SUFFIXES
-from sglang_laguna.checkpoint.values import check_matrix
 from sglang_laguna.models.family import Config
 from sglang_laguna.models.spec import PROJECTIONS
 
@@ -69,7 +67,7 @@ def summarize(checkpoint: Checkpoint) -> Summary:
     spec, layout = checkpoint.spec, checkpoint.layout
     checkpoint.check_placement(WHOLE)
     for matrix in layout.dense.values():
-        check_matrix(matrix.stored)
+        matrix.check_values()
     layers = [_layer_summary(checkpoint, layer) for layer in checkpoint.layers]
     published = layout if isinstance(layout, PublishedLayout) else None
     other_bytes = _other_bytes(checkpoint)
@@ -97,7 +95,7 @@ def summarize(checkpoint: Checkpoint) -> Summary:
         layout=layout.name,
         mtp_layers=[layer for layer in checkpoint.layers if layer in spec.draft_layers],
         decoded_matrices=len(layout.dense),
-        decoding_adds_bytes=sum(it.decoded_bytes - it.stored_bytes for it in layout.dense.values()),
+        decoding_adds_bytes=sum(it.added_bytes for it in layout.dense.values()),
     )
 
 
@@ -109,7 +107,7 @@ def _layer_summary(checkpoint: Checkpoint, layer: int) -> LayerSummary:
     hot, tail = checkpoint.tiers(layer)
     bits = [_nominal_bits(form) for form in forms]
     mean = fmean(bits[expert] for expert in tail) if tail else None
-    weights = spec.num_experts * len(PROJECTIONS) * spec.hidden * spec.width
+    weights = len(forms) * len(PROJECTIONS) * spec.hidden * spec.width
     encodings = Counter(str(encoding) for form in forms for encoding in form[0].encodings)
     return LayerSummary(
         layer=layer,
@@ -135,12 +133,8 @@ def _nominal_bits(form: ExpertForm) -> float:
 
 def _other_bytes(checkpoint: Checkpoint) -> int:
     layout = checkpoint.layout
-    parts = (name.rpartition(".") for name in layout.other_names)
-    plain = (
-        "".join(it) for it in parts if it[0] not in layout.dense or it[2] not in TRELLIS_SUFFIXES
-    )
     decoded = sum(matrix.decoded_bytes for matrix in layout.dense.values())
-    return decoded + sum(checkpoint.tensors.info(name).nbytes for name in plain)
+    return decoded + sum(checkpoint.tensors.info(name).nbytes for name in layout.other_names)
 
 
 def _attention_splits(config: Config, tp: int) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from sglang_laguna.api import LoadedLayer, hybrid_moe
 from sglang_laguna.checkpoint.float4 import read_float4
 from sglang_laguna.checkpoint.hybrid import Checkpoint, open_checkpoint
 from sglang_laguna.checkpoint.layouts.published.layout import PublishedLayout
@@ -17,7 +18,7 @@ from sglang_laguna.formats.experts import LayerWeights
 from sglang_laguna.models.spec import PROJECTIONS
 from sglang_laguna.ops.cuda import expect_encodings
 from sglang_laguna.ops.layer import HybridLayer, prepare_layer
-from sglang_laguna.ops.moe import build_kernels, hybrid_moe
+from sglang_laguna.ops.moe import build_kernels
 from sglang_laguna.ops.reference import reference_moe
 from sglang_laguna.ops.workspace import Workspace
 from sglang_laguna.storage.checksums import CHECKSUMS_NAME, changed_files, read_checksums
@@ -61,8 +62,7 @@ def verify(
         weights = checkpoint.read_layer(layer, placement)  # which checks what it reads
         if target.type == "cuda":
             with torch.cuda.device(target):
-                top_k = checkpoint.spec.top_k
-                yield from _check_kernels(layer, weights.to(target), top_k, target, dtype)
+                yield from _check_kernels(checkpoint, layer, weights.to(target), target, dtype)
         else:
             yield Check(layer, "CUDA path", None, "the device is the CPU")
         del weights
@@ -122,15 +122,20 @@ def _device(name: str) -> torch.device:
 
 
 def _check_kernels(
-    index: int, weights: LayerWeights, top_k: int, device: torch.device, dtype: torch.dtype
+    checkpoint: Checkpoint,
+    index: int,
+    weights: LayerWeights,
+    device: torch.device,
+    dtype: torch.dtype,
 ) -> Iterator[Check]:
+    top_k, options = min(checkpoint.spec.top_k, weights.num_experts), checkpoint.options
     rng, most = torch.Generator(device).manual_seed(index), max(ROW_COUNTS)
     x = torch.randn(most, weights.hidden, generator=rng, device=device).to(dtype)
     scores = torch.rand(most, weights.num_experts, generator=rng, device=device)
     topk_weights, topk_ids = scores.topk(top_k)
     inputs = x, topk_weights / topk_weights.sum(-1, keepdim=True), topk_ids.int()
-    expected = reference_moe(*inputs, weights)
-    layer = prepare_layer(weights, device)
+    expected = reference_moe(*inputs, weights, options)
+    layer = LoadedLayer(**vars(prepare_layer(weights, device)), options=options)
     path = build_kernels(layer, dtype)
     workspace = Workspace([layer], most, top_k)
     for rows in ROW_COUNTS:

@@ -57,7 +57,10 @@ def score(server: Process, rows: torch.Tensor) -> torch.Tensor:
 class Reference:
     """transformers' own model, in float32 on the CPU."""
 
-    def __init__(self, dequantized: Path) -> None:
+    def __init__(self, dequantized: Path | torch.nn.Module) -> None:
+        self.model: Any = dequantized
+        if not isinstance(dequantized, Path):
+            return
         disable_progress_bar()
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             dequantized, dtype=torch.float32, output_loading_info=True
@@ -66,13 +69,20 @@ class Reference:
         if any(report.values()):
             raise LagunaError(f"transformers did not load all of {dequantized}: {report}")
 
-    @torch.no_grad()
     def errors(self, answer: Answer) -> torch.Tensor:
         """The absolute error of each generated token's log-probability."""
-        logits = self.model(torch.tensor([answer.prompt + answer.tokens])).logits[0]
-        steps = logits[len(answer.prompt) - 1 : -1].log_softmax(-1)
-        expected = steps[range(NEW_TOKENS), answer.tokens]
+        expected = self._logprobs(answer)[range(NEW_TOKENS), answer.tokens]
         return (expected - torch.tensor(answer.logprobs)).abs()
+
+    def regrets(self, answer: Answer) -> torch.Tensor:
+        """How far each generated token's log-probability lies below the likeliest one's."""
+        steps = self._logprobs(answer)
+        return steps.amax(-1) - steps[range(NEW_TOKENS), answer.tokens]
+
+    @torch.no_grad()
+    def _logprobs(self, answer: Answer) -> torch.Tensor:
+        logits = self.model(torch.tensor([answer.prompt + answer.tokens])).logits[0]
+        return logits[len(answer.prompt) - 1 : -1].log_softmax(-1)
 
     def median_error(self, answers: Sequence[Answer]) -> float:
         """Pooled over all the tokens. It is NaN if any is."""

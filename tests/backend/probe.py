@@ -22,7 +22,7 @@ def with_padding(group):
     """As if the padded channels had been read from a file that has scales there."""
 
     def filled(vector):
-        return torch.where(vector == 0, vector.abs().max(), vector)
+        return torch.where(vector == 0, 8 * vector.abs().max(), vector)
 
     gate, up = (replace(matrix, svh=filled(matrix.svh)) for matrix in (group.gate, group.up))
     return replace(group, gate=gate, up=up, down=replace(group.down, suh=filled(group.down.suh)))
@@ -45,6 +45,11 @@ def register():
     post_load = "sglang.srt.model_loader.loader.post_load_weights"  # called for dummy weights
     HookRegistry.register(post_load, lambda *_: log_memory("experts-next"))
     HookRegistry.register(f"{scheduler}.flush_cache", on_flush, HookType.BEFORE)
+    if "LAGUNA_PROBE_PLAIN_NORMS" in os.environ and not torch.cuda.is_available():
+        norms = "sglang.srt.models.minimax_m2.MiniMaxM2QKRMSNorm._forward_naive"  # it is Triton's
+        HookRegistry.register(norms, plain_norms, HookType.REPLACE)
+    if "LAGUNA_PROBE_DRAFTS" in os.environ:
+        HookRegistry.register(f"{runner}.forward", record_draft, HookType.AROUND)
     if "LAGUNA_PROBE_CPU_TRANSFER" in os.environ:
         from sglang.srt.disaggregation.mooncake.conn import MooncakeKVSender
 
@@ -55,6 +60,27 @@ def register():
 
         # DFlash rehearses sampling at start-up, which needs FlashInfer. Greedy requests do not.
         dflash_utils._DFLASH_SAMPLING_VERIFY_AVAILABLE = False
+
+
+def plain_norms(module, *inputs):
+    weights = module._q_norm.weight, module._k_norm.weight
+    return [
+        torch.rms_norm(x, w.shape, w, module._eps) for x, w in zip(inputs, weights, strict=True)
+    ]
+
+
+def record_draft(forward, runner, batch, *args, **kwargs):
+    """Save what a draft is given for a prompt, and what it makes of that."""
+    if not (runner.is_draft_worker and batch.forward_mode.name == "EXTEND"):
+        return forward(runner, batch, *args, **kwargs)
+    seen = {
+        "tokens": batch.input_ids.cpu().clone(),
+        "hidden": batch.spec_info.hidden_states.cpu().clone(),
+    }
+    out = forward(runner, batch, *args, **kwargs)
+    seen["logits"] = out.logits_output.next_token_logits[0].cpu()
+    torch.save(seen, Path(os.environ["LAGUNA_PROBE_DRAFTS"], f"{len(seen['tokens'])}.pt"))
+    return out
 
 
 def log_memory(moment):

@@ -64,7 +64,7 @@ def check(servers, pack, device):
 
 @pytest.mark.parametrize(
     ("pack", "up_scale", "sabotage"),
-    [("laguna-mul1", "128", "factor"), ("qwen3-mixed", "1", "padding")],
+    [("laguna-mul1", "128", "factor"), ("qwen3-mixed", "1", "padding"), ("glm4-mcg", "1", "drop")],
 )
 def test_a_pack_as_it_was_written(pack, up_scale, sabotage, device, serve, probe, tmp_path):
     order = tmp_path / "sabotage"

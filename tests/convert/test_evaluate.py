@@ -52,6 +52,10 @@ def test_the_commands_report_what_whole_models_give(encoder, sources, text, tmp_
         "perplexity": functions.nll_loss(ours, targets).exp(),
         "reference_perplexity": functions.nll_loss(theirs, targets).exp(),
     }
+    assert result.pop("kl_standard_error") > 0 and result.pop("on_calibration_text") in (
+        True,
+        False,
+    )
     assert result == pytest.approx({key: float(value) for key, value in expected.items()}, rel=1e-4)
     assert result["kl_divergence"] > 1e-3
 

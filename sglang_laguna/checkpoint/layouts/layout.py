@@ -24,7 +24,7 @@ class Layout(ABC):
     tier = "custom"
     forms: dict[int, tuple[ExpertForm, ...]]  # by hybrid layer and expert
     tensors: TensorFolder  # once open
-    other_names: list[str]  # once open: the tensors outside the hybrid layers' experts
+    other_names: list[str]  # once open: the tensors outside the hybrid experts and `dense`
 
     def __init__(self, model_dir: Path, config: dict[str, Any], spec: ModelSpec) -> None:
         self.model_dir, self.config, self.spec = model_dir, config, spec

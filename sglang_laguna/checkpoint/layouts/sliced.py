@@ -135,7 +135,8 @@ class SlicedLayout(StockLayout):
             description.tp if description.tp and width % (description.tp * ROTATION) == 0 else 1
         )
 
-        def forms(tiers: _LayerTiers) -> tuple[ExpertForm, ...]:
+        def forms(layer: int) -> tuple[ExpertForm, ...]:
+            tiers = self._tiers(layer)
             rates = tiers.k if isinstance(tiers.k, dict) else dict(enumerate(tiers.k))
             by_rate = {
                 rate: even_form(
@@ -144,12 +145,10 @@ class SlicedLayout(StockLayout):
                 for rate in {None, *rates.values()}
             }
             hot = even_form(NVFP4, width)
-            experts = range(spec.num_experts)
+            experts = range(spec.experts_in(layer))
             return tuple(hot if e in tiers.keep_nvfp4 else by_rate[rates.get(e)] for e in experts)
 
-        return {
-            layer: forms(self._tiers(layer)) for layer in (*spec.sparse_layers, *spec.draft_layers)
-        }
+        return {layer: forms(layer) for layer in (*spec.sparse_layers, *spec.draft_layers)}
 
 
 _NO_TIERS = _LayerTiers()

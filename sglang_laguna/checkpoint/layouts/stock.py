@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from pydantic import BaseModel
 
-from sglang_laguna.checkpoint.dense import find_dense
+from sglang_laguna.checkpoint.dense import find_dense, replaced_names
 from sglang_laguna.checkpoint.description import (
     is_exl3,
     quantization_config,
@@ -94,8 +94,8 @@ class StockLayout(Layout):
         return self._experts[layer][expert]
 
     def open(self, layers: Collection[int] | None) -> None:
-        spec = self.spec
         tensors = self.tensors = TensorFolder(self.model_dir, unlisted=True)
+        spec = self.spec = self.spec.named_as(tensors)
         by_layer: dict[int | None, list[str]] = defaultdict(list)
         for name in tensors.names:
             tensor = spec.parse(name)
@@ -108,9 +108,9 @@ class StockLayout(Layout):
                 self._experts[layer] = experts
                 self.forms[layer] = tuple(known.setdefault(f, f) for f in map(form_of, experts))
                 del by_layer[layer]
-            elif layer in spec.sparse_layers:
+            elif layer in spec.sparse_layers or by_layer[layer]:
                 check_kept_layer(tensors, spec, layer)
-        if all(map(is_hot, known)):
+        if not known or (all(map(is_hot, known)) and not self._is_ours):
             raise LagunaError(
                 f"{self.model_dir}: no routed expert is a trellis, though config.json says EXL3."
             )
@@ -120,9 +120,11 @@ class StockLayout(Layout):
                 tensors.info(name)  # refuses, naming the tensor or its shard
         # Experts of a layer that the config does not have, such as unused MTP, are nobody's.
         kept = [None, *spec.sparse_layers, *spec.draft_layers]
-        names = (name for layer in kept for name in by_layer.get(layer, ()))
-        self.other_names = [name for name in names if not self._is_shared_vector(name)]
-        self.dense = find_dense(tensors, spec, self.other_names)
+        names = [name for layer in kept for name in by_layer.get(layer, ())]
+        names = [name for name in names if not self._is_shared_vector(name)]
+        self.dense = find_dense(tensors, spec, names)
+        replaced = set(replaced_names(self.dense))
+        self.other_names = [name for name in names if name not in replaced]
         self._check_other_codes()
 
     def _find_layer(self, layer: int, names: list[str]) -> list[StoredExpert]:
@@ -131,7 +133,7 @@ class StockLayout(Layout):
         has_trellis = any(name.endswith(".trellis") for name in names)
         if not has_trellis and not self._find_hot(layer, 0):
             return []
-        experts = [self._find_expert(layer, expert) for expert in range(spec.num_experts)]
+        experts = [self._find_expert(layer, expert) for expert in range(spec.experts_in(layer))]
         for name in names:
             suffix = name.rpartition(".")[2]
             if suffix not in TRELLIS_SUFFIXES and suffix not in FLOAT4_SUFFIXES:
@@ -209,7 +211,7 @@ class StockLayout(Layout):
         spec, description = self.spec, quantization_config(self.config)
         form = even_form(nearest_trellis(description), spec.padded_width)
         drafts = () if as_word(description.get("mtp_experts")) == "source" else spec.draft_layers
-        return dict.fromkeys((*spec.sparse_layers, *drafts), (form,) * spec.num_experts)
+        return {layer: (form,) * spec.experts_in(layer) for layer in (*spec.sparse_layers, *drafts)}
 
 
 def _holds_codes(stored: StoredTensor) -> bool:

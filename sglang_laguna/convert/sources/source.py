@@ -59,6 +59,7 @@ class Source(Description):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         self.base = TensorFolder(folder)
+        self.spec = self.spec.named_as(self.base)
         self._stacked_layers = {
             name.removesuffix(".weight"): layer
             for layer in self.spec.sparse_layers

@@ -82,9 +82,10 @@ class PublishedLayout(Layout):
             snapshot.fetch_folder(self.tail_dir / self.tier.lower())
 
     def open(self, layers: Collection[int] | None) -> None:
-        spec, plans = self.spec, self.tier_map.layers
+        plans = self.tier_map.layers
         chosen = [layer for layer in plans if layers is None or layer in layers]
         self.tensors = TensorFolder(self.model_dir)
+        spec = self.spec = self.spec.named_as(self.tensors)
         check_base(self.tensors, spec, self.flavour, self.tier_map, chosen)
         self.other_names = [
             name

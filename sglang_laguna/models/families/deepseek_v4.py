@@ -1,0 +1,20 @@
+"""DeepSeek-V4 and V4.1, which keep the tensor names of DeepSeek's own inference code."""
+
+from dataclasses import replace
+
+from sglang_laguna.models.families.deepseek_v3 import DEEPSEEK_V3
+from sglang_laguna.models.family import every_layer
+
+DEEPSEEK_V4 = replace(
+    DEEPSEEK_V3,
+    block="layers.{layer}.ffn",
+    other_blocks=("model.layers.{layer}.ffn",),
+    projections=("w1", "w3", "w2"),
+    sparse_layers=every_layer,
+    draft_block="mtp.{layer}.ffn",
+    draft_experts_key="dspark_n_routed_experts",
+    vision_qkv="wqkv",
+)
+DEEPSEEK_V41 = replace(
+    DEEPSEEK_V4, transformers_gap=lambda config: "transformers has no class for DeepSeek-V4.1"
+)

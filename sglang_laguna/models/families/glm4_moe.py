@@ -1,0 +1,5 @@
+"""GLM-4.5 to 4.7."""
+
+from sglang_laguna.models.family import Family, after_dense_layers
+
+GLM4_MOE = Family(sparse_layers=after_dense_layers, scales_off_cuda=True)

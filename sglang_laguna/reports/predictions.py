@@ -1,0 +1,107 @@
+"""A checkpoint in any layout, run through transformers' own model one layer at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from sglang_laguna.checkpoint.dense import replaced_names
+from sglang_laguna.checkpoint.description import SLICED_KEY, is_exl3, quantization_config, setting
+from sglang_laguna.checkpoint.hybrid import Checkpoint, open_checkpoint
+from sglang_laguna.checkpoint.layouts.published.settings import Settings
+from sglang_laguna.convert.devices import compute_device
+from sglang_laguna.convert.progress import progress
+from sglang_laguna.convert.sources.expert import DenseExpert
+from sglang_laguna.convert.sources.routed import RoutedExperts
+from sglang_laguna.convert.sources.source import Source
+from sglang_laguna.convert.sources.stream import StreamedModel
+from sglang_laguna.formats.experts import LayerWeights
+from sglang_laguna.storage.files import read_json
+from sglang_laguna.storage.hub import local_folder
+
+# A larger layer's experts are decoded each time that they are used.
+_DECODED_BYTES = 4 << 30
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """The last layer's output for each row, which `model.logits` finishes."""
+
+    model: StreamedModel
+    hidden: list[torch.Tensor]
+
+
+class HybridSource(Source):
+    """Gives the tensors outside a checkpoint's hybrid experts, with any trellis decoded."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint.model_dir)
+        self.checkpoint, self.base, self.spec = checkpoint, checkpoint.tensors, checkpoint.spec
+
+    def other_weights(self) -> list[str]:
+        layout = self.checkpoint.layout
+        stored = set(replaced_names(layout.dense)) | {
+            n for n in self.base.names if ".shared_h." in n
+        }
+        decoded = [f"{module}.weight" for module in layout.dense]
+        decoded += [f"{module}.bias" for module, it in layout.dense.items() if it.parts[0].bias]
+        plain = (name for name in super().other_weights() if name not in stored)
+        return [*plain, *(name for name in decoded if not self.spec.is_draft(name))]
+
+    def read_dense(self, name: str, device: torch.device) -> torch.Tensor:
+        module, _, suffix = name.rpartition(".")
+        if (matrix := self.checkpoint.layout.dense.get(module)) is None:
+            return super().read_dense(name, device)
+        if suffix == "bias" and (bias := matrix.bias()) is not None:
+            return bias.to(device, torch.float32)
+        return matrix.decode(device, torch.float32)
+
+
+def open_source(model: str) -> Source:
+    """A checkpoint with trellis experts, or a folder with an ordinary one to set beside it."""
+    if (folder := local_folder(model)) is not None:
+        config, settings = read_json(folder / "config.json"), Settings.from_environment()
+        is_pack = is_exl3(quantization_config(config)) or setting(config, SLICED_KEY)
+        if not (is_pack or settings.names_tail or Settings().maps(folder)):
+            source = Source(folder)
+            source.require_every_expert()
+            return source
+    return HybridSource(open_checkpoint(model))
+
+
+def predict(source: Source, rows: list[torch.Tensor], label: str) -> Predictions:
+    model = StreamedModel(source, compute_device())
+    hidden = model.embed(rows)
+    with progress(label, source.spec.num_layers, "layer") as bar:
+        for index in range(source.spec.num_layers):
+            model.advance(hidden, index, _hybrid_experts(source, index, model.device))
+            bar.update()
+    return Predictions(model, hidden)
+
+
+def _hybrid_experts(source: Source, index: int, device: torch.device) -> RoutedExperts | None:
+    if not isinstance(source, HybridSource) or index not in source.checkpoint.layers:
+        return None
+    weights = source.checkpoint.read_layer(index).to(device)
+    experts = _Decoded(weights)
+    size = 3 * torch.float32.itemsize * weights.num_experts * weights.hidden * weights.width
+    return RoutedExperts(list(experts) if size <= _DECODED_BYTES else experts)
+
+
+class _Decoded(Sequence[DenseExpert]):
+    def __init__(self, weights: LayerWeights) -> None:
+        self._weights = weights
+
+    def __len__(self) -> int:
+        return self._weights.num_experts
+
+    def __getitem__(self, expert: Any) -> Any:
+        groups = [group for group in self._weights.groups if expert in group.ids]
+        if not groups:
+            raise IndexError(expert)
+        parts = (group.dequantize(group.ids.index(expert)) for group in groups)
+        gate, up, down = zip(*parts, strict=True)
+        return DenseExpert(torch.cat(gate), torch.cat(up), torch.cat(down, 1))

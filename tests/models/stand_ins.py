@@ -1,0 +1,77 @@
+"""Loading any family's class without its attention's kernels. For `in_sglang` tests only."""
+
+import importlib
+import os
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
+import torch
+
+from tests.backend.in_process import load_model, publish, resolve
+
+ARGUMENTS = "--skip-tokenizer-init --trust-remote-code --disable-radix-cache"
+
+
+@contextmanager
+def worker(folder, device, arguments=""):
+    """Gives the target's `ModelRunner`. Its weights are loaded; it has no cache yet."""
+    os.environ["HF_MODULES_CACHE"] = str(folder.parent)
+    os.environ["SGLANG_OPT_USE_TILELANG_MHC_PRE"] = "0"
+    with ExitStack() as stack:
+        for patch in cpu_patches() if device == "cpu" else ():
+            stack.enter_context(patch)
+        server_args = resolve(folder, f"{ARGUMENTS} {arguments}", device=device)
+        publish(server_args)
+        yield load_model(server_args)
+
+
+def load_draft(runner):
+    from sglang.srt.configs.model_config import ModelConfig
+    from sglang.srt.layers.moe import utils
+
+    server_args = runner.server_args
+    with utils.speculative_moe_backend_context(), utils.speculative_moe_a2a_backend_context():
+        return type(runner)(
+            model_config=ModelConfig.from_server_args(server_args, is_draft_model=True),
+            mem_fraction_static=0.8,
+            gpu_id=0,
+            nccl_port=runner.dist_port,
+            server_args=server_args,
+            is_draft_worker=True,
+        )
+
+
+def cpu_patches():
+    from sglang.srt.layers.rotary_embedding import factory
+    from sglang.srt.models import deepseek_v2, minimax_m3, qwen2_moe
+    from sglang.srt.models.registry import ModelRegistry
+
+    # These look up an x86 build's operators when they are imported.
+    with mock.patch.object(torch.ops, "sgl_kernel", mock.Mock(), create=True):
+        for name in ("qwen3_5", "qwen3_5_mtp", "qwen4_exp", "qwen4_exp_mtp"):
+            entry = importlib.import_module(f"sglang.srt.models.{name}").EntryClass
+            ModelRegistry.models.update(
+                {it.__name__: it for it in (entry if isinstance(entry, list) else [entry])}
+            )
+    return [
+        mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
+        mock.patch("torch.cuda.current_device", return_value="cpu"),
+        mock.patch.object(factory, "get_rope_cpu", lambda *given: factory.get_rope(*given[:8])),
+        mock.patch.object(deepseek_v2, "silu_and_mul_clamp", clamped_swiglu),
+        mock.patch.object(qwen2_moe, "fused_gate_sigmoid_mul_add", add_gated),
+        mock.patch.object(minimax_m3.MiniMaxM3MoE, "_compute_router_logits", router_logits),
+    ]
+
+
+def clamped_swiglu(gate_up, out, limit):
+    """The shared expert's."""
+    gate, up = gate_up.float().chunk(2, -1)
+    out.copy_(torch.nn.functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit))
+
+
+def add_gated(x, gate, shared, out):
+    out += torch.sigmoid(x @ gate)[:, None] * shared
+
+
+def router_logits(block, x, *args, **kwargs):
+    return x.float() @ block.gate.weight.float().T

@@ -1,0 +1,136 @@
+"""The MoE block of each family's own class in SGLang, loaded by SGLang, against transformers'.
+
+This needs no attention kernel, so it covers the families that no server here can run.
+"""
+
+import inspect
+import re
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from sglang_laguna.testing.tolerance import ROW_LIMIT
+from tests.models import zoo
+from tests.models.stand_ins import load_draft, worker
+
+pytestmark = pytest.mark.in_sglang
+
+
+X = torch.randn(64, zoo.HIDDEN, generator=torch.Generator().manual_seed(0)).bfloat16()
+MTP_FAMILIES = (
+    "glm5_next",
+    "deepseek_v4",
+    "glm_moe_dsa",
+    "qwen3_5_moe",
+    "qwen3_next",
+    "glm4_moe",
+    "deepseek_v3",
+)
+
+
+def cases(families, usual):
+    """By default each family runs in one layout, and they take turns."""
+    return [
+        pytest.param(
+            (family, layout),
+            id=f"{family}-{layout}",
+            marks=() if layout == usual(at) else pytest.mark.thorough,
+        )
+        for at, family in enumerate(families)
+        for layout in zoo.LAYOUTS
+    ]
+
+
+@torch.no_grad()
+def transformers_block(model):
+    """As a list, since it goes to another process."""
+    names = ("model.layers.1.mlp", "model.language_model.layers.1.mlp")
+    (block,) = (module for name, module in model.named_modules() if name in names)
+    out = block(X.float()[None])
+    return (out[0] if isinstance(out, tuple) else out).view(X.shape).tolist()
+
+
+@pytest.fixture
+def target(request, tmp_path):
+    pack, twin, published = zoo.write_family(*request.param, tmp_path)
+    return pack, published, transformers_block(zoo.load(twin))
+
+
+@pytest.fixture
+def draft(request, tmp_path):
+    pack, twin, published = zoo.write_family(*request.param, tmp_path, mtp=True)
+    return pack, published, transformers_block(zoo.load_draft(twin)[0])
+
+
+@pytest.mark.parametrize(
+    "target", cases(zoo.RECIPES, lambda at: zoo.LAYOUTS[at % 3]), indirect=True
+)
+def test_the_block_matches_transformers(target, device):
+    pack, published, expected = target
+    with worker(pack, device) as runner:
+        check_block(find_block(runner.model, 1), expected, device)
+        check_other_weights(runner.model, published)
+
+
+@pytest.mark.parametrize(
+    "draft", cases(MTP_FAMILIES, lambda at: zoo.LAYOUTS[(at + 1) % 3]), indirect=True
+)
+def test_the_draft_gets_the_mtp_layer_and_its_own_workspace(draft, device):
+    pack, published, expected = draft
+    with worker(pack, device) as runner:
+        model = load_draft(runner).model
+        blocks = find_block(runner.model, 1), find_block(model, 2)
+        check_block(blocks[1], expected, device)
+        check_other_weights(model, published)
+    first, second = (block.experts.quant_method.quant_info.workspace for block in blocks)
+    assert first and second and first is not second
+
+
+def check_block(block, expected, device):
+    expected = torch.tensor(expected)
+    errors = (run_block(block, device) - expected).norm(dim=1) / expected.norm(dim=1)
+    print(f"BLOCK median {errors.median():.4f}")
+    # In a few rows, rounding to bf16 flips the router's choice.
+    assert errors.quantile(0.9) < ROW_LIMIT
+
+
+@torch.no_grad()
+def check_other_weights(model, published):
+    """Giving the class's own loader the dequantized twin must change nothing."""
+
+    def weights():
+        found = dict(model.named_parameters(remove_duplicate=False))
+        for name, module in model.named_modules():  # MLA keeps two reshaped halves of `kv_b_proj`
+            found |= {f"{name}.{half}": getattr(module, half, None) for half in ("w_kc", "w_vc")}
+        return {name: it.float().nan_to_num() for name, it in found.items() if it is not None}
+
+    before = {name: tensor.clone() for name, tensor in weights().items()}
+    # Once loaded, DeepSeek-V4.1's layers hold their successors, whose own names would be left out.
+    model.named_parameters = partial(model.named_parameters, remove_duplicate=False)
+    tensors = load_file(published / "model.safetensors")
+    model.load_weights(
+        (name, it) for name, it in tensors.items() if not re.search(r"experts\.\d", name)
+    )
+    # A GPU may round a decoded weight the other way.
+    torch.testing.assert_close(weights(), before, rtol=2**-7, atol=1e-6)
+
+
+def find_block(model, layer):
+    from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+
+    blocks = (it for it in model.modules() if isinstance(getattr(it, "experts", None), FusedMoE))
+    (block,) = (it for it in blocks if it.experts.quant_method.index == layer)
+    return block
+
+
+@torch.no_grad()
+def run_block(block, device):
+    from sglang.srt.model_executor.forward_batch_info import ForwardMode
+
+    wants_batch = "forward_batch" in inspect.signature(block.forward).parameters
+    batch = {"forward_batch": mock.Mock(forward_mode=ForwardMode.EXTEND, num_token_non_padded=None)}
+    out = block(X.to(device, copy=True), **batch if wants_batch else {})
+    return out.float().cpu()

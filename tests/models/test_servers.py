@@ -1,0 +1,105 @@
+"""A real server for each family whose attention runs here, against transformers."""
+
+import re
+
+import pytest
+import torch
+
+from sglang_laguna.testing.check import PROMPTS, TOLERANCE, Reference, ask
+from tests.backend.test_parallel import serve_two_ranks, summaries
+from tests.models import zoo
+
+pytestmark = [pytest.mark.server, pytest.mark.thorough]
+
+ON_CPU = ("glm4_moe", "mixtral", "olmoe", "mimo_v2_flash", "mimo_v2", "minimax_m2", "deepseek_v3")
+ON_GPU = (*ON_CPU, "qwen3_next", "qwen3_5_moe", "minimax_m3_vl")
+ARGUMENTS = ("--skip-tokenizer-init", "--trust-remote-code")
+GPU_ARGUMENTS = {
+    "qwen3_next": ("--max-mamba-cache-size", 128),
+    "qwen3_5_moe": ("--max-mamba-cache-size", 128, "--language-model-only"),
+    "minimax_m3_vl": ("--language-model-only",),
+}
+MTP = ("--speculative-algorithm", "EAGLE", "--speculative-num-steps", 2)
+MTP += ("--speculative-eagle-topk", 1, "--speculative-num-draft-tokens", 3)
+
+
+@pytest.mark.parametrize(
+    ("family", "device"),
+    [
+        *((family, "cpu") for family in ON_CPU),
+        *(pytest.param(family, "cuda", marks=pytest.mark.gpu) for family in ON_GPU),
+    ],
+)
+def test_a_stock_pack_matches_transformers(family, device, serve, probe, tmp_path):
+    pack, twin, _ = zoo.write_family(family, "stock", tmp_path)
+    env = {"HF_MODULES_CACHE": str(tmp_path), "LAGUNA_PROBE_PLAIN_NORMS": "1"}
+    server = serve(pack, device, *ARGUMENTS, *GPU_ARGUMENTS.get(family, ()), path=[probe], env=env)
+    reference = Reference(zoo.load(twin))
+    server.wait_for()
+    error = reference.median_error(ask(server))
+    print(f"SERVED {family} on {device}: {error:.4f}")
+    assert error < TOLERANCE
+
+
+def test_uneven_shares_of_three_slices(device, serve, tmp_path):
+    pack, twin, _ = zoo.write_family("glm4_moe", "rank-sliced", tmp_path)
+    servers = serve_two_ranks(serve, pack, device, *ARGUMENTS)
+    error = Reference(zoo.load(twin)).median_error(ask(servers[0]))
+    print(f"SERVED uneven TP2 on {device}: {error:.4f}")
+    assert zoo.WIDTH == 3 * 128 and error < TOLERANCE
+    first, second = summaries(*servers)
+    assert first["weights"] == second["weights"]
+
+
+@pytest.mark.parametrize(
+    ("family", "device"),
+    [
+        ("glm4_moe", "cpu"),
+        *(pytest.param(it, "cuda", marks=pytest.mark.gpu) for it in ("glm4_moe", "deepseek_v3")),
+    ],
+)
+def test_trellis_mtp_experts_draft_for_their_target(family, device, serve, probe, tmp_path):
+    pack, twin, _ = zoo.write_family(family, "stock", tmp_path, mtp=True)
+    drafts = tmp_path / "drafts"
+    drafts.mkdir()
+    env = {"LAGUNA_PROBE_DRAFTS": str(drafts)}
+    server = serve(pack, device, *ARGUMENTS, *MTP, "--disable-radix-cache", path=[probe], env=env)
+    reference, draft = Reference(zoo.load(twin)), zoo.load_draft(twin)
+    server.wait_for()
+    for path in drafts.iterdir():  # of the warm-up
+        path.unlink()
+    answers = [ask(server, [prompt])[0] for prompt in PROMPTS]
+    error, regret = (
+        reference.median_error(answers),
+        torch.cat([reference.regrets(it) for it in answers]),
+    )
+    draft_errors = [draft_error(*draft, torch.load(path)) for path in drafts.iterdir()]
+    print(f"SERVED {family} with MTP on {device}: {error:.4f}", regret.max(), draft_errors)
+    assert error < TOLERANCE
+    # Each token is transformers' greedy one, or ties with it within rounding or a flipped route.
+    assert regret.quantile(0.95) < TOLERANCE
+    assert (
+        len(draft_errors) == len(PROMPTS) and torch.tensor(draft_errors).quantile(0.5) < TOLERANCE
+    )
+    assert re.search(
+        r"laguna_hybrid draft: tier=custom layers=1 .* tail_experts=8 ", server.output()
+    )
+
+
+@torch.no_grad()
+def draft_error(model, own, seen):
+    """The median error of the draft's log-probabilities, given the target's states."""
+
+    def normed(x, name):
+        return torch.nn.functional.rms_norm(
+            x, [zoo.HIDDEN], own[f"{name}.weight"], model.config.rms_norm_eps
+        )
+
+    embedded = model.model.embed_tokens(seen["tokens"])
+    joined = torch.cat([normed(embedded, "enorm"), normed(seen["hidden"].float(), "hnorm")], 1)
+    x, positions = (joined @ own["eh_proj.weight"].T)[None], torch.arange(len(joined))[None]
+    mask = torch.full((1, 1, len(joined), len(joined)), -torch.inf).triu(1)
+    rotation = model.model.rotary_emb(x, positions)
+    out = model.model.layers[1](x, attention_mask=mask, position_embeddings=rotation)
+    expected = model.lm_head(normed(out[0, -1], "shared_head.norm")).log_softmax(-1)
+    return round(float((seen["logits"].float().log_softmax(-1) - expected).abs().median()), 4)
