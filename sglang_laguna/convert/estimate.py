@@ -115,7 +115,7 @@ class Estimate:
         for layer in run.split_layers:
             if is_current and run.work.layer(layer).split_path.exists():
                 jobs = run.output.pending(layer)
-                experts += sum(job.experts for job in jobs)
+                experts += sum(job.matrices for job in jobs) / len(PROJECTIONS)
                 nbytes += sum(job.nbytes(spec) for job in jobs)
             else:
                 experts += spec.num_experts * self._tail_share()

@@ -25,6 +25,7 @@ from sglang_laguna.convert.work.disk import require_space
 from sglang_laguna.convert.work.lock import alone_in, claimed
 from sglang_laguna.convert.work.provenance import check_source, record_text
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.models.spec import PROJECTIONS
 
 __all__ = ["Request", "convert"]
 
@@ -119,9 +120,9 @@ def _encode(run: Conversion) -> None:
         return
     if compute_device().type == "cuda":
         run.say("Loading exllamav3. The first time, it compiles for several minutes.")
-    total = sum(len(work.layer(layer).split().tail) for layer in layers)
-    left = sum(job.experts for jobs in pending.values() for job in jobs)
-    with progress("encode", total, "expert", done=total - left) as bar:
+    total = sum(job.matrices for layer in layers for job in output.jobs(layer))
+    left = sum(job.matrices for jobs in pending.values() for job in jobs)
+    with progress("encode", total, "expert", total - left, len(PROJECTIONS)) as bar:
         for layer, jobs in pending.items():
             lenient = run.request.accept_errors
             if accepted := encode_layer(

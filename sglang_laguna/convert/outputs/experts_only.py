@@ -30,6 +30,7 @@ from sglang_laguna.convert.work.provenance import read_provenance
 from sglang_laguna.formats.codebooks import MUL1
 from sglang_laguna.formats.encodings import NVFP4, Trellis
 from sglang_laguna.formats.exl3 import Exl3Matrix
+from sglang_laguna.models.spec import PROJECTIONS
 
 FORMAT_VERSION = 2
 SHARD_BYTES = 3 * 10**9
@@ -121,8 +122,8 @@ class ExpertsOnlyOutput(Output):
         total = sum(fixed_bits(source, self.settings).values()) * spec.num_experts
         for layer in self.settings.split_layers(spec):
             total += len(self.work.layer(layer).split().hot) * (source.float4(layer) or NVFP4).bits
-            rates = sum(job.experts * job.encoding.bits for job in self.jobs(layer))
-            total += rates * spec.padded_width / spec.width
+            rates = sum(job.matrices * job.encoding.bits for job in self.jobs(layer))
+            total += rates / len(PROJECTIONS) * spec.padded_width / spec.width
         return total / (len(spec.sparse_layers) * spec.num_experts)
 
     def _parts(self, source: Source) -> Iterator[_Part]:

@@ -43,14 +43,13 @@ class Job(NamedTuple):
     calibrated: bool
 
     @property
-    def experts(self) -> float:
-        """Its share of an expert's weights."""
-        return sum(side.matrices for side in self.sides) / len(PROJECTIONS)
+    def matrices(self) -> int:
+        return sum(side.matrices for side in self.sides)
 
     def nbytes(self, spec: ModelSpec) -> int:
         hidden, width = spec.hidden, spec.padded_width
         matrix = int(hidden * width * self.encoding.bits) // 8 + 2 * (hidden + width)
-        return matrix * sum(side.matrices for side in self.sides)
+        return matrix * self.matrices
 
 
 def encode_layer(
@@ -58,7 +57,7 @@ def encode_layer(
     jobs: list[Job],
     read_expert: Callable[[int], StoredExpert],
     write: Callable[[Job, list[Exl3Matrix]], object],
-    on_progress: Callable[[float], object],
+    on_progress: Callable[[int], object],
     accept_errors: bool = False,
 ) -> list[str]:
     """Write the results of one layer's jobs, each as soon as its batch is done.
@@ -77,7 +76,7 @@ def encode_layer(
                 accepted += [report] if error > limit else []
             else:
                 failures.append(report)
-            on_progress(job.experts)
+            on_progress(job.matrices)
     if failures:
         raise LagunaError(
             f"in layer {layer}, these experts decode with a relative error above their limit and "
