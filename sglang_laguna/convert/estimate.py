@@ -61,10 +61,13 @@ class Estimate:
     def disk_needs(self) -> list[tuple[Path, int]]:
         run, spec, needs = self._run, self._run.spec, []
         if pending := self._uncalibrated():
-            states = 4 * self._tokens * spec.hidden  # the next is written before the last goes
+            streams = spec.text_config.get("hc_mult") or spec.text_config.get("hc_count") or 1
+            # The next file of states is written before the last one goes.
+            states = 4 * self._tokens * spec.hidden * streams
             inputs = self._tokens * (2 * spec.hidden + 6 * spec.top_k)
             if run.settings.bpw:  # inputs and gradients take the place of each layer's states
-                scratch = 3 * states + (spec.num_layers - min(pending)) * (inputs + states // 2)
+                each = max(states, inputs + 2 * self._tokens * spec.hidden)
+                scratch = 3 * states + (spec.num_layers - min(pending)) * each
             else:
                 scratch = 2 * states + len(set(pending) & set(run.layers_with_inputs)) * inputs
             needs.append((run.work.folder, scratch))

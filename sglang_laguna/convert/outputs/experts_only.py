@@ -137,13 +137,15 @@ class ExpertsOnlyOutput(Output):
                     size = len(hot) * hot_expert_bytes(self.spec)
                     yield _Part(layer, size, partial(hot_tensors, source, self.work, layer))
                 for job in self.jobs(layer):
-                    yield _Part(layer, job.nbytes(self.spec), partial(self._tensors, job), True)
+                    yield _Part(
+                        layer, job.nbytes(self.spec), partial(self._tensors, source, job), True
+                    )
 
-    def _tensors(self, job: Job) -> Tensors:
+    def _tensors(self, source: Source, job: Job) -> Tensors:
         projections, tensors = _PROJECTIONS[job.sides[0]], {}
         matrices = cut_outputs(self._read(job), len(projections))
         for number, projection in enumerate(projections):
-            prefix = self.spec.matrix_name(job.layer, job.expert, projection)
+            prefix = source.spec.matrix_name(job.layer, job.expert, projection)
             for name, tensor in zip(_FIELDS, matrices[number].tensors, strict=True):
                 tensors[f"{prefix}.{name}"] = tensor.clone()
             marker = torch.tensor(MUL1.multiplier, dtype=torch.uint32)

@@ -78,7 +78,7 @@ class Output(ABC):
         names: list[list[str]] = [[] for _ in range(last + 1)]
         for name in source.base.names:
             if source.expert_layer(name) not in converted:
-                layer = self.spec.layer_of(name)
+                layer = source.spec.layer_of(name)
                 names[last if layer is None else min(layer, last)].append(name)
         return names
 

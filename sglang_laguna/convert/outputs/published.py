@@ -90,7 +90,9 @@ class PublishedOutput(Output):
 
     def describe(self, source: Source) -> dict[str, dict[str, Any]]:
         tier_map = self._tier_map()
-        fingerprint = base_fingerprint(TensorFolder(self.out), self.spec, source.flavour, tier_map)
+        fingerprint = base_fingerprint(
+            TensorFolder(self.out), source.spec, source.flavour, tier_map
+        )
         map_path = self.encoded_folder / map_name(tier_map.tier)
         write_tier_map(map_path, replace(tier_map, base_fingerprint=fingerprint))
         files = config_files(source, self.converted)
@@ -106,7 +108,7 @@ class PublishedOutput(Output):
         if not self.spec.family.counts_experts:
             split = self.work.layer(layer).split()
             plan = LayerPlan(tuple(split.hot), tuple(split.tail), self.settings.bits)
-            tensors |= stock_guard(self.spec, source.flavour, TierMap("custom", {layer: plan}))
+            tensors |= stock_guard(source.spec, source.flavour, TierMap("custom", {layer: plan}))
         return tensors | hot_tensors(source, self.work, layer)
 
     def _tier_map(self) -> TierMap:
