@@ -8,7 +8,8 @@ from sglang_laguna.convert.options import Stage
 from sglang_laguna.convert.outputs.description import portable_config
 from sglang_laguna.convert.quantizers.search import require_search
 from sglang_laguna.convert.request import Conversion
-from sglang_laguna.convert.sources.model import empty_model, stored_names
+from sglang_laguna.convert.sources.model import empty_model
+from sglang_laguna.convert.sources.names import stored_names
 from sglang_laguna.convert.stages.plan_rates import budget_of, fixed_bits, layer_weights
 from sglang_laguna.convert.stages.plan_tiers import hot_total
 from sglang_laguna.convert.work import guards

@@ -73,8 +73,8 @@ def open_source(model: str) -> Source:
 
 
 def predict(source: Source, rows: list[torch.Tensor], label: str) -> Predictions:
-    model = StreamedModel(source, compute_device())
-    hidden = model.embed(rows)
+    model = StreamedModel(source, rows, compute_device())
+    hidden = model.embed()
     with progress(label, source.spec.num_layers, "layer") as bar:
         for index in range(source.spec.num_layers):
             model.advance(hidden, index, _hybrid_experts(source, index, model.device))

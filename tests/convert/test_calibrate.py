@@ -21,8 +21,8 @@ ROWS = [torch.arange(100), torch.arange(300, 341)]  # longer than Laguna's slidi
 
 def streamed_logits(folder):
     source = Source(folder)
-    model = StreamedModel(source, CPU)
-    hidden = model.embed(ROWS)
+    model = StreamedModel(source, ROWS, CPU)
+    hidden = model.embed()
     for layer in range(source.spec.num_layers):
         model.advance(hidden, layer)
     return torch.cat([model.logits(row) for row in hidden])

@@ -20,15 +20,6 @@ pytestmark = pytest.mark.in_sglang
 
 
 X = torch.randn(64, zoo.HIDDEN, generator=torch.Generator().manual_seed(0)).bfloat16()
-MTP_FAMILIES = (
-    "glm5_next",
-    "deepseek_v4",
-    "glm_moe_dsa",
-    "qwen3_5_moe",
-    "qwen3_next",
-    "glm4_moe",
-    "deepseek_v3",
-)
 
 
 def cases(families, usual):
@@ -76,7 +67,7 @@ def test_the_block_matches_transformers(target, device):
 
 
 @pytest.mark.parametrize(
-    "draft", cases(MTP_FAMILIES, lambda at: zoo.LAYOUTS[(at + 1) % 3]), indirect=True
+    "draft", cases(zoo.WITH_MTP, lambda at: zoo.LAYOUTS[(at + 1) % 3]), indirect=True
 )
 def test_the_draft_gets_the_mtp_layer_and_its_own_workspace(draft, device):
     pack, published, expected = draft

@@ -208,6 +208,7 @@ RECIPES = {
         | {
             "dense_intermediate_size": 320,
             "shared_intermediate_size": 256,
+            "partial_rotary_factor": 0.5,
             "moe_layer_freq": [0, 1],
         },
         {
@@ -236,7 +237,6 @@ RECIPES = {
             "use_gemma_norm": True,
             "use_qk_norm": True,
             "qk_norm_type": "per_head",
-            "partial_rotary_factor": 0.5,
         },
         {r"block_sparse_moe\.(gate_proj|up_proj|down_proj|fc)": r"mlp.\1"},
     ),
@@ -245,7 +245,21 @@ RECIPES = {
     "mixtral": Recipe(MIXTRAL),
     "olmoe": Recipe({"num_experts": EXPERTS, "intermediate_size": WIDTH}),
 }
-LAYOUTS = ("stock", "experts-only", "rank-sliced")
+DESCRIPTIONS = {
+    "stock": {"quantization_config": {"quant_method": "exl3", "bits": 3.0, "codebook": "mul1"}},
+    "experts-only": {"quantization_config": EXPERTS_ONLY},
+    "rank-sliced": {"hybrid_tr3_tail": {"format": "exl3-trellis", "codebook": "mcg", "bits": 3}},
+}
+LAYOUTS = tuple(DESCRIPTIONS)
+WITH_MTP = (
+    "glm5_next",
+    "deepseek_v4",
+    "glm_moe_dsa",
+    "qwen3_5_moe",
+    "qwen3_next",
+    "glm4_moe",
+    "deepseek_v3",
+)
 # What exllamav3 makes a trellis of, outside the routed experts.
 LINEAR = re.compile(
     r"(.*(\b[qkvo]_proj|[qk]v?_[ab]_proj(_with_mqa)?|(gate|up|down)_proj|\bw[123]|in_proj_(qkvz?|z)|out_proj"
@@ -274,6 +288,9 @@ def write_source(family, folder, **changes):
     for name, parameter in model.named_parameters():
         if parameter.dim() > 1 and re.search(r"(mlp|moe)\.(gate|router)\.weight", name):
             parameter.data.normal_(std=HIDDEN**-0.5)  # some classes leave their routers zero
+    for name, table in model.named_buffers():
+        if name.endswith("tid2eid"):  # routes by token
+            table.copy_(torch.rand(VOCAB, EXPERTS).topk(table.shape[1]).indices)
     model.save_pretrained(folder)
 
 
@@ -315,15 +332,8 @@ def write_family(family, layout, root, mtp=False, **changes):
     left = {
         n: it for n, it in plain.items() if n not in replaced and not _is_split_bias(n, quantized)
     }
-    descriptions = {
-        "stock": {"quantization_config": {"quant_method": "exl3", "bits": 3.0, "codebook": "mul1"}},
-        "experts-only": {"quantization_config": EXPERTS_ONLY},
-        "rank-sliced": {
-            "hybrid_tr3_tail": {"format": "exl3-trellis", "codebook": "mcg", "bits": 3}
-        },
-    }
     for folder, tensors, extras in [
-        (pack, left | quantized, descriptions[layout]),
+        (pack, left | quantized, DESCRIPTIONS[layout]),
         (published, plain | replaced, {}),
     ]:
         for pattern, replacement in recipe.published_names.items():

@@ -11,9 +11,11 @@ import torch
 from torch import nn
 
 from sglang_laguna.convert.sources.expert import activation_of
-from sglang_laguna.convert.sources.model import LAYERS, empty_model, experts_path, stored_names
+from sglang_laguna.convert.sources.model import body_path, empty_model, experts_path
+from sglang_laguna.convert.sources.names import stored_names
 from sglang_laguna.convert.sources.routed import RoutedExperts
 from sglang_laguna.convert.sources.source import Source
+from sglang_laguna.convert.sources.tables import MappedTable
 from sglang_laguna.errors import LagunaError
 
 # A batch of rows holds at most this many hidden values, and this many tokens. On a GPU it is large,
@@ -21,6 +23,9 @@ from sglang_laguna.errors import LagunaError
 _BATCH_VALUES = 1 << 26
 _BATCH_TOKENS = {"cuda": 16384, "cpu": 2048}
 _POSITIONS_AT_ONCE = 256
+# Under sparse attention a layer is given, and returns, the positions that it attends to.
+_CHOSEN = "prev_topk_indices"
+_TABLE = "ngram_embedding"
 
 
 class _Probe(nn.Module):
@@ -31,35 +36,40 @@ class _Probe(nn.Module):
         self.result: torch.Tensor | None = None
         self.seen: tuple[torch.Tensor, tuple[Any, ...], dict[str, Any]]
 
-    def forward(self, hidden: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def forward(self, hidden: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         self.seen = hidden, args, kwargs
-        return hidden if self.result is None else self.result
+        out = hidden if self.result is None else self.result
+        return (out, None) if _CHOSEN in kwargs else out
 
 
 class StreamedModel:
     """The model with probes for layers.
 
     Its own forward still embeds, builds masks and rotary tables and computes logits, so nothing
-    here depends on the architecture. Hidden states are lists of `[length, hidden]` on the CPU,
+    here depends on the architecture. Hidden states are lists of `[length, ...]` on the CPU,
     in fp32 whatever `dtype` the products are computed in.
     """
 
     def __init__(
-        self, source: Source, device: torch.device, dtype: torch.dtype = torch.float32
+        self,
+        source: Source,
+        rows: list[torch.Tensor],
+        device: torch.device,
+        dtype: torch.dtype = torch.float32,
     ) -> None:
-        self._source, self.device, self.dtype = source, device, dtype
+        """`rows` are the tokens behind the hidden states, which some models' layers look at."""
+        self._source, self._rows, self.device, self.dtype = source, rows, device, dtype
         self._model = empty_model(source)
-        body = self._model.model
+        body = self._body = self._model.get_submodule(body_path(self._model))
         self._layers = list(body.layers)
         self._stored = stored_names(self._model, source)
         self._probes = [_Probe() for _ in self._layers]
         body.layers = nn.ModuleList(self._probes)
-        body.rotary_emb.to(device)
         self._load(self._model, "")
 
     @torch.no_grad()
-    def embed(self, rows: list[torch.Tensor]) -> list[torch.Tensor]:
-        return [self._trace(row)[0].seen[0][0].cpu() for row in rows]
+    def embed(self) -> list[torch.Tensor]:
+        return [self._trace(row[None])[0].seen[0][0].cpu() for row in self._rows]
 
     @torch.no_grad()
     def advance(
@@ -70,7 +80,7 @@ class StreamedModel:
         for rows, args, kwargs in self._batches(hidden, index):
             with self._autocast():
                 out = layer(torch.stack(hidden[rows]).to(self.device), *args, **kwargs)
-            self._store(hidden[rows], out, index)
+            self._store(hidden[rows], _states(out), index)
 
     def retreat(
         self,
@@ -84,7 +94,7 @@ class StreamedModel:
         for rows, args, kwargs in self._batches(hidden, index):
             entering = torch.stack(hidden[rows]).to(self.device).requires_grad_()
             with torch.enable_grad(), self._autocast():
-                out = layer(entering, *args, **kwargs)
+                out = _states(layer(entering, *args, **kwargs))
             (found,) = torch.autograd.grad(out, entering, torch.stack(gradients[rows]).to(out))
             self._store(gradients[rows], found, index)
 
@@ -121,7 +131,11 @@ class StreamedModel:
 
     def _layer(self, index: int, experts: RoutedExperts | None) -> nn.Module:
         layer = copy.deepcopy(self._layers[index])
-        self._load(layer, f"{LAYERS}{index}.")
+        prefix = f"{body_path(self._model)}.layers.{index}."
+        for name in [name for name, _ in layer.named_modules() if name.endswith(_TABLE)]:
+            names = self._stored[f"{prefix}{name}.weight"].names
+            layer.set_submodule(name, MappedTable(self._source.base, names))
+        self._load(layer, prefix)
         if index in self._source.spec.sparse_layers:
             if experts is None:
                 experts = RoutedExperts(self._source.dense_experts(index, self.device, self.dtype))
@@ -137,10 +151,26 @@ class StreamedModel:
         start = 0
         for length, run in groupby(hidden, len):
             end, size = start + len(list(run)), max(1, tokens // length)
-            _, args, kwargs = self._trace(torch.zeros(length, dtype=torch.int64))[index].seen
             for first in range(start, end, size):
-                yield slice(first, min(first + size, end)), args, kwargs
+                rows = slice(first, min(first + size, end))
+                _, args, kwargs = self._trace(torch.stack(self._rows[rows]))[index].seen
+                if _CHOSEN in kwargs:
+                    kwargs[_CHOSEN] = self._every_position(rows.stop - first, length)
+                yield rows, args, kwargs
             start = end
+
+    def _every_position(self, count: int, length: int) -> torch.Tensor | None:
+        """What an earlier layer chose to attend to, in rows so short that it leaves nothing out."""
+        config = self._body.config
+        if "shared" not in config.indexer_types:
+            return None
+        if length > config.index_topk:
+            raise LagunaError(
+                f"layers of {self._source.folder} share a choice of {config.index_topk} positions, "
+                f"which cannot be followed one layer at a time in rows of {length} tokens"
+            )
+        positions = torch.arange(length, dtype=torch.int32, device=self.device)
+        return torch.minimum(positions, positions[:, None]).expand(count, -1, -1)
 
     def _store(self, rows: list[torch.Tensor], batch: torch.Tensor, index: int) -> None:
         if not batch.isfinite().all():
@@ -151,15 +181,16 @@ class StreamedModel:
     @torch.no_grad()
     def _trace(self, tokens: torch.Tensor) -> list[_Probe]:
         self._probes[-1].result = None
-        self._model.model(input_ids=tokens[None].to(self.device), use_cache=False)
+        self._body(input_ids=tokens.to(self.device), use_cache=False)
         return self._probes
 
     def _load(self, module: nn.Module, prefix: str) -> None:
         tensors, by_name = {}, {}
         for key, empty in module.state_dict().items():
-            name = self._stored[prefix + key]
-            if name not in by_name:  # tied embeddings are read once
-                by_name[name] = self._source.read_dense(name, self.device)
+            names, axis = self._stored[prefix + key]
+            if (name := names[0]) not in by_name:  # tied embeddings are read once
+                parts = [self._source.read_dense(part, self.device) for part in names]
+                by_name[name] = torch.cat(parts, axis) if len(parts) > 1 else parts[0]
             if by_name[name].shape != empty.shape:
                 raise LagunaError(
                     f"{name} in {self._source.folder} has shape {list(by_name[name].shape)}, "
@@ -167,4 +198,8 @@ class StreamedModel:
                 )
             tensors[key] = by_name[name]
         module.load_state_dict(tensors, strict=True, assign=True)
-        module.requires_grad_(False)
+        module.requires_grad_(False).to(self.device)  # its rotary tables are in no checkpoint
+
+
+def _states(out: Any) -> torch.Tensor:
+    return out[0] if isinstance(out, tuple) else out

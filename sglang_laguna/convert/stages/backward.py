@@ -33,7 +33,7 @@ def backpropagate(
     if not pending:
         return
     device, count = compute_device(), source.spec.num_layers
-    model = StreamedModel(source, device, fast_type(device))
+    model = StreamedModel(source, rows, device, fast_type(device))
     saved = (n for n in range(max(pending) + 1, count + 1) if work.gradient_path(n).exists())
     top, bottom = next(saved, count), min(pending)
     resumed = work.gradient_path(top).exists()
@@ -61,7 +61,7 @@ def _save_states(model: StreamedModel, work: Work, rows: list[torch.Tensor], wan
     missing = [index for index in wanted if not work.state_path(index).exists()]
     if not missing:
         return
-    start, hidden = latest_states(work, missing[0], rows) or (0, model.embed(rows))
+    start, hidden = latest_states(work, missing[0], rows) or (0, model.embed())
     with progress("forward", missing[-1], "layer", done=start) as bar:
         for index in range(start, missing[-1] + 1):
             if index in missing:

@@ -70,8 +70,8 @@ def calibrate(
     pending = pending_layers(work, layers, with_inputs)
     if not pending:
         return
-    model = StreamedModel(source, compute_device())
-    start, hidden = latest_states(work, min(pending), rows) or (0, model.embed(rows))
+    model = StreamedModel(source, rows, compute_device())
+    start, hidden = latest_states(work, min(pending), rows) or (0, model.embed())
     with progress("calibrate", max(pending) + 1, "layer", done=start) as bar:
         for index in range(start, max(pending) + 1):
             if index in pending:
