@@ -43,6 +43,8 @@ def convert(request: Request, say: Callable[[str], object] = print) -> bool:
     guards.check_settings(run.out, run.work, run.calibration, run.settings)
     estimate = Estimate(run, run.source if run.needs_source else None, run.calibration.tokens)
     say(estimate.summary())
+    if run.needs_source and any(map(run.source.spec.is_draft, run.source.base.names)):
+        say("The MTP layers are copied as they are.")
     require_space(estimate.disk_needs())
     if request.dry_run:
         return False

@@ -129,7 +129,9 @@ def test_fp8_scales_that_fit_no_blocks_are_refused():
 
 
 @pytest.mark.parametrize("options", [{}, {"bpw": 3.0}], ids=["tier", "bpw"])
-def test_cache_scales_and_mtp_layers_pass_through(encoder, sources, text, tmp_path, out, options):
+def test_cache_scales_and_mtp_layers_pass_through(
+    encoder, sources, text, tmp_path, out, capsys, options
+):
     extras = {f"model.layers.1.self_attn.{name}_scale": torch.tensor(2.0) for name in "qkv"}
 
     def add(tensors):
@@ -139,6 +141,7 @@ def test_cache_scales_and_mtp_layers_pass_through(encoder, sources, text, tmp_pa
 
     folder = edited_copy(sources("qwen"), tmp_path / "source", add, num_nextn_predict_layers=1)
     assert convert(folder, out, text, **options)
+    assert "MTP layers are copied" in capsys.readouterr().out
     assert all(same_bytes(TensorFolder(out).read(name), extras[name]) for name in extras)
     assert open_checkpoint(out).layers == [0, 1]
     if not options:

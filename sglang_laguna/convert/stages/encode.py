@@ -28,7 +28,7 @@ from sglang_laguna.convert.work.folder import Work
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.encodings import Trellis
 from sglang_laguna.formats.exl3 import Exl3Matrix
-from sglang_laguna.models.spec import PROJECTIONS, ModelSpec
+from sglang_laguna.models.spec import ModelSpec
 
 _SEEDS_A_LAYER = 1 << 16
 
