@@ -11,126 +11,206 @@ namespace laguna {
 
 using Half = uint16_t;  // fp16 bits
 
+enum class TileKind : int16_t { kTail, kTailInt8, kHot };
+
 // Up to `tile_rows` consecutive positions of the sorted routes, all of one expert.
 struct alignas(16) Tile {
-  int slot, first, rows, hot;
+  int slot, first, rows;
+  TileKind kind;
 };
 
 // The route at one position, and its tile.
-struct alignas(16) Seat {
+struct alignas(16) SortedRoute {
   int route, slot, first;
-  int16_t rows, hot;
+  int16_t rows;
+  TileKind kind;
 };
 
-// Where a chunk begins.
-struct alignas(8) Mark {
+struct alignas(8) ChunkStart {
   int tile, position;
 };
 
-// Routes sorted by expert, the tail before the hot tier. Routes that add nothing are left out.
+// Tiles of one class take about equally long. Only streaming a linear codebook has the second: the
+// tiles of experts with more than kLimbRows rows.
+enum TileClass { kTailTiles, kFullerTailTiles, kHotTiles, kTileClasses };
+constexpr int kLimbRows = 4;
+
+// Routes sorted by class and slot. Routes that add nothing are left out.
 struct Plan {
   static constexpr int kMaxPlanners = 32;
 
-  int* counts;  // [planner][expert]
-  int* tail_tiles;
-  int* tickets;  // one work counter for each product launch
-  Mark* marks;   // [chunks + 1]
+  int* counts;  // [planner][run]
+  int* class_starts;         // [kTileClasses + 1], in tiles
+  int* work_counters;        // one for each GEMM launch
+  ChunkStart* chunk_starts;  // [chunks + 1]
   Tile* tiles;
-  Seat* seats;
-  int* positions;  // by route; -1 if left out
+  SortedRoute* sorted;
+  int* input_rows;   // by position: its row of `Call::rows`
+  int* positions;    // by route; -1 if left out
+  uint8_t* massive;  // by token: too peaked for int8
 };
 
+// The blocks of an expert's intermediate channels that one of its slices has. It may have none.
+struct alignas(8) Span {
+  int first, blocks;
+};
+
+enum Projection { kGate, kUp, kDown, kProjections };
+
+// One quant-info. sglang_laguna/ops/quant_info.py describes the tensors.
 struct Tier {
-  const int* slots;  // by expert id; -1 if elsewhere. Null if the tier is empty.
-  const uint8_t* gate_up;
-  const uint8_t* down;
-  const float* multipliers;  // [slot][gate, up, down][slice]; a hot expert is one slice
+  static constexpr int kMaxSlices = kWarp;
+
+  const int* slots;  // null if the tier is empty
+  const uint8_t* weights;
+  const Span* spans;
+  const int64_t* offsets;
+  const int* codecs;
+  const float* multipliers;
+  int slot_count;
+  int slices, slice_blocks;  // the most that an expert has
+  bool paired;               // gate and up are one matrix, in which their blocks alternate
+
+  LAGUNA_INLINE int gate_up_parts() const { return paired ? slices : 2 * slices; }
 };
 
-// The tail's suh and svh.
+// The tail's suh and svh. Hidden-side vectors that are not shared lie in the order of their matrices.
 struct ChannelScales {
-  const Half* gate_up_in;   // [slot][gate, up][slice][hidden], in staged order
-  const Half* gate_up_out;  // [slot][gate, up][width]
-  const Half* down_in;      // [slot][width]
-  const Half* down_out;     // [slot][slice][hidden]
+  const Half *gate_up_in, *gate_up_out, *down_in, *down_out;
+  const int *input_vectors, *output_vectors;
+  const int *linear_inputs, *linear_downs;
+  int shared_inputs;  // how many vectors all gates and ups share; 0 if they do not
+  bool shared_outputs, any_linear;
 };
 
 enum class Method { kStream, kTiled, kHopper };
+
+// How the inputs of gate and up are made. All but the last leave rows that the GEMM gathers.
+enum class Staging {
+  kByToken,     // once for each vector that the layer shares
+  kByRoute,     // for each of the route's matrices, without waiting for the plan
+  kByPosition,  // the same, for one chunk of the sorted routes
+  kInTiles,     // the same, in each tile's own layout. It needs no view of a whole row, so is fp16
+};
+
+struct Card {
+  int multiprocessors, shared_bytes;  // the latter of one multiprocessor
+};
 
 struct Call {
   const void* x;
   const void* ids;
   const float* router_weights;
   float* out;
-  bool ids_are_int64, weight_on_input;
+  bool is_bfloat16, ids_are_int64, weight_on_input;
   int routes, top_k;
   int routes_per_output;  // top_k, or 1 to keep the routes apart
-  float swiglu_limit, routed_scale;
+  float swiglu_limit, gate_sharpness, up_offset, routed_scale;
 
-  int experts, hidden, width, slices;
+  int experts, hidden, width;
+  float gate_up_headroom, down_headroom;  // what results are divided by before they are stored
   Tier hot, tail;
   ChannelScales scales;
 
+  Card card;
   Method method;
+  Staging staging;
+  bool int8;
+  float massive_share;  // of a row's energy in one channel, from which it stays out of int8
   int tile_rows;
-  int chunk_routes, chunks;  // gate and up run on this many positions at a time
+  int chunk_routes, chunks;    // gate and up run on this many positions at a time
   int window_blocks, windows;  // down runs on this many blocks of outputs at a time
-  int multiprocessors;
 
   Plan plan;
-  Half* scaled;           // x, each row brought into fp16's range, in staged order
-  float* row_factors;     // undoes that
-  float* input_factors;   // by position: turns a gate or up result into its true value
-  float* output_factors;  // likewise for down, the router's weight included
-  Half* staged;           // a chunk's inputs, one copy for each matrix that reads them
-  void* projected;        // a chunk's gate and up results: fp32 if streamed, else fp16
-  Half* activated;        // all inputs of down
-  Half* terms;            // a window's down results
+  uint8_t* rows;          // [row][copy][hidden]: x, scaled into range, and rotated for the tail
+  float* row_factors;     // [row][copy]: undoes the scaling
+  uint8_t* tile_inputs;   // a chunk's inputs under Staging::kInTiles
+  float* input_sums;      // of each block of gate's and up's inputs, where a linear codebook reads fp16
+  void* projected;        // a chunk's results, [position][block][gate, up]: fp32 if streamed, else fp16
+  uint8_t* activated;     // all inputs of down, in tiles
+  float* activated_sums;  // as `input_sums`
+  float* output_factors;  // [position][slice]: turns a result of down into its share of the output
+  Half* terms;            // a window's results of down, [position][slice][block]
 
-  LAGUNA_INLINE int rows() const { return routes / top_k; }
+  LAGUNA_INLINE int tokens() const { return routes / top_k; }
   LAGUNA_INLINE int outputs() const { return routes / routes_per_output; }
-  LAGUNA_INLINE int staged_stride() const { return tail.slots ? 2 * slices * hidden : hidden; }
+  LAGUNA_INLINE int hidden_blocks() const { return hidden / kBlock; }
+  LAGUNA_INLINE int width_blocks() const { return width / kBlock; }
+  LAGUNA_INLINE int most_slices() const { return hot.slices > tail.slices ? hot.slices : tail.slices; }
+  // Under int8 an expert's massive rows are a run of their own.
+  LAGUNA_INLINE int runs() const { return int8 ? 2 * experts : experts; }
+
+  // Hot experts read the first copy of a row.
+  LAGUNA_INLINE int route_copies() const { return tail.slots ? 2 * tail.slices : 1; }
+  LAGUNA_INLINE int first_shared_copy() const { return hot.slots ? 1 : 0; }
+  LAGUNA_INLINE int row_copies() const {
+    if (staging == Staging::kInTiles) return 1;
+    return staging == Staging::kByToken ? first_shared_copy() + scales.shared_inputs : route_copies();
+  }
+
   // A tile belongs to the chunk in which it starts, and may reach past that chunk's end.
   LAGUNA_INLINE int chunk_capacity() const { return chunks > 1 ? chunk_routes + tile_rows : routes; }
-  // The host does not know the tiles. At worst every expert adds one that is not full.
+  LAGUNA_INLINE int row_count() const {
+    return staging == Staging::kByRoute ? routes : staging == Staging::kByPosition ? chunk_capacity() : tokens();
+  }
+  LAGUNA_INLINE int first_row(int chunk) const { return staging == Staging::kByPosition ? chunk * chunk_routes : 0; }
+
+  // The host does not know the tiles. At worst every run adds one that is not full.
   LAGUNA_INLINE int most_tiles(int positions) const {
-    const int tiles = positions / tile_rows + experts;
+    const int tiles = positions / tile_rows + runs();
     return tiles < positions ? tiles : positions;
   }
 };
 
-// One tier's weights in a product, [slot][part][block][step]. Each part has its own inputs.
+// One tier in a GEMM. An expert has `parts` matrices there, each with its own inputs. Work is
+// counted out as if all had the sizes of the largest; what a smaller one lacks is skipped.
 struct Matrices {
-  const uint8_t* weights;
+  Tier tier;
   int parts, blocks, steps;
-  int first_block, live_blocks;  // the blocks of each part to compute
 };
 
-// Gate and up, or down, for the tiles between two marks.
-struct Product {
+// Gate and up, or down, for the tiles of some chunks.
+struct Gemm {
   Matrices hot, tail;
-  const Half* inputs;
+  bool is_down;
+  bool plan_is_ready;  // before the previous kernel has finished
+  int first_block;     // of down's window
+  int first_chunk, end_chunk;
+  int base_position;  // the first that the buffers hold
+
+  const uint8_t* inputs;
+  const float* input_sums;
+  int input_blocks;          // of one row
+  const int* input_rows;     // null if the inputs lie in tiles
+  int first_row;             // the first that the buffers hold
+  const int* input_vectors;  // null unless the tail's inputs are shared
+  int first_shared_copy;
+
   void* results;
-  int input_stride, result_stride;  // elements a position
-  int base_position;                // the position at the start of both buffers
-  int first_mark, last_mark;
+  int result_stride;  // elements a position
   float headroom;
-  int* ticket;
+  int* work_counter;
 };
 
-// Inputs are below 2^12 and decoded weights below 23, so this keeps any sum within fp16.
-LAGUNA_INLINE float inverse_headroom(int depth) { return 2.0f * depth; }
+constexpr int kStreamRows = 8, kShortRows = 64, kTallRows = 192;  // the tiles that ops/schedule.py chooses from
+// Hopper's end a little lower, or ptxas finds no registers for the next operands and serialises every MMA.
+constexpr int kHopperShortRows = 56, kHopperTallRows = 184, kHopperInt8Rows = 176;
 
+void find_massive_rows(const Call& call, cudaStream_t stream);
 void plan_routes(const Call& call, cudaStream_t stream);
-void scale_rows(const Call& call, cudaStream_t stream);
-void stage_inputs(const Call& call, int chunk, cudaStream_t stream);
+void stage_rows(const Call& call, int chunk, cudaStream_t stream);
+void stage_tiles(const Call& call, int chunk, cudaStream_t stream);
 void activate(const Call& call, int chunk, cudaStream_t stream);
-void combine(const Call& call, const Product& down, cudaStream_t stream);
-void stream_gate_up(const Call& call, const Product& product, cudaStream_t stream);
-void stream_down(const Call& call, const Product& product, cudaStream_t stream);
-void tiled_product(const Call& call, const Product& product, cudaStream_t stream);
-void hopper_product(const Call& call, const Product& product, cudaStream_t stream);
+void combine(const Call& call, const Gemm& down, cudaStream_t stream);
+void cast(const float* values, void* out, int64_t count, bool is_bfloat16, cudaStream_t stream);
+
+// Each is a source of its own, so that they compile side by side.
+using GemmLauncher = void(const Call& call, const Gemm& gemm, cudaStream_t stream);
+GemmLauncher stream_gate_up, stream_down, tiled_short, tiled_tall, tiled_int8, hopper_short, hopper_tall, hopper_int8;
+
+// The tallest tile, up to `wanted`, that the portable kernel has room for on this card.
+int portable_tile_rows(int wanted, const Card& card);
+
 void run_layer(const Call& call, cudaStream_t stream);
-void cast(const float* values, void* out, int64_t count, cudaStream_t stream);
 
 }  // namespace laguna

@@ -1,4 +1,4 @@
-// Where a weight, an input and a result lie. sglang_laguna/ops/packing.py writes these orders.
+// Where a weight, an input and a result lie. sglang_laguna/ops/packing.py writes the weights' order.
 //
 // A matrix is cut into blocks of 128 outputs, a block into steps of 64 inputs, and a step into
 // four strips of 32 outputs. One warp decodes a strip into two 16 x 64 MMA operands ("fragments"):
@@ -24,16 +24,36 @@ constexpr int kBlock = 128;
 constexpr int kStep = 64;
 constexpr int kStrip = 32;
 constexpr int kStrips = kBlock / kStrip;
-constexpr int kSubsteps = kStep / 16;  // MMAs along a step
+constexpr int kBlockSteps = kBlock / kStep;
+constexpr int kSubsteps = kStep / 16;  // fp16 MMAs along a step
 constexpr int kGroupRows = 8;          // rows of one MMA
-constexpr int kStepRowBytes = 2 * kStep;
+constexpr int kChunkBytes = 16;        // what one thread copies, and what a swizzle moves
 
 LAGUNA_INLINE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
-// The input channel at a position of a staged row. A lane owns 16 consecutive inputs, but an MMA
-// hands it positions 2 * quarter + 8 * i, so bits 1-2 and 4-5 trade places.
+// How a GEMM's inputs are coded. The integer formats serve linear codebooks alone.
+enum class Format {
+  kHalf,   // fp16
+  kLimbs,  // 15-bit fixed point: a step's 64 high bytes, then its 64 low bytes, both signed
+  kInt8,
+};
+
+// Room for a block of one row's inputs, in any format.
+constexpr int kInputBlockBytes = 2 * kBlock;
+
+LAGUNA_INLINE constexpr int step_row_bytes(Format format) { return format == Format::kInt8 ? kStep : 2 * kStep; }
+
+// The input channel at a position of a staged fp16 row. A lane owns 16 consecutive inputs, but an
+// MMA hands it positions 2 * quarter + 8 * i, so bits 1-2 and 4-5 trade places.
 LAGUNA_INLINE constexpr int staged_channel(int position) {
   return (position & ~0x36) | (position & 0x06) << 3 | (position & 0x30) >> 3;
+}
+
+// The same for any format. An int8 MMA hands a lane positions 4 * quarter + 16 * i and the next three.
+LAGUNA_INLINE constexpr int staged_channel(Format format, int position) {
+  if (format == Format::kHalf) return staged_channel(position);
+  if (format == Format::kLimbs) return position;
+  return (position & ~0x3E) | (position & 0x0E) << 2 | (position & 0x30) >> 3;
 }
 
 // The output channel at a position of a tail result: a trellis ring pairs columns c and c + 8.
@@ -42,10 +62,16 @@ LAGUNA_INLINE constexpr int trellis_channel(int position) {
   return (position & ~0xF) | (position & 0xE) >> 1 | (position & 1) << 3;
 }
 
-// Byte offset of a position in a tile's staged inputs, [step][row][64 halves]. A step is one
-// contiguous copy, already in the 128-byte swizzle that ldmatrix and wgmma read without conflicts.
-LAGUNA_INLINE constexpr unsigned staged_offset(unsigned rows, unsigned row, unsigned position) {
-  return (position / kStep * rows + row) * kStepRowBytes + ((position % kStep * 2) ^ (row % 8 * 16));
+// Where a byte of one row's step lies among the rows, in the swizzle that ldmatrix and wgmma read
+// without bank conflicts.
+LAGUNA_INLINE constexpr unsigned swizzled(Format format, unsigned row, unsigned byte) {
+  const unsigned turn = format == Format::kInt8 ? row / 2 % 4 : row % 8;
+  return row * step_row_bytes(format) + (byte ^ turn * kChunkBytes);
+}
+
+// Inputs staged for one tile lie [step][row], already swizzled, so that a step is one contiguous copy.
+LAGUNA_INLINE constexpr unsigned tiled_offset(Format format, unsigned rows, unsigned row, unsigned step, unsigned byte) {
+  return step * rows * step_row_bytes(format) + swizzled(format, row, byte);
 }
 
 }  // namespace laguna

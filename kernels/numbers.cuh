@@ -3,12 +3,28 @@
 
 #include <cstring>
 #include <platform/device.cuh>
+#include <utility>
 
 #include "layout.h"
+
+// For a long lambda. As a call it would hold its sums in memory, and serialise Hopper's MMAs.
+#define LAGUNA_INLINED __attribute__((always_inline))
 
 namespace laguna {
 
 constexpr uint32_t kAllLanes = 0xFFFFFFFF;
+
+template <class Body, int... kIndices>
+__device__ __forceinline__ void for_each_index(Body body, std::integer_sequence<int, kIndices...>) {
+  (body(std::integral_constant<int, kIndices>{}), ...);
+}
+
+// A loop that is unrolled before any optimiser sees it. A pragma is declined for long bodies, which
+// moves the sums to memory, and otherwise takes several times as long to compile.
+template <int kCount, class Body>
+__device__ __forceinline__ void unrolled(Body body) {
+  for_each_index(body, std::make_integer_sequence<int, kCount>{});
+}
 
 template <class To, class From>
 __device__ __forceinline__ To bit_cast(const From& from) {
@@ -49,24 +65,37 @@ __device__ __forceinline__ uint32_t multiply_halves(uint32_t a, uint32_t b) {
   return bit_cast<uint32_t>(__hmul2(bit_cast<__half2>(a), bit_cast<__half2>(b)));
 }
 
-// The model's dtype, which only the first and the last kernel see.
-#if LAGUNA_BFLOAT16
-using ModelPair = __nv_bfloat162;
-__device__ __forceinline__ float2 widen(ModelPair pair) { return __bfloat1622float2(pair); }
-__device__ __forceinline__ ModelPair narrow(float low, float high) { return __floats2bfloat162_rn(low, high); }
-#else
-using ModelPair = __half2;
-__device__ __forceinline__ float2 widen(ModelPair pair) { return __half22float2(pair); }
-__device__ __forceinline__ ModelPair narrow(float low, float high) { return __floats2half2_rn(low, high); }
-#endif
+// Fused by name, so that every variant of a kernel rounds alike and a row's bits do not depend on its batch.
+__device__ __forceinline__ float4 multiply_add(float4 a, float b, float4 c) {
+  return {fmaf(a.x, b, c.x), fmaf(a.y, b, c.y), fmaf(a.z, b, c.z), fmaf(a.w, b, c.w)};
+}
+
+// The model's dtype, which only the first and the last kernels see.
+__device__ __forceinline__ float4 from_model(uint2 values, bool is_bfloat16) {
+  if (!is_bfloat16) return from_halves(values);
+  return {bit_cast<float>(values.x << 16), bit_cast<float>(values.x & 0xFFFF0000), bit_cast<float>(values.y << 16),
+          bit_cast<float>(values.y & 0xFFFF0000)};
+}
+
+__device__ __forceinline__ uint32_t to_model(float low, float high, bool is_bfloat16) {
+  return is_bfloat16 ? bit_cast<uint32_t>(__floats2bfloat162_rn(low, high)) : to_halves(low, high);
+}
 
 __device__ __forceinline__ float peak_of(float4 values) {
   return fmaxf(fmaxf(fabsf(values.x), fabsf(values.y)), fmaxf(fabsf(values.z), fabsf(values.w)));
 }
 
-// Magnitudes order as their bits do.
+// Magnitudes order as their bits do, and a NaN then comes last.
+__device__ __forceinline__ float larger(float a, float b) { return bit_cast<uint32_t>(a) > bit_cast<uint32_t>(b) ? a : b; }
+
 __device__ __forceinline__ float warp_peak(float magnitude) {
   return bit_cast<float>(__reduce_max_sync(kAllLanes, bit_cast<uint32_t>(magnitude)));
+}
+
+__device__ __forceinline__ float warp_sum(float value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarp; distance *= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
+  return value;
 }
 
 // `warp_peaks` is shared memory, one float a warp.
@@ -77,6 +106,11 @@ __device__ __forceinline__ float block_peak(float magnitude, float* warp_peaks) 
   __syncthreads();
   return warp_peak(warp_peaks[min(lane, warps - 1)]);
 }
+
+// A linear codebook's weights count at this scale, which brings them below 4. ops/packing.py undoes it.
+constexpr float kLinearGain = 1.0f / 128;
+// The integer formats, against fp16 inputs in range. A weight in int8 is 1 / 32 at that scale, so the two cancel.
+constexpr float kLimbsPerUnit = 4, kUnitsPerInt8 = 32;
 
 // The power of two that brings `peak` into [2^11, 2^12), where a rotation cannot overflow fp16.
 struct RangeScale {

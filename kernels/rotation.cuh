@@ -30,7 +30,7 @@ class Rotation {
 
   // The same, but what fp16 drops between the two MMAs goes through a third. This is for gate and
   // up: an error in a gate near zero is multiplied by its up, however large that is.
-  __device__ float4 finely(uint2 halves) const {
+  __device__ float4 compensated(uint2 halves) const {
     float first[4] = {}, second[4] = {};
     mma(first, low_bits_, halves.x, halves.y);
     const float4 exact{first[0], first[1], first[2], first[3]};
@@ -64,5 +64,17 @@ class Rotation {
 
   uint32_t low_bits_[4], high_bits_[4];
 };
+
+// The same transform and gain in fp32, by shuffles. It keeps its input's order, and needs no range.
+__device__ __forceinline__ float4 rotate_exactly(float4 values, int lane) {
+  const float4 v = values * (1.0f / 16), pairs{v.x + v.y, v.x - v.y, v.z + v.w, v.z - v.w};
+  values = {pairs.x + pairs.z, pairs.y + pairs.w, pairs.x - pairs.z, pairs.y - pairs.w};
+#pragma unroll
+  for (int distance = 1; distance < kWarp; distance *= 2) {
+    const auto partner = [&](float value) { return __shfl_xor_sync(kAllLanes, value, distance); };
+    values = multiply_add(values, lane & distance ? -1.0f : 1.0f, {partner(values.x), partner(values.y), partner(values.z), partner(values.w)});
+  }
+  return values;
+}
 
 }  // namespace laguna

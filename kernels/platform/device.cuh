@@ -19,7 +19,7 @@ struct Grid {
   dim3 blocks;
   int threads;
   int shared_bytes = 0;
-  // The kernel may start while its predecessor runs, and must call `await_predecessor`.
+  // Programmatic dependent launch: the kernel may start while its predecessor runs, and must call `pdl_wait`.
   bool overlaps = true;
 };
 
@@ -49,13 +49,13 @@ void launch(Kernel kernel, Grid grid, cudaStream_t stream, const Arguments&... a
 }
 
 // Returns once the previous kernel has finished and its writes are visible.
-__device__ __forceinline__ void await_predecessor() {
+__device__ __forceinline__ void pdl_wait() {
 #if LAGUNA_ARCH >= 90
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-__device__ __forceinline__ void release_successor() {
+__device__ __forceinline__ void pdl_release() {
 #if LAGUNA_ARCH >= 90
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
@@ -77,10 +77,28 @@ __device__ __forceinline__ uint32_t mask_and_flip(uint32_t value, uint32_t mask,
   return result;
 }
 
+// Left to itself the compiler turns a branch round some sums into a choice of each one's addend.
+__device__ __forceinline__ void add_in_place(int& sum, int value) { asm volatile("add.s32 %0, %0, %1;" : "+r"(sum) : "r"(value)); }
+__device__ __forceinline__ void add_in_place(float& sum, float value) { asm volatile("add.f32 %0, %0, %1;" : "+f"(sum) : "f"(value)); }
+
 // sums += a (16 x 16) times b (16 x 8), fp16 operands.
 __device__ __forceinline__ void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// sums += a (16 x 32) times b (32 x 8), signed bytes.
+__device__ __forceinline__ void mma(int (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// The same, with a's bytes unsigned.
+__device__ __forceinline__ void mma_unsigned(int (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
@@ -97,6 +115,14 @@ __device__ __forceinline__ void copy_async(void* target, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target)), "l"(source) : "memory");
 }
 
+// Predicated, where the compiler would branch round each one.
+__device__ __forceinline__ void copy_async_if(bool wanted, void* target, const void* source) {
+  asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %2, 0; @wanted cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(
+                   shared_address(target)),
+               "l"(source), "r"(uint32_t(wanted))
+               : "memory");
+}
+
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kPending>
@@ -104,16 +130,19 @@ __device__ __forceinline__ void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// Starts to bring the 128 bytes at an aligned address into L2.
+// Starts to bring the 128-byte line at an address into L2.
 __device__ __forceinline__ void prefetch_line(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
 // L2 evicts these lines first.
 __device__ __forceinline__ void store_streaming(void* target, uint2 value) { __stcs(static_cast<uint2*>(target), value); }
 
-// A predicated store, where the compiler would branch round each one.
-__device__ __forceinline__ void store_if(bool wanted, void* target, uint2 value) {
-  asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %3, 0; @wanted st.global.v2.u32 [%0], {%1,%2}; }" ::"l"(target),
-               "r"(value.x), "r"(value.y), "r"(uint32_t(wanted)));
+// Stores in that row, if there are so many. Predicated, where the compiler would branch round each one.
+template <int kRow>
+__device__ __forceinline__ void store_row(void* first, uint32_t row_bytes, int rows, uint2 value) {
+  asm volatile(
+      "{ .reg .pred wanted; .reg .b64 target; setp.gt.s32 wanted, %2, %3; mad.wide.u32 target, %1, %3, %0;\n"
+      "@wanted st.global.v2.u32 [target], {%4,%5}; }" ::"l"(first),
+      "r"(row_bytes), "r"(rows), "n"(kRow), "r"(value.x), "r"(value.y));
 }
 
 __device__ __forceinline__ void add_to_global(float* target, float4 values) {

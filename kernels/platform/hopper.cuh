@@ -23,6 +23,11 @@ struct Barrier {
                  : "memory");
   }
 
+  // Arrives once this thread's `copy_async`s so far are done.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
   __device__ void await(int parity) {
     asm volatile(
         "{ .reg .pred done;\n"
@@ -39,6 +44,9 @@ __device__ __forceinline__ void copy_bulk(void* target, const void* source, int 
                "l"(source), "r"(bytes), "r"(shared_address(&barrier))
                : "memory");
 }
+
+// Only one warpgroup of a thread block may use it.
+__device__ __forceinline__ void sync_warpgroup() { asm volatile("barrier.sync 1, 128;" ::: "memory"); }
 
 // True in one lane. Unlike a test of the lane's number, it lets a bulk copy compile to one instruction.
 __device__ __forceinline__ bool elect_one() {
@@ -60,6 +68,17 @@ __device__ __forceinline__ void grow_registers() {
 // Keeps the compiler from moving work on a register across the volatile instructions around it.
 __device__ __forceinline__ void pin(uint32_t& value) { asm volatile("" : "+r"(value)); }
 __device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)); }
+__device__ __forceinline__ void pin(uint32_t (&v)[4]) { asm volatile("" : "+r"(v[0]), "+r"(v[1]), "+r"(v[2]), "+r"(v[3])); }
+__device__ __forceinline__ void pin(int (&v)[4]) { asm volatile("" : "+r"(v[0]), "+r"(v[1]), "+r"(v[2]), "+r"(v[3])); }
+__device__ __forceinline__ void pin(float (&v)[4]) { asm volatile("" : "+f"(v[0]), "+f"(v[1]), "+f"(v[2]), "+f"(v[3])); }
+
+// Zeroes registers here and now. A zero that several codecs' loops share is copied from register to register.
+__device__ __forceinline__ void clear(int (&v)[4]) {
+  asm volatile("mov.b32 %0, 0; mov.b32 %1, 0; mov.b32 %2, 0; mov.b32 %3, 0;" : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3]));
+}
+__device__ __forceinline__ void clear(float (&v)[4]) {
+  asm volatile("mov.b32 %0, 0; mov.b32 %1, 0; mov.b32 %2, 0; mov.b32 %3, 0;" : "=f"(v[0]), "=f"(v[1]), "=f"(v[2]), "=f"(v[3]));
+}
 
 __device__ __forceinline__ void begin_mmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ __forceinline__ void commit_mmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -69,39 +88,42 @@ __device__ __forceinline__ void await_mmas() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// Names rows of 128 swizzled bytes from a 1024-byte boundary. Adding 2 moves 16 inputs along.
-__device__ __forceinline__ uint64_t describe_rows(const void* rows) {
-  constexpr uint64_t kSwizzle128 = 1ull << 62, kEightRowsApart = (1024ull >> 4) << 32, kUnusedStride = 1ull << 16;
-  return kSwizzle128 | kEightRowsApart | kUnusedStride | (shared_address(rows) & 0x3FFFF) >> 4;
+// Names swizzled rows that start on a 1024-byte boundary. Adding 1 moves 16 bytes along.
+__device__ __forceinline__ uint32_t describe_rows(const void* rows) {
+  constexpr uint32_t kUnusedStride = 1 << 16;
+  return kUnusedStride | (shared_address(rows) & 0x3FFFF) >> 4;
 }
 
-// warpgroup_mma(sums, a, rows): sums += a (64 x 16, in registers) times the rows (16 x n).
-// The instruction lists every accumulator, so each n is spelled out.
-#define LAGUNA_GROUP(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
-#define LAGUNA_SUMS_8 LAGUNA_GROUP(0)
-#define LAGUNA_SUMS_16 LAGUNA_SUMS_8, LAGUNA_GROUP(1)
-#define LAGUNA_SUMS_24 LAGUNA_SUMS_16, LAGUNA_GROUP(2)
-#define LAGUNA_SUMS_32 LAGUNA_SUMS_24, LAGUNA_GROUP(3)
-#define LAGUNA_SUMS_40 LAGUNA_SUMS_32, LAGUNA_GROUP(4)
-#define LAGUNA_SUMS_48 LAGUNA_SUMS_40, LAGUNA_GROUP(5)
-#define LAGUNA_SUMS_56 LAGUNA_SUMS_48, LAGUNA_GROUP(6)
-#define LAGUNA_SUMS_64 LAGUNA_SUMS_56, LAGUNA_GROUP(7)
-#define LAGUNA_SUMS_72 LAGUNA_SUMS_64, LAGUNA_GROUP(8)
-#define LAGUNA_SUMS_80 LAGUNA_SUMS_72, LAGUNA_GROUP(9)
-#define LAGUNA_SUMS_88 LAGUNA_SUMS_80, LAGUNA_GROUP(10)
-#define LAGUNA_SUMS_96 LAGUNA_SUMS_88, LAGUNA_GROUP(11)
-#define LAGUNA_SUMS_104 LAGUNA_SUMS_96, LAGUNA_GROUP(12)
-#define LAGUNA_SUMS_112 LAGUNA_SUMS_104, LAGUNA_GROUP(13)
-#define LAGUNA_SUMS_120 LAGUNA_SUMS_112, LAGUNA_GROUP(14)
-#define LAGUNA_SUMS_128 LAGUNA_SUMS_120, LAGUNA_GROUP(15)
-#define LAGUNA_SUMS_136 LAGUNA_SUMS_128, LAGUNA_GROUP(16)
-#define LAGUNA_SUMS_144 LAGUNA_SUMS_136, LAGUNA_GROUP(17)
-#define LAGUNA_SUMS_152 LAGUNA_SUMS_144, LAGUNA_GROUP(18)
-#define LAGUNA_SUMS_160 LAGUNA_SUMS_152, LAGUNA_GROUP(19)
-#define LAGUNA_SUMS_168 LAGUNA_SUMS_160, LAGUNA_GROUP(20)
-#define LAGUNA_SUMS_176 LAGUNA_SUMS_168, LAGUNA_GROUP(21)
-#define LAGUNA_SUMS_184 LAGUNA_SUMS_176, LAGUNA_GROUP(22)
-#define LAGUNA_SUMS_192 LAGUNA_SUMS_184, LAGUNA_GROUP(23)
+// The descriptor's upper half: the swizzle, and how far apart groups of eight rows lie.
+template <int kRowBytes>
+constexpr uint64_t kRowLayout = uint64_t((kRowBytes == 128 ? 1u : 2u) << 30 | 8 * kRowBytes >> 4) << 32;
+
+// warpgroup_mma(sums, a, rows): sums += a (64 outputs, in registers) times 32 bytes of each of n rows,
+// as fp16 or as int8. The instruction lists every accumulator, so each n is spelled out.
+#define LAGUNA_GROUP(kind, i) kind(sums[i][0]), kind(sums[i][1]), kind(sums[i][2]), kind(sums[i][3])
+#define LAGUNA_SUMS_8(kind) LAGUNA_GROUP(kind, 0)
+#define LAGUNA_SUMS_16(kind) LAGUNA_SUMS_8(kind), LAGUNA_GROUP(kind, 1)
+#define LAGUNA_SUMS_24(kind) LAGUNA_SUMS_16(kind), LAGUNA_GROUP(kind, 2)
+#define LAGUNA_SUMS_32(kind) LAGUNA_SUMS_24(kind), LAGUNA_GROUP(kind, 3)
+#define LAGUNA_SUMS_40(kind) LAGUNA_SUMS_32(kind), LAGUNA_GROUP(kind, 4)
+#define LAGUNA_SUMS_48(kind) LAGUNA_SUMS_40(kind), LAGUNA_GROUP(kind, 5)
+#define LAGUNA_SUMS_56(kind) LAGUNA_SUMS_48(kind), LAGUNA_GROUP(kind, 6)
+#define LAGUNA_SUMS_64(kind) LAGUNA_SUMS_56(kind), LAGUNA_GROUP(kind, 7)
+#define LAGUNA_SUMS_72(kind) LAGUNA_SUMS_64(kind), LAGUNA_GROUP(kind, 8)
+#define LAGUNA_SUMS_80(kind) LAGUNA_SUMS_72(kind), LAGUNA_GROUP(kind, 9)
+#define LAGUNA_SUMS_88(kind) LAGUNA_SUMS_80(kind), LAGUNA_GROUP(kind, 10)
+#define LAGUNA_SUMS_96(kind) LAGUNA_SUMS_88(kind), LAGUNA_GROUP(kind, 11)
+#define LAGUNA_SUMS_104(kind) LAGUNA_SUMS_96(kind), LAGUNA_GROUP(kind, 12)
+#define LAGUNA_SUMS_112(kind) LAGUNA_SUMS_104(kind), LAGUNA_GROUP(kind, 13)
+#define LAGUNA_SUMS_120(kind) LAGUNA_SUMS_112(kind), LAGUNA_GROUP(kind, 14)
+#define LAGUNA_SUMS_128(kind) LAGUNA_SUMS_120(kind), LAGUNA_GROUP(kind, 15)
+#define LAGUNA_SUMS_136(kind) LAGUNA_SUMS_128(kind), LAGUNA_GROUP(kind, 16)
+#define LAGUNA_SUMS_144(kind) LAGUNA_SUMS_136(kind), LAGUNA_GROUP(kind, 17)
+#define LAGUNA_SUMS_152(kind) LAGUNA_SUMS_144(kind), LAGUNA_GROUP(kind, 18)
+#define LAGUNA_SUMS_160(kind) LAGUNA_SUMS_152(kind), LAGUNA_GROUP(kind, 19)
+#define LAGUNA_SUMS_168(kind) LAGUNA_SUMS_160(kind), LAGUNA_GROUP(kind, 20)
+#define LAGUNA_SUMS_176(kind) LAGUNA_SUMS_168(kind), LAGUNA_GROUP(kind, 21)
+#define LAGUNA_SUMS_184(kind) LAGUNA_SUMS_176(kind), LAGUNA_GROUP(kind, 22)
 #define LAGUNA_NAMES_8 "%0,%1,%2,%3"
 #define LAGUNA_NAMES_16 LAGUNA_NAMES_8 ",%4,%5,%6,%7"
 #define LAGUNA_NAMES_24 LAGUNA_NAMES_16 ",%8,%9,%10,%11"
@@ -125,31 +147,34 @@ __device__ __forceinline__ uint64_t describe_rows(const void* rows) {
 #define LAGUNA_NAMES_168 LAGUNA_NAMES_160 ",%80,%81,%82,%83"
 #define LAGUNA_NAMES_176 LAGUNA_NAMES_168 ",%84,%85,%86,%87"
 #define LAGUNA_NAMES_184 LAGUNA_NAMES_176 ",%88,%89,%90,%91"
-#define LAGUNA_NAMES_192 LAGUNA_NAMES_184 ",%92,%93,%94,%95"
-#define LAGUNA_WARPGROUP_MMA(n, operands)                                                                        \
-  __device__ __forceinline__ void warpgroup_mma(float(&sums)[n / 8][4], const uint32_t(&a)[4], uint64_t rows) { \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.f16.f16 {" LAGUNA_NAMES_##n "}, " operands     \
-                 ", 1, 1, 1, 0;"                                                                                 \
-                 : LAGUNA_SUMS_##n                                                                               \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(rows));                                       \
+#define LAGUNA_WARPGROUP_MMA(Sum, kind, shape, flags, n, operands)                                            \
+  template <int kRowBytes>                                                                                    \
+  __device__ __forceinline__ void warpgroup_mma(Sum(&sums)[n / 8][4], const uint32_t(&a)[4], uint32_t rows) { \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n shape " {" LAGUNA_NAMES_##n "}, " operands flags      \
+                 : LAGUNA_SUMS_##n(kind)                                                                      \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(kRowLayout<kRowBytes> | rows));            \
   }
+#define LAGUNA_HALF_MMA(n, operands) LAGUNA_WARPGROUP_MMA(float, "+f", "k16.f32.f16.f16", ", 1, 1, 1, 0;", n, operands)
+// int8 has no odd multiples of 8 above 24.
+#define LAGUNA_BOTH_MMAS(n, operands) \
+  LAGUNA_HALF_MMA(n, operands) LAGUNA_WARPGROUP_MMA(int, "+r", "k32.s32.s8.s8", ", 1;", n, operands)
 
-LAGUNA_WARPGROUP_MMA(16, "{%8,%9,%10,%11}, %12")
-LAGUNA_WARPGROUP_MMA(24, "{%12,%13,%14,%15}, %16")
-LAGUNA_WARPGROUP_MMA(32, "{%16,%17,%18,%19}, %20")
-LAGUNA_WARPGROUP_MMA(40, "{%20,%21,%22,%23}, %24")
-LAGUNA_WARPGROUP_MMA(48, "{%24,%25,%26,%27}, %28")
-LAGUNA_WARPGROUP_MMA(56, "{%28,%29,%30,%31}, %32")
-LAGUNA_WARPGROUP_MMA(64, "{%32,%33,%34,%35}, %36")
-LAGUNA_WARPGROUP_MMA(80, "{%40,%41,%42,%43}, %44")
-LAGUNA_WARPGROUP_MMA(96, "{%48,%49,%50,%51}, %52")
-LAGUNA_WARPGROUP_MMA(112, "{%56,%57,%58,%59}, %60")
-LAGUNA_WARPGROUP_MMA(128, "{%64,%65,%66,%67}, %68")
-LAGUNA_WARPGROUP_MMA(144, "{%72,%73,%74,%75}, %76")
-LAGUNA_WARPGROUP_MMA(152, "{%76,%77,%78,%79}, %80")
-LAGUNA_WARPGROUP_MMA(160, "{%80,%81,%82,%83}, %84")
-LAGUNA_WARPGROUP_MMA(168, "{%84,%85,%86,%87}, %88")
-LAGUNA_WARPGROUP_MMA(176, "{%88,%89,%90,%91}, %92")
-LAGUNA_WARPGROUP_MMA(192, "{%96,%97,%98,%99}, %100")
+LAGUNA_BOTH_MMAS(16, "{%8,%9,%10,%11}, %12")
+LAGUNA_HALF_MMA(24, "{%12,%13,%14,%15}, %16")
+LAGUNA_BOTH_MMAS(32, "{%16,%17,%18,%19}, %20")
+LAGUNA_HALF_MMA(40, "{%20,%21,%22,%23}, %24")
+LAGUNA_BOTH_MMAS(48, "{%24,%25,%26,%27}, %28")
+LAGUNA_HALF_MMA(56, "{%28,%29,%30,%31}, %32")
+LAGUNA_BOTH_MMAS(64, "{%32,%33,%34,%35}, %36")
+LAGUNA_BOTH_MMAS(80, "{%40,%41,%42,%43}, %44")
+LAGUNA_BOTH_MMAS(96, "{%48,%49,%50,%51}, %52")
+LAGUNA_BOTH_MMAS(112, "{%56,%57,%58,%59}, %60")
+LAGUNA_BOTH_MMAS(128, "{%64,%65,%66,%67}, %68")
+LAGUNA_BOTH_MMAS(144, "{%72,%73,%74,%75}, %76")
+LAGUNA_HALF_MMA(152, "{%76,%77,%78,%79}, %80")
+LAGUNA_BOTH_MMAS(160, "{%80,%81,%82,%83}, %84")
+LAGUNA_HALF_MMA(168, "{%84,%85,%86,%87}, %88")
+LAGUNA_BOTH_MMAS(176, "{%88,%89,%90,%91}, %92")
+LAGUNA_HALF_MMA(184, "{%92,%93,%94,%95}, %96")
 
 }  // namespace laguna

@@ -15,21 +15,27 @@ from sglang_laguna.formats.mxfp4 import Mxfp4Matrix
 from sglang_laguna.formats.nvfp4 import Nvfp4Matrix
 from sglang_laguna.ops.packing import BLOCK
 
-# Shared memory holds a record for each expert, and one route's intermediate channels.
+# Shared memory holds a record for each expert, and one row's channels.
 MAX_EXPERTS = 4096
-MAX_WIDTH = 24576
+MAX_HIDDEN = MAX_WIDTH = 24576
+# Each lane of a warp looks after one of an expert's slices.
+MAX_SLICES = 32
 
 
 def check_weights(weights: LayerWeights) -> None:
     hidden, width = weights.hidden, weights.width
-    if min(hidden, width) <= 0 or hidden % BLOCK or width % BLOCK or width > MAX_WIDTH:
+    if min(hidden, width) <= 0 or hidden % BLOCK or width % BLOCK or max(hidden, width) > MAX_WIDTH:
         raise LagunaError(
             f"The hidden size ({hidden}) and the expert width ({width}) must be multiples of "
-            f"{BLOCK}, and the width at most {MAX_WIDTH}."
+            f"{BLOCK}, and at most {MAX_WIDTH}."
         )
     if not 0 < weights.num_experts <= MAX_EXPERTS:
         raise LagunaError(f"A layer has 1 to {MAX_EXPERTS} experts, not {weights.num_experts}.")
+    hot = {expert for group in weights.hot for expert in group.ids}
+    if both := hot.intersection(expert for group in weights.tail for expert in group.ids):
+        raise LagunaError(f"Expert {min(both)} is both hot and in the tail.")
     channels: Counter[int] = Counter()
+    slices: Counter[int] = Counter()
     for group in weights.groups:
         ids = group.ids
         if len(set(ids)) != len(ids) or not all(0 <= at < weights.num_experts for at in ids):
@@ -38,9 +44,13 @@ def check_weights(weights: LayerWeights) -> None:
             )
         _check_group(group, hidden)
         channels.update(dict.fromkeys(ids, group.width))
+        slices.update(dict.fromkeys(ids, group.slices))
     for expert, count in channels.most_common(1):
         if count > width:
             raise LagunaError(f"Expert {expert} has {count} channels in a layer of width {width}.")
+    for expert, count in slices.most_common(1):
+        if count > MAX_SLICES:
+            raise LagunaError(f"Expert {expert} has {count} slices; {MAX_SLICES} is the most.")
 
 
 def check_inputs(

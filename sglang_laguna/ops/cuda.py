@@ -3,43 +3,57 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
 
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.encodings import Encoding
+from sglang_laguna.ops.int8_reference import MASSIVE_SHARE
 from sglang_laguna.ops.layer import HybridLayer
 from sglang_laguna.ops.options import MoeOptions
+from sglang_laguna.ops.quant_info import is_linear
 from sglang_laguna.ops.schedule import Problem, Schedule, choose_schedule
+from sglang_laguna.ops.settings import PORTABLE_SETTING, wants_int8, wants_portable
+from sglang_laguna.ops.toolkit import check_arch
 
-PORTABLE_SETTING = "LAGUNA_HYBRID_PORTABLE"
-_DTYPES = (torch.bfloat16, torch.float16)
-_DEFAULT_BITS = 3
+__all__ = ["PORTABLE_SETTING", "Card", "Kernels", "expect_encodings", "kernels_for"]
+
+DTYPES = (torch.bfloat16, torch.float16)
+
+
+@dataclass(frozen=True)
+class Card:
+    multiprocessors: int
+    shared_bytes: int  # of one multiprocessor
+    is_hopper: bool
 
 
 @dataclass(frozen=True)
 class Kernels:
-    """The library for one card, tail bit width and dtype."""
+    """The library for one card and one set of encodings."""
 
     module: Any
-    multiprocessors: int
-    has_hopper: bool
+    card: Card
+    encodings: frozenset[Encoding]
+    has_int8: bool
+    guard_bytes: int = 0  # between the workspace's buffers, for tests
 
     @property
     def uses_hopper(self) -> bool:
-        setting = os.environ.get(PORTABLE_SETTING, "").lower()
-        if setting not in ("", "0", "false", "1", "true"):
-            raise LagunaError(f"{PORTABLE_SETTING} must be 0 or 1, not {setting!r}.")
-        return self.has_hopper and setting not in ("1", "true")
+        return not wants_portable() and self.card.is_hopper
 
-    def schedule(self, layer: HybridLayer, ids: torch.Tensor, options: MoeOptions) -> Schedule:
-        return choose_schedule(
-            Problem.of(layer, *ids.shape), self.uses_hopper, options.deterministic
-        )
+    def schedule(self, layer: HybridLayer, rows: int, top_k: int, options: MoeOptions) -> Schedule:
+        problem = Problem.of(layer, rows, top_k, options.ep_size)
+        int8 = options.int8 or wants_int8()
+        return choose_schedule(problem, self.uses_hopper, options.deterministic, int8)
+
+    def workspace_bytes(self, layer: HybridLayer, schedule: Schedule, rows: int, top_k: int) -> int:
+        """Enough for up to this many rows on this schedule."""
+        return self.module.workspace_bytes(layer.kernel_fields, self.fields(schedule), rows, top_k)
 
     def run(
         self,
@@ -53,28 +67,20 @@ class Kernels:
         scratch: torch.Tensor,
     ) -> None:
         """One pass. All tensors are contiguous, and `out` is overwritten."""
-        if scratch.device != layer.device or scratch.nbytes < schedule.nbytes:
+        fields = layer.kernel_fields, self.fields(schedule), _option_fields(options)
+        if scratch.device != layer.device or not self.module.run(
+            x, weights, ids, out, scratch, *fields, _stream(x.device)
+        ):
             raise LagunaError("This workspace was made for other layers, or for another top_k.")
-        tiers = [
-            [] if isinstance(tier, tuple) else tier.tensors for tier in (layer.hot, layer.tail)
-        ]
-        limit = math.inf if options.swiglu_limit is None else options.swiglu_limit
-        self.module.run(
-            *(x, weights, ids, out),
-            *(*tiers, layer.num_experts, layer.width, layer.slices),
-            *(float(limit), float(options.routed_scale), options.weight_on_input),
-            *(int(schedule.method), schedule.tile_rows),
-            *(schedule.chunk_routes, schedule.window_blocks, scratch, schedule.offsets),
-            *(self.multiprocessors, _stream(x.device)),
-        )
 
     def cast(self, values: torch.Tensor, out: torch.Tensor) -> None:
-        self.module.cast(values, out, _stream(values.device))
+        self.module.cast(values.view(-1), out.view(-1), _stream(values.device))
+
+    def fields(self, schedule: Schedule) -> Any:
+        return _schedule_fields(schedule, self.card, self.guard_bytes)
 
 
-_loaded: dict[tuple[torch.device, torch.dtype], dict[int, Kernels]] = {}
-
-
+_loaded: dict[torch.device, list[Kernels]] = {}
 _expected: set[Encoding] = set()
 
 
@@ -83,37 +89,64 @@ def expect_encodings(encodings: Iterable[Encoding]) -> None:
     _expected.update(encodings)
 
 
-def kernels_for(device: torch.device, dtype: torch.dtype, bits: int | None) -> Kernels:
-    """Build or load the kernels. With no tail to decode, any bit width's will do."""
-    by_bits = _loaded.setdefault((device, dtype), {})
-    bits = bits or next(iter(by_bits), _DEFAULT_BITS)
-    if bits not in by_bits:
-        by_bits[bits] = _load(device, dtype, bits)
-    return by_bits[bits]
+def kernels_for(layer: HybridLayer, int8: bool = False) -> Kernels:
+    """A library that has the layer's encodings, built or loaded if there is none yet."""
+    int8 = (int8 or wants_int8()) and any(map(is_linear, layer.encodings))
+    libraries = _loaded.setdefault(layer.device, [])
+    for kernels in libraries:
+        if layer.encodings <= kernels.encodings and kernels.has_int8 >= int8:
+            return kernels
+    encodings = frozenset(_expected) if layer.encodings <= _expected else layer.encodings
+    libraries.append(_load(layer.device, encodings, int8))
+    return libraries[-1]
 
 
-def loaded_kernels(device: torch.device, dtype: torch.dtype) -> Kernels | None:
-    return next(iter(_loaded.get((device, dtype), {}).values()), None)
+def loaded_kernels(device: torch.device) -> Kernels | None:
+    return next(iter(_loaded.get(device, ())), None)
 
 
-def _load(device: torch.device, dtype: torch.dtype, bits: int) -> Kernels:
+def card_arch(device: torch.device | int) -> int:
+    """90 for sm_90. A card that the kernels cannot run on is refused."""
     if torch.version.hip:
         raise LagunaError("ROCm is not supported: the kernels need an NVIDIA GPU.")
-    if dtype not in _DTYPES:
-        raise LagunaError(f"On a GPU the activations must be bfloat16 or float16, not {dtype}.")
     card = torch.cuda.get_device_properties(device)
     arch = 10 * card.major + card.minor
-    if arch < 80:
-        raise LagunaError(f"{card.name} is sm_{arch}, and the kernels need sm_80 or later.")
+    check_arch(arch, card.name)
+    return arch
+
+
+def _load(device: torch.device, encodings: frozenset[Encoding], int8: bool) -> Kernels:
+    arch = card_arch(device)
 
     # Imported here, so that the CPU path works without it.
     import tvm_ffi
 
     from sglang_laguna.ops import jit
 
-    library = jit.library_for(jit.Target(arch, bits, dtype == torch.bfloat16))
-    module = tvm_ffi.load_module(str(library))
-    return Kernels(module, card.multi_processor_count, arch == jit.HOPPER)
+    module = tvm_ffi.load_module(str(jit.library_for(jit.Target(arch, encodings, int8))))
+    found = torch.cuda.get_device_properties(device)
+    card = Card(
+        found.multi_processor_count, found.shared_memory_per_multiprocessor, arch == jit.HOPPER
+    )
+    return Kernels(module, card, encodings, int8)
+
+
+@lru_cache(maxsize=256)
+def _schedule_fields(schedule: Schedule, card: Card, guard_bytes: int) -> Any:
+    extras = {"guard_bytes": guard_bytes, "massive_share": MASSIVE_SHARE}
+    return _as_fields(asdict(schedule) | asdict(card) | extras)
+
+
+@lru_cache(maxsize=256)
+def _option_fields(options: MoeOptions) -> Any:
+    limit = math.inf if options.swiglu_limit is None else options.swiglu_limit
+    return _as_fields(asdict(options) | {"swiglu_limit": limit})
+
+
+def _as_fields(values: dict[str, Any]) -> Any:
+    import tvm_ffi
+
+    return tvm_ffi.convert(values)
 
 
 def _stream(device: torch.device) -> int:

@@ -5,10 +5,7 @@ from __future__ import annotations
 import fcntl
 import hashlib
 import os
-import re
 import shutil
-import subprocess
-import sysconfig
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -18,9 +15,14 @@ import tvm_ffi
 from tvm_ffi import libinfo
 
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.formats import mxfp4, nvfp4
+from sglang_laguna.formats.encodings import NVFP4, Encoding, Trellis
+from sglang_laguna.ops.quant_info import CODEC_NUMBERS, is_linear
+from sglang_laguna.ops.toolkit import check_arch, find_nvcc, nvcc_version, run_nvcc, toolkit_root
 
 CACHE_SETTING = "LAGUNA_HYBRID_CACHE_DIR"
 HOPPER = 90
+CODECS_HEADER = "built_codecs.cuh"
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds the sources inside the package; a checkout, beside it.
 SOURCES = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent / "kernels"
@@ -29,38 +31,58 @@ SOURCES = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.
 @dataclass(frozen=True)
 class Target:
     arch: int  # 90 for sm_90
-    bits: int
-    bfloat16: bool
+    encodings: frozenset[Encoding]
+    int8: bool = False
 
     @property
     def defines(self) -> list[str]:
-        return [f"-DLAGUNA_{name.upper()}={int(value)}" for name, value in vars(self).items()]
+        return [f"-DLAGUNA_ARCH={self.arch}", f"-DLAGUNA_INT8={int(self.int8)}"]
 
     @property
     def flags(self) -> list[str]:
         arch = "90a" if self.arch == HOPPER else self.arch
         generate = f"-gencode=arch=compute_{arch},code=sm_{arch}"
-        return [
-            "-std=c++17",
-            "-O3",
-            "-ftz=true",
-            "-Xcompiler=-fPIC,-fvisibility=hidden",
-            generate,
-            *self.defines,
-        ]
+        host = "-Xcompiler=-fPIC,-fvisibility=hidden"
+        return ["-std=c++17", "-O3", "-ftz=true", host, generate, *self.defines]
 
     @property
     def sources(self) -> list[Path]:
-        paths = sorted([*SOURCES.glob("*.cu"), *SOURCES.glob("*.cc")])
-        return [path for path in paths if self.arch == HOPPER or "hopper" not in path.name]
+        """Those that take longest come first."""
+        paths = sorted([*SOURCES.glob("*/*.cu"), *SOURCES.glob("*/*.cc")])
+        paths.sort(key=lambda path: (path.parent.name != "gemm", "tall" not in path.name))
+        absent = ["hopper"] * (self.arch != HOPPER) + ["int8"] * (not self.int8)
+        return [path for path in paths if not any(word in path.name for word in absent)]
+
+    @property
+    def codecs_header(self) -> str:
+        """What `kernels/codecs/dispatch.cuh` includes."""
+        ordered = sorted(self.encodings, key=CODEC_NUMBERS.__getitem__)
+        tail = [encoding for encoding in ordered if isinstance(encoding, Trellis)]
+        hot = [encoding for encoding in ordered if encoding not in tail]
+        names = sorted({encoding.codebook.name for encoding in tail})
+        lines = [f'#include "codecs/codebook_{name}.cuh"' for name in names]
+        lists = {"Hot": hot, "Tail": tail, "Linear": filter(is_linear, tail), "All": ordered}
+        for tier, encodings in lists.items():
+            entries = (f"Numbered<{CODEC_NUMBERS[each]}, {_codec(each)}>" for each in encodings)
+            lines += [
+                f"namespace laguna {{ using {tier}Codecs = CodecList<{', '.join(entries)}>; }}"
+            ]
+        return "\n".join([*lines, ""])
 
 
 def library_for(target: Target) -> Path:
     """The built library, compiled first if the cache lacks it."""
-    library = _cache_folder() / f"sm{target.arch}-{target.bits}bit-{_digest(target)}.so"
+    stem = f"sm{target.arch}-{_digest(target)}"
+    try:
+        nvcc = find_nvcc(target.arch)
+    except LagunaError:
+        # A host without a compiler takes what any other built.
+        for library in sorted(_cache_folder().glob(f"{stem}-nvcc*.so"), reverse=True):
+            return library
+        raise
+    library = _cache_folder() / f"{stem}-nvcc{'.'.join(map(str, nvcc_version(nvcc)))}.so"
     if library.exists():
         return library
-    nvcc = find_nvcc()
     try:
         library.parent.mkdir(parents=True, exist_ok=True)
         # The lock dies with its process, and the library appears only when it is whole.
@@ -76,24 +98,11 @@ def library_for(target: Target) -> Path:
     return library
 
 
-def find_nvcc() -> Path:
-    homes = [os.environ.get(name) for name in ("CUDA_HOME", "CUDA_PATH")]
-    folders = [f"{home}/bin" for home in homes if home]
-    folders += [os.environ.get("PATH", ""), "/usr/local/cuda/bin"]
-    folders += map(str, Path(sysconfig.get_path("purelib")).glob("nvidia/cu*/bin"))
-    if nvcc := shutil.which("nvcc", path=os.pathsep.join(folders)):
-        return Path(nvcc)
-    raise LagunaError(
-        "nvcc was not found: install the CUDA toolkit (12.8 or later) and g++, "
-        "and put nvcc on PATH or set CUDA_HOME."
-    )
-
-
-def toolkit_root(nvcc: Path) -> Path:
-    """As nvcc itself reports it, since the one on PATH may be a wrapper."""
-    steps = _run([nvcc, "--dryrun", "-c", "-x", "cu", os.devnull])
-    top = re.search(r" TOP=(.+)", steps)
-    return Path(top[1]) if top else nvcc.parents[1]
+def require_compiler(arch: int) -> None:
+    """Refuse at once a card that nothing could be built for, unless something already was."""
+    check_arch(arch)
+    if not any(_cache_folder().glob(f"sm{arch}-*-nvcc*.so")):
+        find_nvcc(arch)
 
 
 def include_flags() -> list[str]:
@@ -101,34 +110,33 @@ def include_flags() -> list[str]:
     return [f"-I{folder}" for folder in folders]
 
 
+def _codec(encoding: Encoding) -> str:
+    if isinstance(encoding, Trellis):
+        codebook = f"codebook_{encoding.codebook.name}::Codebook"
+        return f"TrellisCodec<{codebook}, {int(2 * encoding.bits)}>"
+    return f"Fp4Codec<{nvfp4.GROUP if encoding == NVFP4 else mxfp4.GROUP}>"
+
+
 def _build(nvcc: Path, target: Target, library: Path) -> None:
     prefix = f"{library.stem}.build-"
     for abandoned in library.parent.glob(f"{prefix}*"):
         shutil.rmtree(abandoned, ignore_errors=True)
     with tempfile.TemporaryDirectory(prefix=prefix, dir=library.parent) as folder:
+        Path(folder, CODECS_HEADER).write_text(target.codecs_header)
 
         def compile_one(source: Path) -> str:
             output = f"{source.stem}.o"
-            _run([nvcc, *target.flags, *include_flags(), "-c", source, "-o", output], folder)
+            includes = ["-I.", *include_flags()]
+            run_nvcc([nvcc, *target.flags, *includes, "-c", source, "-o", output], folder)
             return output
 
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            # The product kernels take longest, so they start first.
-            ordered = sorted(target.sources, key=lambda path: "product" not in path.name)
-            objects = list(pool.map(compile_one, ordered))
+            objects = list(pool.map(compile_one, target.sources))
         # pip's toolkit keeps its libraries where its own nvcc does not look.
         folders = (Path(libinfo.find_libtvm_ffi()).parent, toolkit_root(nvcc) / "lib")
         libraries = [*(f"-L{path}" for path in folders), "-ltvm_ffi"]
-        _run([nvcc, *target.flags, "-shared", *objects, *libraries, "-o", "whole.so"], folder)
+        run_nvcc([nvcc, *target.flags, "-shared", *objects, *libraries, "-o", "whole.so"], folder)
         os.replace(Path(folder, "whole.so"), library)
-
-
-def _run(command: list[str | Path], folder: str | None = None) -> str:
-    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-    output = (result.stdout + result.stderr).strip()
-    if result.returncode != 0:
-        raise LagunaError(f"{command[0]} could not build the kernels:\n{output[-4000:]}")
-    return output
 
 
 def _cache_folder() -> Path:
@@ -137,7 +145,8 @@ def _cache_folder() -> Path:
 
 
 def _digest(target: Target) -> str:
-    digest = hashlib.sha256(repr((target.flags, tvm_ffi.__version__, os.uname().machine)).encode())
+    facts = (target.flags, target.codecs_header, tvm_ffi.__version__, os.uname().machine)
+    digest = hashlib.sha256(repr(facts).encode())
     for path in sorted(SOURCES.rglob("*.*")):
         if path.suffix in (".cu", ".cuh", ".cc", ".h"):
             digest.update(path.read_bytes())

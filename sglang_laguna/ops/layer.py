@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import TypeAlias
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
 
 import torch
 
 from sglang_laguna.errors import LagunaError
-from sglang_laguna.formats.encodings import NVFP4, Trellis
+from sglang_laguna.formats.encodings import Encoding
 from sglang_laguna.formats.experts import HotGroup, LayerWeights, TailGroup
 from sglang_laguna.ops.checks import check_weights
 from sglang_laguna.ops.quant_info import PackedTail, PackedTier, pack_hot, pack_tail
 
-# Packed for the kernels on a GPU; as stored on the CPU, where the reference runs.
+# Packed for the kernels on a GPU; as stored on the CPU, where the reference runs. Empty is `()`.
 HotQuantInfo: TypeAlias = PackedTier | tuple[HotGroup, ...]
 TailQuantInfo: TypeAlias = PackedTail | tuple[TailGroup, ...]
-
-_BUILT = {NVFP4, Trellis(2), Trellis(3), Trellis(4)}
 
 
 @dataclass(frozen=True)
@@ -28,8 +27,7 @@ class HybridLayer:
     device: torch.device
     hot: HotQuantInfo
     tail: TailQuantInfo
-    slices: int
-    bits: int | None  # of the tail
+    encodings: frozenset[Encoding]
 
     @property
     def is_packed(self) -> bool:
@@ -37,8 +35,21 @@ class HybridLayer:
 
     @property
     def nbytes(self) -> int:
-        tiers = [tier if isinstance(tier, tuple) else (tier,) for tier in (self.hot, self.tail)]
-        return sum(tensor.nbytes for tier in tiers for group in tier for tensor in group.tensors)
+        return sum(
+            sum(tensor.nbytes for group in tier for tensor in group.tensors)
+            if isinstance(tier, tuple)
+            else tier.nbytes
+            for tier in (self.hot, self.tail)
+        )
+
+    @cached_property
+    def kernel_fields(self) -> Any:
+        """A packed layer as the kernels' binding takes it, converted once."""
+        import tvm_ffi  # here, so that the CPU path works without it
+
+        hot, tail = (vars(tier) if tier else {} for tier in (self.hot, self.tail))
+        sizes = {"num_experts": self.num_experts, "hidden": self.hidden, "width": self.width}
+        return tvm_ffi.convert({**sizes, "hot": hot, "tail": tail})
 
 
 def prepare_layer(weights: LayerWeights, device: torch.device | str) -> HybridLayer:
@@ -46,26 +57,22 @@ def prepare_layer(weights: LayerWeights, device: torch.device | str) -> HybridLa
     device = _resolve(device)
     if device.type == "cuda":
         return pack_layer(weights, device)
-    layer = _without_experts(weights, device)
+    check_weights(weights)
     weights = weights.to(device)
-    return replace(layer, hot=weights.hot, tail=weights.tail)
+    return _layer(weights, device, weights.hot, weights.tail)
 
 
 def pack_layer(weights: LayerWeights, device: torch.device) -> HybridLayer:
-    layer = _without_experts(weights, device)
-    if len(weights.tail) > 1 or len(weights.hot) > 1 or not weights.encodings <= _BUILT:
-        raise LagunaError("The kernels take one NVFP4 group and one of mcg at 2, 3 or 4 bits.")
-    hot = pack_hot(weights.groups[0], weights.num_experts, device) if weights.hot else ()
-    tail = pack_tail(weights.tail[0], weights.num_experts, device) if weights.tail else ()
-    return replace(layer, hot=hot, tail=tail)
-
-
-def _without_experts(weights: LayerWeights, device: torch.device) -> HybridLayer:
     check_weights(weights)
-    tail = weights.tail
-    slices, bits = (tail[0].slices, int(tail[0].gate.bits)) if tail else (1, None)
+    hot = pack_hot(weights, device) if weights.hot else ()
+    return _layer(weights, device, hot, pack_tail(weights, device) if weights.tail else ())
+
+
+def _layer(
+    weights: LayerWeights, device: torch.device, hot: HotQuantInfo, tail: TailQuantInfo
+) -> HybridLayer:
     sizes = weights.num_experts, weights.hidden, weights.width
-    return HybridLayer(*sizes, device, (), (), slices, bits)
+    return HybridLayer(*sizes, device, hot, tail, weights.encodings)
 
 
 def _resolve(name: torch.device | str) -> torch.device:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 
+from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.experts import LayerWeights
 from sglang_laguna.ops.checks import check_inputs
-from sglang_laguna.ops.cuda import kernels_for, loaded_kernels
+from sglang_laguna.ops.cuda import DTYPES, kernels_for, loaded_kernels
 from sglang_laguna.ops.layer import HybridLayer
 from sglang_laguna.ops.options import PLAIN, MoeOptions
 from sglang_laguna.ops.reference import reference_moe
-from sglang_laguna.ops.schedule import most_pass_rows
+from sglang_laguna.ops.schedule import Problem, choose_schedule, most_pass_rows
+from sglang_laguna.ops.settings import wants_int8
 from sglang_laguna.ops.workspace import Workspace
 
 _VECTOR_BYTES = 16
@@ -33,9 +37,11 @@ def fused_moe(
         return x.new_zeros(shape, dtype=torch.float32)
     if isinstance(hot, tuple) and isinstance(tail, tuple):
         weights = LayerWeights(layer.num_experts, layer.hidden, layer.width, hot, tail)
+        options = replace(options, int8=uses_int8(layer, rows, top_k, options))
         return reference_moe(x, topk_weights, topk_ids, weights, options)
 
-    kernels = kernels_for(layer.device, x.dtype, layer.bits)
+    _check_dtype(x.dtype)
+    kernels = kernels_for(layer, options.int8)
     out = x.new_empty(shape, dtype=torch.float32)
     inputs = (_aligned(x), topk_weights.detach().float().contiguous(), topk_ids.contiguous())
     pass_rows = workspace.pass_rows if workspace else most_pass_rows(top_k)
@@ -44,10 +50,12 @@ def fused_moe(
             x_part, weights_part, ids_part, out_part = (
                 tensor[first : first + pass_rows] for tensor in (*inputs, out)
             )
-            schedule = kernels.schedule(layer, ids_part, options)
-            scratch = (
-                workspace.scratch if workspace else x.new_empty(schedule.nbytes, dtype=torch.uint8)
-            )
+            schedule = kernels.schedule(layer, len(ids_part), top_k, options)
+            if workspace:
+                scratch = workspace.scratch
+            else:
+                size = kernels.workspace_bytes(layer, schedule, len(ids_part), top_k)
+                scratch = x.new_empty(size, dtype=torch.uint8)
             kernels.run(x_part, weights_part, ids_part, out_part, layer, options, schedule, scratch)
     return out
 
@@ -67,18 +75,38 @@ def build_kernels(layer: HybridLayer, dtype: torch.dtype) -> str:
     """Compile what `layer` needs for inputs of `dtype`, and name the path that it will run on."""
     if layer.device.type == "cpu":
         return "reference"
-    return "hopper" if kernels_for(layer.device, dtype, layer.bits).uses_hopper else "portable"
+    _check_dtype(dtype)
+    return "hopper" if kernels_for(layer).uses_hopper else "portable"
+
+
+def can_use_int8(layer: HybridLayer) -> bool:
+    """Whether int8 activations would speed up this layer's large batches."""
+    return Problem.of(layer, 1, 1).allows_int8
+
+
+def uses_int8(layer: HybridLayer, rows: int, top_k: int, options: MoeOptions = PLAIN) -> bool:
+    """Whether a pass of this size runs in int8, under these options and today's settings."""
+    problem = Problem.of(layer, rows, top_k, options.ep_size)
+    hopper = layer.is_packed and kernels_for(layer).uses_hopper
+    return choose_schedule(
+        problem, hopper, options.deterministic, options.int8 or wants_int8()
+    ).int8
 
 
 def cast_output(out: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Round a result of `fused_moe` to `dtype`."""
-    kernels = loaded_kernels(out.device, dtype)
-    if kernels is None or out.numel() == 0:
+    kernels = loaded_kernels(out.device)
+    if kernels is None or dtype not in DTYPES or out.numel() == 0:
         return out.to(dtype)
     rounded = torch.empty_like(out, dtype=dtype)
     with torch.cuda.device_of(out):
         kernels.cast(out, rounded)
     return rounded
+
+
+def _check_dtype(dtype: torch.dtype) -> None:
+    if dtype not in DTYPES:
+        raise LagunaError(f"On a GPU the activations must be bfloat16 or float16, not {dtype}.")
 
 
 def _aligned(x: torch.Tensor) -> torch.Tensor:

@@ -18,6 +18,8 @@ class MoeOptions:
     no_combine: bool = False
     # A row's bits depend on nothing else in the batch.
     deterministic: bool = False
+    # mul1 experts may run in int8. The kernels do so for large batches, and the reference always.
+    int8: bool = False
     # About one route in this many is for an expert of this rank. It only guides the schedule.
     ep_size: int = 1
 

@@ -1,6 +1,6 @@
 """From the checkpoint's byte order to the kernels', which `kernels/layout.h` describes.
 
-Every function takes a stack of experts. No value changes: powers of two move into the multiplier.
+No value changes: powers of two move into the multiplier.
 """
 
 from __future__ import annotations
@@ -9,44 +9,37 @@ from functools import cache
 
 import torch
 
+from sglang_laguna.formats import mxfp4
+from sglang_laguna.formats.exl3 import Exl3Matrix
+from sglang_laguna.formats.mxfp4 import Mxfp4Matrix
 from sglang_laguna.formats.nvfp4 import Nvfp4Matrix
 
 BLOCK = 128
 _STEP = 64
 # Where a code's sign and its three magnitude bits go in a half word, for each operand register.
 _CODE_SHIFTS = ((15, 9), (12, 6), (14, 3), (13, 0))
+_LINEAR_GAIN = 2.0**-7  # `kLinearGain`
 
 
-def pack_trellis(trellis: torch.Tensor) -> torch.Tensor:
-    """int16 `[experts, slices, in / 16, out / 16, 16 * bits]` to uint8 `[experts, bytes]`."""
-    experts, slices, tile_rows, tile_columns, size = trellis.shape
-    words = trellis.contiguous().view(torch.int64)
-    # slice, step, quarter, strip, tile of the strip, quarter of the ring, word pair
-    words = words.view(experts * slices, tile_rows // 4, 4, tile_columns // 8, 4, 2, 4, size // 16)
-    return words.permute(0, 3, 1, 4, 7, 5, 6, 2).reshape(experts, -1).view(torch.uint8)
+def pack_matrix(
+    matrix: Nvfp4Matrix | Mxfp4Matrix | Exl3Matrix,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """A group's stack to uint8 `[experts, slices, blocks, bytes]`.
 
-
-def pack_nvfp4(matrix: Nvfp4Matrix) -> tuple[torch.Tensor, torch.Tensor]:
-    """To uint8 `[experts, bytes]`, and the multiplier of the kernels' decoded values."""
-    experts, outputs, groups = matrix.scales.shape
-    scales = matrix.scales.float()
-    # The kernels' scales have no sign, so a negative one hands it to its codes.
-    flips = (scales < 0).to(torch.uint8) * 0x88
-    codes = matrix.codes.reshape(experts, outputs, groups, 8) ^ flips[..., None]
-    # The largest scale goes to fp16's top binade. All of E4M3 then lies in its normal range.
-    gain = _power_of_two_below(2.0**16, scales.abs().amax((1, 2)))
-    scale_bytes = ((scales.abs() * gain[:, None, None]).half().view(torch.int16) >> 7).byte()
-
-    # block, strip, group, fragment, odd output, step, quarter
-    cells = (experts, outputs // BLOCK, 4, 8, 2, 2, groups * 16 // _STEP, 4)
-    codes = codes.view(*cells, 2, 4).permute(5, 8, 0, 1, 6, 2, 9, 3, 7, 4)
-    table = _code_table(codes.device)
-    words = table[0][codes[0, 0].int()]
-    for register in range(1, 4):
-        words |= table[register][codes[register % 2, register // 2].int()]
-    scale_bytes = scale_bytes.view(cells).permute(0, 1, 6, 2, 3, 7, 5, 4)
-    strips = [words.flatten(4).contiguous().view(torch.uint8), scale_bytes.flatten(4)]
-    return torch.cat(strips, dim=-1).view(experts, -1), matrix.multiplier.float() * (2.0**14 / gain)
+    Also gives float32 `[experts, slices]`: what the kernels' decoded values must be multiplied by.
+    """
+    if isinstance(matrix, Exl3Matrix):
+        slope = matrix.codebook.slope
+        multiplier = 1.0 if slope is None else slope / _LINEAR_GAIN
+        stack = matrix.trellis.shape[:2]
+        multipliers = matrix.trellis.new_full(stack, multiplier, dtype=torch.float32)
+        return _pack_trellis(matrix.trellis), multipliers
+    if isinstance(matrix, Nvfp4Matrix):
+        scales, multipliers = matrix.scales.float(), matrix.multiplier.float()
+    else:
+        scales, multipliers = _relative_scales(matrix)
+    packed, gains = _pack_fp4(matrix.codes, scales)
+    return packed[:, None], (multipliers * gains)[:, None]
 
 
 def normalise_input_scales(suh: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -58,6 +51,51 @@ def normalise_input_scales(suh: torch.Tensor) -> tuple[torch.Tensor, torch.Tenso
 def in_staged_order(values: torch.Tensor) -> torch.Tensor:
     """Reorder the last axis as `staged_channel` does."""
     return values.unflatten(-1, (-1, 4, 2, 4, 2)).transpose(-4, -2).flatten(-5)
+
+
+def _pack_trellis(trellis: torch.Tensor) -> torch.Tensor:
+    experts, slices, tile_rows, tile_columns, size = trellis.shape
+    blocks, lane_words = tile_columns // 8, size // 8
+    words = trellis.contiguous().view(torch.int32)
+    # matrix, step, quarter, block, strip, tile of the strip, quarter of the ring, word
+    words = words.view(experts * slices, tile_rows // 4, 4, blocks, 4, 2, 4, lane_words)
+    lanes = words.permute(0, 3, 1, 4, 5, 6, 2, 7).flatten(4, 6)
+    pairs, odd = lanes.split([lane_words // 2 * 2, lane_words % 2], dim=-1)
+    strips = torch.cat(
+        [pairs.unflatten(-1, (-1, 2)).transpose(-3, -2).flatten(4), odd.flatten(4)], -1
+    )
+    return strips.view(experts, slices, blocks, -1).view(torch.uint8)
+
+
+def _relative_scales(matrix: Mxfp4Matrix) -> tuple[torch.Tensor, torch.Tensor]:
+    """The scales over each matrix's largest, and that one. A block of zeros has none."""
+    used = (matrix.codes & 0x77).unflatten(-1, (-1, mxfp4.GROUP // 2)).any(-1).bool()
+    scales = matrix.scales.view(torch.float8_e8m0fnu).float() * used
+    largest = scales.amax((1, 2)).clamp(min=torch.finfo(torch.float32).tiny)
+    return scales / largest[:, None, None], largest
+
+
+def _pack_fp4(codes: torch.Tensor, scales: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    experts, outputs, groups = scales.shape
+    steps = codes.shape[-1] * 2 // _STEP
+    # The kernels' scales have no sign, so a negative one hands it to its codes.
+    flips = (scales < 0).to(torch.uint8) * 0x88
+    codes = codes.reshape(experts, outputs, groups, -1) ^ flips[..., None]
+    # The largest scale goes to fp16's top binade. Weights are then exact down to scales 2^24 times
+    # smaller, which takes in all of E4M3.
+    gain = _power_of_two_below(2.0**16, scales.abs().amax((1, 2)))
+    scale_bytes = ((scales.abs() * gain[:, None, None]).half().view(torch.int16) >> 7).byte()
+
+    # block, strip, group, fragment, odd output, step
+    cells = (experts, outputs // BLOCK, 4, 8, 2, 2, steps)
+    codes = codes.view(*cells, 4, 2, 4).permute(5, 8, 0, 1, 6, 2, 9, 3, 7, 4)
+    table = _code_table(codes.device)
+    words = table[0][codes[0, 0].int()]
+    for register in range(1, 4):
+        words |= table[register][codes[register % 2, register // 2].int()]
+    scale_bytes = scale_bytes.view(*cells, -1).permute(0, 1, 6, 2, 3, 7, 5, 4)
+    strips = [words.flatten(4).contiguous().view(torch.uint8), scale_bytes.flatten(4)]
+    return torch.cat(strips, dim=-1).flatten(2), 2.0**14 / gain
 
 
 def _power_of_two_below(limit: float, peak: torch.Tensor) -> torch.Tensor:

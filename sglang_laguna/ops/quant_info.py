@@ -1,85 +1,173 @@
-"""Each tier's weights as the kernels read them. `kernels/binding.cc` follows the fields' order."""
+"""Each tier's groups as the kernels read them. `kernels/host/binding.cc` takes the fields by name.
+
+An expert has a slot in its tier, and there up to `slices` slices, each with its own encodings.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from sglang_laguna.formats.exl3 import Exl3Matrix
-from sglang_laguna.formats.experts import Experts, Matrix
-from sglang_laguna.formats.nvfp4 import Nvfp4Matrix
-from sglang_laguna.ops import packing
+from sglang_laguna.formats.encodings import ENCODINGS, Encoding, Trellis
+from sglang_laguna.formats.experts import Experts, LayerWeights
+from sglang_laguna.ops.packing import BLOCK, in_staged_order, normalise_input_scales, pack_matrix
+from sglang_laguna.ops.slices import SliceTable, join_slices
 
+CODEC_NUMBERS = {encoding: number for number, encoding in enumerate(ENCODINGS.values())}
 # Packing a few experts at a time keeps its temporaries far below the size of a layer.
 _EXPERTS_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
 class PackedTier:
-    slots: torch.Tensor  # int32 [num_experts]: where an expert lies in this tier, or -1
-    gate_up: torch.Tensor  # uint8 [slot, bytes]
-    down: torch.Tensor  # uint8 [slot, bytes]
-    multipliers: torch.Tensor  # float32 [slot, (gate, up, down), slice]
+    slots: torch.Tensor  # int32 [num_experts]: -1 if the expert is not in this tier
+    weights: torch.Tensor  # uint8 [bytes]
+    spans: torch.Tensor  # int32 [slot, slice, (first block of channels, blocks)]
+    offsets: torch.Tensor  # int64 [slot, slice, (gate, up, down)], into `weights`
+    codecs: torch.Tensor  # int32 [slot, slice, (gate, up, down)]
+    multipliers: torch.Tensor  # float32 [slot, slice, (gate, up, down)]
+    slice_blocks: int  # of the widest slice
+    paired: bool  # gate and up have one encoding and one input, and their blocks alternate
 
     @property
-    def tensors(self) -> list[torch.Tensor]:
-        return list(vars(self).values())
+    def nbytes(self) -> int:
+        return sum(value.nbytes for value in vars(self).values() if torch.is_tensor(value))
 
 
 @dataclass(frozen=True)
 class PackedTail(PackedTier):
-    gate_up_in: torch.Tensor  # float16 [slot, (gate, up), slice, hidden]
-    gate_up_out: torch.Tensor  # float16 [slot, (gate, up), slice, slice width]
-    down_in: torch.Tensor  # float16 [slot, slice, slice width]
-    down_out: torch.Tensor  # float16 [slot, slice, hidden]
+    gate_up_in: torch.Tensor  # float16 [vector, hidden], in staged order
+    gate_up_out: torch.Tensor  # float16 [slot, (gate, up), width]
+    down_in: torch.Tensor  # float16 [slot, width]
+    down_out: torch.Tensor  # float16 [vector, hidden]
+    input_vectors: torch.Tensor  # int32 [slot, slice, (gate, up)], into `gate_up_in`
+    output_vectors: torch.Tensor  # int32 [slot, slice], into `down_out`
+    linear_inputs: torch.Tensor  # int32 [vector]: whether its matrices' codebook is linear
+    linear_downs: torch.Tensor  # int32 [slot, slice]
+    shared_inputs: bool  # the layer has no more of these vectors than one expert may
+    shared_outputs: bool
+    any_linear: bool
 
 
-def pack_hot(experts: Experts[Nvfp4Matrix], num_experts: int, device: torch.device) -> PackedTier:
-    def pack(*matrices: Nvfp4Matrix) -> list[torch.Tensor]:
-        (gate, up, down), multipliers = zip(*map(packing.pack_nvfp4, matrices), strict=True)
-        return [torch.cat([gate, up], dim=1), down, torch.stack(multipliers, dim=1)[..., None]]
-
-    return PackedTier(*_pack_in_groups(experts, num_experts, device, pack))
+def pack_hot(weights: LayerWeights, device: torch.device) -> PackedTier:
+    table = SliceTable(weights.hot)
+    return PackedTier(**_pack_matrices(table, weights, device, paired=True))
 
 
-def pack_tail(experts: Experts[Exl3Matrix], num_experts: int, device: torch.device) -> PackedTail:
-    def pack(gate: Exl3Matrix, up: Exl3Matrix, down: Exl3Matrix) -> list[torch.Tensor]:
-        normalised = (packing.normalise_input_scales(matrix.suh) for matrix in (gate, up, down))
-        suh, multipliers = zip(*normalised, strict=True)
-        return [
-            packing.pack_trellis(torch.cat([gate.trellis, up.trellis], dim=1)),
-            packing.pack_trellis(down.trellis),
-            torch.stack(multipliers, dim=1),
-            packing.in_staged_order(torch.stack(suh[:2], dim=1)),
-            torch.stack([gate.svh, up.svh], dim=1),
-            suh[2],
-            down.svh,
-        ]
+def pack_tail(weights: LayerWeights, device: torch.device) -> PackedTail:
+    table = SliceTable([join_slices(group) for group in weights.tail])
+    slices, hidden = (table.slot_count, table.most_slices), weights.hidden
+    half: dict[str, Any] = {"dtype": torch.float16, "device": device}
+    gate_up_in, down_out = (
+        torch.zeros(*slices, 2, hidden, **half),
+        torch.zeros(*slices, hidden, **half),
+    )
+    gate_up_out = torch.zeros(table.slot_count, 2, weights.width, **half)
+    down_in = torch.zeros(table.slot_count, weights.width, **half)
+    gains = torch.ones(*slices, 3, dtype=torch.float32, device=device)
+    linear = torch.zeros(*slices, 3, dtype=torch.bool, device=device)
+    for group, place in table.places(device):
+        at, channels = (place.slots, place.slices), (place.slots, place.channels)
+        for index, matrix in enumerate(group.matrices):
+            suh, gains[*at, index] = normalise_input_scales(matrix.suh.to(device))
+            linear[*at, index] = is_linear(matrix.encoding)
+            svh = matrix.svh.to(device)
+            if index < 2:
+                gate_up_in[*at, index] = in_staged_order(suh)
+                gate_up_out[:, index][channels] = svh.flatten(1)
+            else:
+                down_in[channels], down_out[at] = suh.flatten(1), svh
 
-    return PackedTail(*_pack_in_groups(experts, num_experts, device, pack))
+    present = table.spans(device)[..., 1] > 0
+    # A linear codebook reads its inputs in formats of its own, so it shares with no other.
+    inputs = torch.cat([gate_up_in, linear[..., :2, None]], dim=-1)
+    inputs, input_vectors, shared_inputs = _share(inputs, present[..., None].expand(-1, -1, 2))
+    down_out, output_vectors, shared_outputs = _share(down_out, present)
+    paired = torch.equal(*input_vectors[present].unbind(-1)) and all(
+        group.gate.encoding == group.up.encoding for group in table.groups
+    )
+    matrices = _pack_matrices(table, weights, device, paired)
+    matrices["multipliers"] *= gains
+    return PackedTail(
+        **matrices,
+        gate_up_in=inputs[:, :-1].contiguous(),
+        gate_up_out=gate_up_out,
+        down_in=down_in,
+        down_out=down_out,
+        input_vectors=input_vectors,
+        output_vectors=output_vectors,
+        linear_inputs=inputs[:, -1].int(),
+        linear_downs=linear[..., 2].int(),
+        shared_inputs=shared_inputs,
+        shared_outputs=shared_outputs,
+        any_linear=bool(linear.any()),
+    )
 
 
-def _pack_in_groups(
-    experts: Experts[Matrix],
-    num_experts: int,
-    device: torch.device,
-    pack: Callable[[Matrix, Matrix, Matrix], list[torch.Tensor]],
-) -> list[torch.Tensor]:
-    count = len(experts.ids)
-    slots = torch.full((num_experts,), -1, dtype=torch.int32, device="cpu")
-    slots[list(experts.ids)] = torch.arange(count, dtype=torch.int32, device="cpu")
-    stacks: list[torch.Tensor] = []
-    for first in range(0, count, _EXPERTS_AT_ONCE):
-        group = slice(first, first + _EXPERTS_AT_ONCE)
-        parts = pack(*(part[group].to(device) for part in experts.matrices))
-        if not stacks:
-            stacks = [_empty_like(part, count) for part in parts]
-        for stack, part in zip(stacks, parts, strict=True):
-            stack[group] = part
-    return [slots.to(device), *stacks]
+def is_linear(encoding: Encoding) -> bool:
+    return isinstance(encoding, Trellis) and encoding.codebook.slope is not None
 
 
-def _empty_like(stack: torch.Tensor, count: int) -> torch.Tensor:
-    return stack.new_empty((count, *stack.shape[1:]))
+def _share(vectors: torch.Tensor, present: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, bool]:
+    """The distinct ones of `[slot, ..., size]` and which each is; or all, if one slot has fewer."""
+    rows, left = vectors.flatten(0, -2), present.flatten().clone()
+    numbers = torch.zeros_like(left, dtype=torch.int32)
+    distinct: list[torch.Tensor] = []
+    while left.any():
+        if len(distinct) == present[0].numel():
+            own = torch.arange(len(rows), dtype=torch.int32, device=rows.device)
+            return rows, own.view(present.shape), False
+        vector = rows[left.int().argmax()]
+        equal = left & (rows.view(torch.int16) == vector.view(torch.int16)).all(-1)
+        numbers[equal] = len(distinct)
+        distinct.append(vector)
+        left &= ~equal
+    return torch.stack(distinct), numbers.view(present.shape), True
+
+
+def _pack_matrices(
+    table: SliceTable, layer: LayerWeights, device: torch.device, paired: bool
+) -> dict[str, Any]:
+    shape = (table.slot_count, table.most_slices, 3)
+    offsets = torch.zeros(shape, dtype=torch.int64, device=device)
+    codecs = torch.zeros(shape, dtype=torch.int32, device=device)
+    multipliers = torch.zeros(shape, dtype=torch.float32, device=device)
+    sizes = [_slice_bytes(group, layer.hidden) for group in table.groups]
+    totals = [
+        len(g.ids) * g.slices * sum(size) for g, size in zip(table.groups, sizes, strict=True)
+    ]
+    weights = torch.empty(sum(totals), dtype=torch.uint8, device=device)
+
+    regions = weights.split(totals)
+    for (group, place), size, region in zip(table.places(device), sizes, regions, strict=True):
+        stack, at = (len(group.ids), group.slices), (place.slots, place.slices)
+        starts = torch.arange(0, len(region), sum(size), device=device).view(*stack, 1)
+        within = offsets.new_tensor([0, size[0], size[0] + size[1]])
+        offsets[at] = region.storage_offset() + starts + within
+        codecs[at] = codecs.new_tensor([CODEC_NUMBERS[encoding] for encoding in group.encodings])
+        for first in range(0, len(group.ids), _EXPERTS_AT_ONCE):
+            some = slice(first, first + _EXPERTS_AT_ONCE)
+            packed = [pack_matrix(matrix[some].to(device)) for matrix in group.matrices]
+            (gate, up, down), factors = zip(*packed, strict=True)
+            parts = [torch.cat([gate, up], dim=-1), down] if paired else [gate, up, down]
+            torch.cat([part.flatten(2) for part in parts], dim=2, out=region.view(*stack, -1)[some])
+            multipliers[place.slots[some], place.slices[some]] = torch.stack(factors, dim=-1)
+
+    return {
+        "slots": table.slots(layer.num_experts, device),
+        "weights": weights,
+        "spans": table.spans(device),
+        "offsets": offsets,
+        "codecs": codecs,
+        "multipliers": multipliers,
+        "slice_blocks": max(group.width // group.slices for group in table.groups) // BLOCK,
+        "paired": paired,
+    }
+
+
+def _slice_bytes(group: Experts[Any], hidden: int) -> Sequence[int]:
+    count = hidden * group.width // group.slices
+    return [int(count * encoding.bits) // 8 for encoding in group.encodings]

@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import torch
 
-from sglang_laguna.formats.experts import LayerWeights
+from sglang_laguna.formats.exl3 import Exl3Matrix
+from sglang_laguna.formats.experts import Experts, LayerWeights
+from sglang_laguna.ops.int8_reference import int8_linear, is_massive
 from sglang_laguna.ops.options import PLAIN, MoeOptions
+from sglang_laguna.ops.slices import join_slices
+
+_Linear = Callable[[torch.Tensor], torch.Tensor]
 
 
 def reference_moe(
@@ -19,30 +28,49 @@ def reference_moe(
     """Compute the layer in `dtype`, on the device that holds the inputs and the weights."""
     rows, top_k = topk_ids.shape
     terms = x.new_zeros((rows, top_k, weights.hidden), dtype=dtype)
-    live = topk_weights != 0
-    for group in weights.groups:
+
+    def add(group: Experts[Any], live: torch.Tensor, in_int8: bool) -> None:
         for slot, expert in enumerate(group.ids):
             row, choice = torch.nonzero((topk_ids == expert) & live, as_tuple=True)
             if len(row) > 0:
-                weight = topk_weights[row, choice].to(dtype)[:, None]
-                matrices = group.dequantize(slot, dtype)
-                terms[row, choice] += _expert(x[row].to(dtype), weight, *matrices, options)
+                inputs, weight = x[row].to(dtype), topk_weights[row, choice].to(dtype)[:, None]
+                for linears in (
+                    _int8_slices(group, slot) if in_int8 else [_exact(group, slot, dtype)]
+                ):
+                    terms[row, choice] += _expert(inputs, weight, *linears, options=options)
+
+    live = topk_weights != 0
+    for group in weights.groups:
+        if options.int8 and isinstance(group.gate, Exl3Matrix):
+            massive = is_massive(x)[:, None]
+            add(join_slices(group), live & ~massive, in_int8=True)
+            add(group, live & massive, in_int8=False)
+        else:
+            add(group, live, in_int8=False)
     return (terms if options.no_combine else terms.sum(1)) * options.routed_scale
 
 
+def _exact(group: Experts[Any], slot: int, dtype: torch.dtype) -> list[_Linear]:
+    linear = torch.nn.functional.linear
+    return [partial(linear, weight=weight) for weight in group.dequantize(slot, dtype)]
+
+
+def _int8_slices(group: Experts[Exl3Matrix], slot: int) -> list[list[_Linear]]:
+    return [
+        [partial(int8_linear, matrix=matrix[slot][index]) for matrix in group.matrices]
+        for index in range(group.slices)
+    ]
+
+
 def _expert(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    gate: torch.Tensor,
-    up: torch.Tensor,
-    down: torch.Tensor,
-    options: MoeOptions,
+    x: torch.Tensor, weight: torch.Tensor, *linears: _Linear, options: MoeOptions
 ) -> torch.Tensor:
+    gate, up, down = linears
     if options.weight_on_input:
         x = x * weight
-    gated, lifted = x @ gate.mT, x @ up.mT
+    gated, lifted = gate(x), up(x)
     if (limit := options.swiglu_limit) is not None:
         gated, lifted = gated.clamp(max=limit), lifted.clamp(-limit, limit)
     gated = gated * torch.sigmoid(options.gate_sharpness * gated)
-    out = (gated * (lifted + options.up_offset)) @ down.mT
+    out = down(gated * (lifted + options.up_offset))
     return out if options.weight_on_input else out * weight

@@ -1,149 +1,121 @@
-"""How a batch runs: which kernel, what tiles, and where its scratch lies. All by rule."""
+"""How a batch runs: which kernel, what tiles, and how its inputs are staged. All by rule."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from enum import IntEnum
-from functools import cached_property, lru_cache
-from itertools import accumulate
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Literal
 
 from sglang_laguna.ops.layer import HybridLayer
-from sglang_laguna.ops.packing import BLOCK
+from sglang_laguna.ops.quant_info import PackedTail, is_linear
 
 # Staged inputs are 24 KB a route for Laguna-S, so a large batch reuses this much in turns.
 REUSED_BYTES = 760 << 20
 # Longer batches gain nothing more, since each expert already fills its tiles.
 MAX_PASS_ROUTES = 81920
-_ALIGNMENT = 256
-_MAX_PLANNERS = 32
-# The tiled kernels' two tiles. The short one leaves registers for a second thread block.
-_SHORT_ROWS, _TALL_ROWS = 64, 192
+# The tiled kernels' short tile leaves registers for a second thread block.
+STREAM_ROWS, SHORT_ROWS, TALL_ROWS = 8, 64, 192
+_HOPPER_SHORT_ROWS = 56
+# Mean rows an expert. Above it, too many experts are decoded twice.
+_MOST_STREAMED_ROWS = 6
+# A linear codebook takes twice the MMAs from five rows on. Hopper's short tile is then faster.
+_MOST_STREAMED_LINEAR_ROWS = 3.7
+# Streaming has no chunks, so its workspace grows with the routes.
+_MOST_STREAMED_ROUTES = 8192
+# Up to here, not waiting for the plan saves more than staging a route at a time costs.
+_FEW_ROUTES = 400
+# The plan keeps two runs an expert in shared memory.
+_MOST_INT8_EXPERTS = 2048
 
-
-class Method(IntEnum):
-    """The product kernels, numbered as in `kernels/call.h`."""
-
-    STREAM = 0
-    TILED = 1
-    HOPPER = 2
+Method = Literal["stream", "tiled", "hopper"]
+Staging = Literal["by_token", "by_route", "by_position", "in_tiles"]  # see `kernels/call.h`
 
 
 @dataclass(frozen=True)
 class Problem:
     rows: int
     top_k: int
-    experts: int
-    hidden: int
-    width: int
-    slices: int
-    has_tail: bool
+    experts: int  # this rank's
+    shared_inputs: bool
+    any_linear: bool
+    ep_size: int = 1
 
     @classmethod
-    def of(cls, layer: HybridLayer, rows: int, top_k: int) -> Problem:
-        sizes = layer.num_experts, layer.hidden, layer.width, layer.slices
-        return cls(rows, top_k, *sizes, has_tail=bool(layer.tail))
+    def of(cls, layer: HybridLayer, rows: int, top_k: int, ep_size: int = 1) -> Problem:
+        tail = layer.tail
+        if isinstance(tail, PackedTail):
+            shared, linear = tail.shared_inputs, tail.any_linear
+        else:
+            shared, linear = not tail, any(map(is_linear, layer.encodings))
+        return cls(rows, top_k, layer.num_experts, shared, linear, ep_size)
 
     @property
     def routes(self) -> int:
         return self.rows * self.top_k
 
     @property
-    def staged_bytes(self) -> int:
-        """A route's inputs of gate and up: each tail matrix has its own rotated copy."""
-        return 2 * self.hidden * (2 * self.slices if self.has_tail else 1)
+    def mean_rows(self) -> float:
+        return self.routes / (self.experts * self.ep_size)
+
+    @property
+    def allows_int8(self) -> bool:
+        return self.any_linear and self.experts <= _MOST_INT8_EXPERTS
 
 
 @dataclass(frozen=True)
 class Schedule:
-    problem: Problem
     method: Method
     tile_rows: int
-    chunk_routes: int  # gate and up run on this many sorted routes at a time
-    window_blocks: int  # down runs on this many blocks of outputs at a time
-
-    @property
-    def offsets(self) -> tuple[int, ...]:
-        """Where each region starts, in the order of `kernels/binding.cc`."""
-        return self._layout[0]
-
-    @property
-    def nbytes(self) -> int:
-        return self._layout[1]
-
-    @cached_property
-    def _layout(self) -> tuple[tuple[int, ...], int]:
-        problem, routes = self.problem, self.problem.routes
-        chunks = _ceil_div(routes, self.chunk_routes)
-        windows = _ceil_div(problem.hidden // BLOCK, self.window_blocks)
-        capacity = self.chunk_routes + self.tile_rows if chunks > 1 else routes
-        streamed = self.method is Method.STREAM
-        regions = {
-            "counts": 4 * _MAX_PLANNERS * problem.experts,
-            "tail_tiles": 4,
-            "tickets": 4 * (chunks + windows),
-            "marks": 8 * (chunks + 1),
-            "tiles": 16 * (routes // self.tile_rows + problem.experts),
-            "seats": 16 * routes,
-            "positions": 4 * routes,
-            "scaled": 2 * problem.hidden * problem.rows,
-            "row_factors": 4 * problem.rows,
-            "input_factors": 4 * routes,
-            "output_factors": 4 * routes,
-            "activated": 2 * problem.width * routes,
-            "projected": (4 if streamed else 2) * 2 * problem.width * capacity,
-            "staged": problem.staged_bytes * capacity,
-        }
-        padded = (_ceil_div(size, _ALIGNMENT) * _ALIGNMENT for size in regions.values())
-        *starts, end = accumulate(padded, initial=0)
-        # Down's results take the place of the last two regions, which are dead by then.
-        terms = 0 if streamed else 2 * problem.slices * self.window_blocks * BLOCK * routes
-        return (*starts, starts[-2]), max(end, starts[-2] + terms)
+    staging: Staging
+    int8: bool = False
+    reused_bytes: int = REUSED_BYTES
 
 
 @lru_cache(maxsize=4096)
-def choose_schedule(problem: Problem, hopper: bool, deterministic: bool = False) -> Schedule:
-    tiled = Method.HOPPER if hopper else Method.TILED
+def choose_schedule(
+    problem: Problem, hopper: bool, deterministic: bool = False, int8: bool = False
+) -> Schedule:
     # Streaming adds with atomics. One fixed tile keeps a row's bits the same in any batch.
     if deterministic:
-        return tiled_schedule(problem, Method.TILED, _SHORT_ROWS)
-    rows = problem.routes / problem.experts
-    if rows <= 8 and problem.routes * (problem.staged_bytes + 8 * problem.width) <= REUSED_BYTES:
-        return stream_schedule(problem, 8 if rows <= 5 else 16)
+        return tiled_schedule(problem, "tiled", SHORT_ROWS)
+    rows = problem.mean_rows
+    most = _MOST_STREAMED_LINEAR_ROWS if hopper and problem.any_linear else _MOST_STREAMED_ROWS
+    if rows <= most and problem.routes <= _MOST_STREAMED_ROUTES:
+        return stream_schedule(problem)
+    method: Method = "hopper" if hopper else "tiled"
     # Counts scatter about their mean, and a second tile decodes the expert again.
-    tile_rows = _SHORT_ROWS if rows + rows**0.5 <= _SHORT_ROWS else _TALL_ROWS
-    return tiled_schedule(problem, tiled, tile_rows)
+    if rows + rows**0.5 <= (_HOPPER_SHORT_ROWS if hopper else SHORT_ROWS):
+        return tiled_schedule(problem, method, SHORT_ROWS)
+    # Only tall tiles wait for the tensor cores, so only they gain from int8.
+    return tiled_schedule(problem, method, TALL_ROWS, int8 and problem.allows_int8)
+
+
+def stream_schedule(problem: Problem) -> Schedule:
+    if problem.shared_inputs:
+        return Schedule("stream", STREAM_ROWS, "by_token")
+    by_route = problem.any_linear or problem.routes <= _FEW_ROUTES
+    return Schedule("stream", STREAM_ROWS, "by_route" if by_route else "in_tiles")
+
+
+def tiled_schedule(
+    problem: Problem, method: Method, tile_rows: int, int8: bool = False
+) -> Schedule:
+    if problem.shared_inputs:
+        return Schedule(method, tile_rows, "by_token", int8)
+    return Schedule(method, tile_rows, "by_position" if int8 else "in_tiles", int8)
+
+
+def largest_batches(problem: Problem) -> list[tuple[int, Schedule]]:
+    """Every schedule that up to this many rows can get, at any EP size, with its most rows."""
+    batches = []
+    for routes in (_FEW_ROUTES, _MOST_STREAMED_ROUTES):
+        if rows := min(problem.rows, routes // problem.top_k):
+            batches.append((rows, stream_schedule(replace(problem, rows=rows))))
+    shapes = [(SHORT_ROWS, False), (TALL_ROWS, False), (TALL_ROWS, problem.allows_int8)]
+    methods: list[Method] = ["tiled", "hopper"]
+    tiled = [tiled_schedule(problem, method, *shape) for method in methods for shape in shapes]
+    return batches + [(problem.rows, schedule) for schedule in tiled]
 
 
 def most_pass_rows(top_k: int) -> int:
     return max(1, MAX_PASS_ROUTES // top_k)
-
-
-def scratch_bound(problem: Problem) -> int:
-    """Bytes enough for any schedule of up to this many rows."""
-    whole = stream_schedule(problem, 8)
-    kept, reused = whole.offsets[-1], whole.nbytes - whole.offsets[-1]
-    terms = 2 * problem.slices * problem.hidden * problem.routes
-    overhang = _TALL_ROWS * (problem.staged_bytes + 4 * problem.width)
-    counters = 16 * _ALIGNMENT
-    return kept + counters + min(max(reused, terms), REUSED_BYTES + 2 * overhang)
-
-
-def stream_schedule(problem: Problem, tile_rows: int) -> Schedule:
-    return Schedule(problem, Method.STREAM, tile_rows, problem.routes, problem.hidden // BLOCK)
-
-
-def tiled_schedule(
-    problem: Problem, method: Method, tile_rows: int, reused_bytes: int = REUSED_BYTES
-) -> Schedule:
-    routes = problem.routes
-    chunks = _ceil_div(routes * (problem.staged_bytes + 4 * problem.width), reused_bytes)
-    chunk_routes = max(_ceil_div(routes, chunks), tile_rows)
-    # A thread block takes two blocks of outputs.
-    pairs, pair_bytes = _ceil_div(problem.hidden, 2 * BLOCK), routes * problem.slices * 4 * BLOCK
-    windows = _ceil_div(pairs, max(1, reused_bytes // pair_bytes))
-    window_blocks = min(2 * _ceil_div(pairs, windows), problem.hidden // BLOCK)
-    return Schedule(problem, method, tile_rows, chunk_routes, window_blocks)
-
-
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)

@@ -25,9 +25,9 @@ def test_a_tail_that_approximates_its_base_passes(full, run_command):
 
 @pytest.mark.parametrize("hopper", [False, True])
 @pytest.mark.parametrize(("experts", "top_k"), [(256, 10), (256, 8), (128, 8), (32, 8)])
-def test_the_row_counts_reach_all_four_tile_shapes(experts, top_k, hopper):
-    problems = (Problem(rows, top_k, experts, 2048, 512, 2, True) for rows in verify.ROW_COUNTS)
-    assert len({choose_schedule(problem, hopper).tile_rows for problem in problems}) == 4
+def test_the_row_counts_reach_all_three_tile_shapes(experts, top_k, hopper):
+    problems = (Problem(rows, top_k, experts, False, False) for rows in verify.ROW_COUNTS)
+    assert len({choose_schedule(problem, hopper).tile_rows for problem in problems}) == 3
 
 
 def test_one_foreign_matrix_fails(full, edit_tensors, run_command):

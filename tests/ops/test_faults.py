@@ -6,21 +6,28 @@ import pytest
 import torch
 
 from sglang_laguna.formats.nvfp4 import Nvfp4Matrix
+from sglang_laguna.ops import cuda
+from sglang_laguna.ops.options import PLAIN, MoeOptions
 from sglang_laguna.ops.reference import reference_moe
 from sglang_laguna.ops.workspace import Workspace
-from tests.ops.cases import assert_close, random_batch, small_layer
+from tests.ops.cases import assert_close, layer_with, random_batch, small_layer
 
 
-def test_rows_far_above_and_below_fp16s_range(path):
-    weights = small_layer()
+@pytest.fixture(params=["mcg", "mul1", "shared mul1"])
+def weights(request):
+    """Each kind stages its inputs in another way."""
+    tail = ((1, 2), "K3-mcg", 256, 2) if request.param == "mcg" else ((1, 2), "K4-mul1", 256)
+    return layer_with(((3, 0), "nvfp4", 256), tail, hidden=256, shared="shared" in request.param)
+
+
+def test_rows_far_above_and_below_fp16s_range(any_path, weights):
     x, router, ids = random_batch(weights, 6, top_k=4)
     x = x * torch.tensor([3e3, 1e6, 1, 1e-4, 1e-9, 0]).to(x.dtype)[:, None]
-    peaks = path.check(weights, (x, router, ids)).abs().amax(1)
+    peaks = any_path.check(weights, (x, router, ids)).abs().amax(1)
     assert peaks[0] > 1e6 and 0 < peaks[4] < 1e-15
 
 
-def test_one_channel_far_above_the_rest(path):
-    weights = small_layer()
+def test_one_channel_far_above_the_rest(path, weights):
     x, router, ids = random_batch(weights, 2, top_k=4)
     x[:, 5] = 3e4
     # The model ignores that channel, so the others must keep their precision beside it.
@@ -40,16 +47,21 @@ def test_the_largest_sums_stay_finite(path):
     path.check(weights, (torch.full_like(x, 1.99), router, ids))
 
 
-def test_channel_scales_at_the_ends_of_fp16(path):
-    weights = small_layer(hot_count=0)
+def test_rows_that_rotate_into_a_constant_keep_their_precision(path, weights):
+    """mul1's sums carry an offset times the sum of the inputs, which is then at its largest."""
+    x, router, ids = random_batch(weights, 3, top_k=4)
+    x[:, ::128] = 500 * weights.tail[0].gate.suh[0, 0, ::128].sign()
+    path.check(weights, (x, router, ids))
+
+
+def test_channel_scales_at_the_ends_of_fp16(path, weights):
     for matrix, factor in ((weights.tail[0].gate, 2.0**-13), (weights.tail[0].down, 2.0**15)):
         matrix.suh[:, 0] *= factor
         matrix.svh[:, 0] /= factor
     path.check(weights, random_batch(weights, 2))
 
 
-def test_ids_outside_the_experts_add_nothing(path):
-    weights = small_layer()
+def test_ids_outside_the_experts_add_nothing(path, weights):
     x, router, ids = random_batch(weights, 4)
     ids = ids.long()
     ids[0, 0], ids[1], ids[2, 1], ids[3, 0] = -1, -1, weights.num_experts, 2**32 + 1
@@ -96,14 +108,12 @@ def test_every_row_on_the_same_ten_experts(path):
     path.check(weights, (x, router, ids[:1].expand_as(ids)))
 
 
-def test_more_rows_than_the_workspace_was_sized_for(scheduled_path):
-    weights = small_layer()
+def test_more_rows_than_the_workspace_was_sized_for(scheduled_path, weights):
     workspace = Workspace([scheduled_path.prepare(weights)], max_rows=8, top_k=2)
     scheduled_path.check(weights, random_batch(weights, 21), workspace=workspace)
 
 
-def test_an_infinite_expert_at_weight_zero_does_no_harm(path):
-    weights = small_layer()
+def test_an_infinite_expert_at_weight_zero_does_no_harm(path, weights):
     weights.hot[0].down.multiplier[0] = weights.tail[0].down.svh[0] = torch.inf
     x, _, _ = random_batch(weights, 2)
     (bad_hot, hot), (bad_tail, tail) = weights.hot[0].ids, weights.tail[0].ids
@@ -119,31 +129,38 @@ def test_an_expert_named_twice_counts_twice(path):
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-def test_a_poisoned_row_spoils_only_itself(path, poison):
-    weights = small_layer()
+def test_a_poisoned_row_spoils_only_itself(any_path, weights, poison):
     x, router, ids = random_batch(weights, 4, top_k=4)
-    expected = reference_moe(x, router, ids, weights, dtype=torch.float64)
+    expected = reference_moe(x, router, ids, weights, MoeOptions(int8=any_path.int8), torch.float64)
     x[1], router[2] = poison, poison
-    out = path.run(weights, (x, router, ids)).cpu()
+    out = any_path.run(weights, (x, router, ids)).cpu()
     assert_close(out[[0, 3]], expected[[0, 3]])
     assert not out[1:3].isfinite().any()
 
 
+def test_a_nan_in_one_channel_is_not_lost_in_integers(any_path):
+    weights = layer_with(((0, 1), "K4-mul1", 128), hidden=256)
+    x, router, ids = random_batch(weights, 2)
+    x[1, 200] = torch.nan
+    assert any_path.run(weights, (x, router, ids)).isnan().all(1).tolist() == [False, True]
+
+
 @pytest.mark.parametrize("rows", [1, 70])
-def test_no_kernel_writes_outside_its_buffers(path, rows, monkeypatch):
-    """Every buffer is cut from the middle of a larger one, and starts out as NaN."""
-    weights, guarded, guard = small_layer(hidden=384), [], 4096
-    new_empty = torch.Tensor.new_empty
+def test_no_kernel_writes_outside_its_buffers(any_path, weights, rows):
+    """Guard bytes follow each of the workspace's buffers, and surround the output. All are NaN."""
+    layer, guard = any_path.prepare(weights), 1024
+    kernels = replace(cuda.kernels_for(layer), guard_bytes=guard)
+    batch = random_batch(weights, rows)
+    schedule = kernels.schedule(layer, rows, 2, PLAIN)
+    size = kernels.workspace_bytes(layer, schedule, rows, 2)
+    scratch = torch.full((size,), 0xFF, dtype=torch.uint8, device=layer.device)
+    out = torch.full((rows + 2, layer.hidden), torch.nan, device=layer.device)
+    on_device = [tensor.to(layer.device) for tensor in batch]
+    kernels.run(*on_device, out[1:-1], layer, PLAIN, schedule, scratch)
 
-    def new_guarded(self, size, dtype=None):
-        plain = new_empty(self, size, dtype=dtype)
-        whole = torch.full((plain.nbytes + 2 * guard,), 0xFF, dtype=torch.uint8, device=self.device)
-        guarded.append(whole)
-        return whole[guard:-guard].view(plain.dtype).view(plain.shape)
-
-    monkeypatch.setattr(torch.Tensor, "new_empty", new_guarded)
-    path.check(weights, random_batch(weights, rows))
-    assert guarded or not path.uses_kernels
-    assert all(
-        (whole[:guard] == 0xFF).all() and (whole[-guard:] == 0xFF).all() for whole in guarded
-    )
+    options = MoeOptions(int8=any_path.int8)
+    assert_close(out[1:-1], reference_moe(*batch, weights, options, torch.float64))
+    assert out[[0, -1]].isnan().all()
+    fields = layer.kernel_fields, kernels.fields(schedule)
+    guards = kernels.module.workspace_layout(*fields, rows, 2)["guards"]
+    assert len(guards) > 10 and all((scratch[at : at + guard] == 0xFF).all() for at in guards)

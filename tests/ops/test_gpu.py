@@ -5,6 +5,7 @@ import torch
 import tvm_ffi
 
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.formats.encodings import ENCODINGS
 from sglang_laguna.formats.synthetic import random_layer
 from sglang_laguna.ops import cuda, jit
 from sglang_laguna.ops.layer import prepare_layer
@@ -12,11 +13,19 @@ from sglang_laguna.ops.moe import fused_moe, hybrid_moe
 from sglang_laguna.ops.options import MoeOptions
 from sglang_laguna.ops.reference import reference_moe
 from sglang_laguna.ops.workspace import Workspace
-from tests.ops.cases import assert_close, random_batch
+from sglang_laguna.testing.tolerance import ROW_LIMIT
+from tests.ops.cases import assert_close, layer_with, random_batch
 
 pytestmark = pytest.mark.gpu
 
-TIERS = {"TR3": dict(hot_count=64, bits=3), "TR2": dict(hot_count=96, bits=2)}
+RATES = {2: range(18), 3: range(18, 159), 4: range(159, 241), 5: range(241, 256)}
+LAGUNA_S = {
+    "TR3": [(range(64), "nvfp4", 1024), (range(64, 256), "K3-mcg", 1024, 2)],
+    "TR2": [(range(96), "nvfp4", 1024), (range(96, 256), "K2-mcg", 1024, 2)],
+    "mixed": [(ids, f"K{bits}-mul1", 1024) for bits, ids in RATES.items()],
+}
+# Each is one build, and mixes codebooks and rates.
+BUILDS = [list(ENCODINGS)[first::10] for first in range(10)]
 DECODE_ROWS = [1, 2, 3, 7, 16, 33, 64, 127, 129, 256, 307]
 PREFILL_ROWS = [308, 513, 1024, 1446, 2047, 4096, 5001, 8191, 8192]
 
@@ -24,8 +33,8 @@ PREFILL_ROWS = [308, 513, 1024, 1446, 2047, 4096, 5001, 8191, 8192]
 class Case:
     """A layer, a batch, and its float64 result, which holds for any part of the batch."""
 
-    def __init__(self, rows, top_k, seed=0, **sizes):
-        self.weights = random_layer(**sizes, seed=seed, device="cuda")
+    def __init__(self, weights, rows, top_k, seed=0):
+        self.weights = weights
         self.layer = prepare_layer(self.weights, "cuda")
         self.batch = [tensor.cuda() for tensor in random_batch(self.weights, rows, top_k, seed)]
         self.expected = reference_moe(*self.batch, self.weights, dtype=torch.float64)
@@ -35,26 +44,77 @@ class Case:
 
 
 def medium_case(seed=0):
-    return Case(2048, 4, seed, num_experts=32, hot_count=8, hidden=1024, width=512, bits=3)
+    sizes = dict(num_experts=32, hot_count=8, hidden=1024, width=512, bits=3)
+    return Case(random_layer(**sizes, seed=seed, device="cuda"), 2048, 4, seed)
 
 
-@pytest.fixture(scope="module", params=TIERS)
+@pytest.fixture(scope="module", params=LAGUNA_S)
 def laguna_s(request):
-    return Case(8192, 10, num_experts=256, hidden=3072, width=1024, **TIERS[request.param])
+    shared = request.param == "mixed"
+    return Case(
+        layer_with(*LAGUNA_S[request.param], hidden=3072, shared=shared, device="cuda"), 8192, 10
+    )
+
+
+@pytest.mark.parametrize("names", BUILDS, ids=" ".join)
+def test_every_encoding_alone_and_mixed(names, monkeypatch):
+    monkeypatch.setattr(cuda, "_expected", {ENCODINGS[name] for name in names})
+    trellises = [name for name in names if name.startswith("K")]
+    by_matrix = " ".join((trellises * 3)[:3])
+    layers = [[(range(32), name, 384)] for name in names]
+    mixed = [(range(first, 32, 4), name, 512) for first, name in enumerate(names)]
+    layers.append([*mixed, (range(3, 32, 4), by_matrix, 512, 2)])
+    for groups in layers:
+        for shared in {False, groups[-1][1].startswith("K")}:
+            case = Case(layer_with(*groups, hidden=1024, shared=shared, device="cuda"), 8192, 2)
+            for portable in "01":
+                monkeypatch.setenv("LAGUNA_HYBRID_PORTABLE", portable)
+                check_eager_graphed_and_deterministic(case)
+
+
+def check_eager_graphed_and_deterministic(case):
+    workspace, exact = Workspace([case.layer], 8192, 2), MoeOptions(deterministic=True)
+    whole = fused_moe(*case.batch, case.layer, workspace, exact)
+    assert_close(whole, case.expected)
+    for rows in (1, 7, 33, 100, 300, 600, 1024, 2047, 2600, 8192):
+        assert_close(hybrid_moe(*case.rows(rows), case.layer, workspace), case.expected[:rows])
+        assert torch.equal(fused_moe(*case.rows(rows), case.layer, workspace, exact), whole[:rows])
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            graph.capture_begin()
+            out = hybrid_moe(*case.rows(rows, 8192 - rows), case.layer, workspace)
+            graph.capture_end()
+        graph.replay()
+        assert_close(out, case.expected[8192 - rows :])
+
+
+@pytest.mark.parametrize("portable", ["0", "1"])
+@pytest.mark.parametrize("shared", [False, True])
+def test_int8_matches_its_reference_at_full_size(portable, shared, monkeypatch):
+    monkeypatch.setenv("LAGUNA_HYBRID_PORTABLE", portable)
+    groups = [(range(bits - 2, 32, 4), f"K{bits}-mul1", 1024) for bits in RATES]
+    weights = layer_with(*groups, hidden=3072, shared=shared, device="cuda")
+    x, router, ids = (tensor.cuda() for tensor in random_batch(weights, 4096, 4))
+    x[::500, 7] = 1000
+    options, layer = MoeOptions(int8=True), prepare_layer(weights, "cuda")
+    expected = reference_moe(x, router, ids, weights, options, torch.float64)
+    for rows in (600, 1300, 4096):
+        out = fused_moe(x[:rows], router[:rows], ids[:rows], layer, options=options)
+        assert_close(out, expected[:rows])
 
 
 @pytest.mark.parametrize("portable", ["0", "1"])
 def test_laguna_s_at_every_size(laguna_s, portable, monkeypatch):
     monkeypatch.setenv("LAGUNA_HYBRID_PORTABLE", portable)
     workspace = Workspace([laguna_s.layer], 8192, 10)
-    overall, by_row = 0, 0
+    overall, by_row, names = 0, 0, sorted(map(str, laguna_s.layer.encodings))
     for rows in DECODE_ROWS + PREFILL_ROWS:
         out = hybrid_moe(*laguna_s.rows(rows), laguna_s.layer, workspace)
         expected = laguna_s.expected[:rows]
         assert_close(out, expected)
         overall = max(overall, (out - expected).norm() / expected.norm())
         by_row = max(by_row, ((out - expected).norm(dim=1) / expected.norm(dim=1)).max())
-    print(f"{laguna_s.layer.bits} bits, {portable=}: {overall:.2e} overall, {by_row:.2e} by row")
+    print(f"{names}, {portable=}: {overall:.2e} overall, {by_row:.2e} by row")
 
 
 def test_laguna_s_is_deterministic_on_request(laguna_s):
@@ -126,7 +186,7 @@ def test_thousands_of_alternating_shapes_without_a_sync():
             worst = torch.maximum(worst, errors.max())
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert worst < 1e-2
+    assert worst < ROW_LIMIT
 
 
 class AmperePtx(jit.Target):
@@ -138,11 +198,12 @@ class AmperePtx(jit.Target):
 
 
 def test_the_branches_for_sm_80_run_on_this_card(monkeypatch):
-    module = tvm_ffi.load_module(str(jit.library_for(AmperePtx(80, 3, True))))
+    case = Case(layer_with((range(32), "K3-mul1", 512, 2), hidden=1024, device="cuda"), 2048, 4)
+    module = tvm_ffi.load_module(str(jit.library_for(AmperePtx(80, case.layer.encodings))))
     monkeypatch.setattr(cuda, "_loaded", {})
     # A count of multiprocessors that no tile size was chosen for.
-    monkeypatch.setattr(cuda, "_load", lambda *_: cuda.Kernels(module, 47, has_hopper=False))
-    case = medium_case()
+    kernels = cuda.Kernels(module, cuda.Card(47, 100 << 10, False), case.layer.encodings, False)
+    monkeypatch.setattr(cuda, "_load", lambda *_: kernels)
     for rows in (1, 17, 80, 300, 2048):
         assert_close(hybrid_moe(*case.rows(rows), case.layer), case.expected[:rows])
 

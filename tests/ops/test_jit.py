@@ -10,14 +10,24 @@ import torch
 import tvm_ffi
 
 from sglang_laguna.errors import LagunaError
-from sglang_laguna.ops import cuda, jit
+from sglang_laguna.formats.encodings import ENCODINGS
+from sglang_laguna.ops import cuda, jit, toolkit
 
-TARGET = jit.Target(80, 3, True)
-BUILD = "from sglang_laguna.ops import jit; print(jit.library_for(jit.Target(80, 3, True)))"
+
+def target(arch, *names, int8=False):
+    return jit.Target(arch, frozenset(ENCODINGS[name] for name in names), int8)
+
+
+TARGET = target(80, "nvfp4")
+BUILD = "from tests.ops.test_jit import TARGET, jit; print(jit.library_for(TARGET))"
 # Notes each link, and holds it back while a file named `pause` exists.
 FAKE_NVCC = """#!/bin/bash
 here=$(dirname "$0"); output=${@: -1}
-case "$*" in *--dryrun*) exit;; esac
+case "$*" in
+    *--dryrun*) exit;;
+    --version) echo "Cuda compilation tools, release, V$(cat "$here/version")"; exit;;
+    --list-gpu-arch) echo compute_80 compute_90 compute_120; exit;;
+esac
 printf half >"$output"
 if [ "$output" = whole.so ]; then
     echo link >>"$here/links"
@@ -33,13 +43,18 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "kernel cache"
 
 
+def write_toolkit(folder, version):
+    folder.mkdir()
+    (folder / "version").write_text(version)
+    (folder / "nvcc").write_text(FAKE_NVCC)
+    (folder / "nvcc").chmod(0o755)
+    return folder
+
+
 @pytest.fixture
 def fake_toolkit(tmp_path, monkeypatch, cache):
-    (tmp_path / "bin").mkdir()
-    (tmp_path / "bin/nvcc").write_text(FAKE_NVCC)
-    (tmp_path / "bin/nvcc").chmod(0o755)
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    return tmp_path / "bin"
+    return write_toolkit(tmp_path / "bin", "12.8.61")
 
 
 def start_build():
@@ -58,18 +73,18 @@ def wait_until(condition):
 @pytest.mark.parametrize(
     "target",
     [
-        jit.Target(80, 3, True),
-        jit.Target(89, 4, False),
-        jit.Target(90, 3, True),
-        jit.Target(100, 2, False),
-        jit.Target(120, 3, True),
-        jit.Target(121, 2, True),
+        target(80, "K1-3inst"),
+        target(89, "K1.5-mul1"),
+        target(90, "K5-mul1", int8=True),
+        target(100, "mxfp4"),
+        target(120, "K8-mul1", int8=True),
+        target(121, "K3-mcg"),
     ],
     ids=lambda target: f"sm_{target.arch}",
 )
 def test_the_kernels_build_for_every_card(target, cache, monkeypatch):
-    messages, run = [], jit._run
-    monkeypatch.setattr(jit, "_run", lambda *args: messages.append(run(*args)) or messages[-1])
+    messages, run = [], jit.run_nvcc
+    monkeypatch.setattr(jit, "run_nvcc", lambda *args: messages.append(run(*args)) or messages[-1])
     module = tvm_ffi.load_module(str(jit.library_for(target)))
     assert module.implements_function("run") and module.implements_function("cast")
     assert "serialized" not in "".join(messages)
@@ -104,19 +119,39 @@ def test_a_cache_that_cannot_be_written_names_the_setting(fake_toolkit, cache):
 
 
 def test_a_missing_nvcc_says_what_to_install(cache, monkeypatch):
-    monkeypatch.setattr(jit.shutil, "which", lambda *args, **named: None)
+    monkeypatch.setattr(toolkit.shutil, "which", lambda *args, **named: None)
     with pytest.raises(LagunaError, match="install the CUDA toolkit"):
         jit.library_for(TARGET)
+
+
+def test_the_first_nvcc_that_knows_the_card_is_taken(fake_toolkit, tmp_path, monkeypatch):
+    old = write_toolkit(tmp_path / "old", "11.5.119")
+    monkeypatch.delenv("CUDA_HOME")
+    monkeypatch.setenv("PATH", f"{old}:{fake_toolkit}:{os.environ['PATH']}")
+    assert toolkit.find_nvcc(120) == fake_toolkit / "nvcc"
+    assert toolkit.find_nvcc(121).parent not in (old, fake_toolkit)
+    with pytest.raises(LagunaError, match=r"sm_990 .*old/nvcc is 11\.5; .* is 12\.8, which does"):
+        jit.require_compiler(990)
+
+
+def test_another_nvcc_builds_anew_and_none_takes_what_is_there(fake_toolkit, monkeypatch):
+    first = jit.library_for(TARGET)
+    (fake_toolkit / "version").write_text("12.9.41")
+    second = jit.library_for(TARGET)
+    assert first != second and (fake_toolkit / "links").read_text() == "link\nlink\n"
+    monkeypatch.setattr(toolkit.shutil, "which", lambda *args, **named: None)
+    jit.require_compiler(80)
+    assert jit.library_for(TARGET) == second
 
 
 def test_an_old_card_is_refused(monkeypatch):
     card = SimpleNamespace(name="Tesla T4", major=7, minor=5)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
     with pytest.raises(LagunaError, match="Tesla T4 is sm_75"):
-        cuda.kernels_for(torch.device("cuda", 7), torch.bfloat16, 3)
+        cuda.card_arch(7)
 
 
 def test_rocm_is_refused(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
     with pytest.raises(LagunaError, match="ROCm"):
-        cuda.kernels_for(torch.device("cuda", 7), torch.bfloat16, 3)
+        cuda.card_arch(7)

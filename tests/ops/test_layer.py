@@ -5,13 +5,13 @@ import torch
 
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.ops.layer import pack_layer, prepare_layer
-from tests.ops.cases import small_layer
+from tests.ops.cases import layer_with, small_layer
 
 
 def with_part(weights, tier, projection, **parts):
-    experts = getattr(weights, tier)
+    (experts,) = getattr(weights, tier)
     matrix = replace(getattr(experts, projection), **parts)
-    return replace(weights, **{tier: replace(experts, **{projection: matrix})})
+    return replace(weights, **{tier: (replace(experts, **{projection: matrix}),)})
 
 
 @pytest.mark.parametrize(
@@ -21,15 +21,27 @@ def with_part(weights, tier, projection, **parts):
         (lambda w: replace(w, hidden=256), r"hot gate codes must be torch.uint8 \[2, 256, 128\]"),
         (lambda w: replace(w, num_experts=10**6), "1 to 4096 experts"),
         (lambda w: replace(w, num_experts=3), r"lie in 0\.\.2"),
-        (lambda w: replace(w, tail=replace(w.tail, ids=w.hot.ids)), "distinct"),
-        (lambda w: with_part(w, "tail", "up", suh=w.tail.up.suh.float()), "tail up suh"),
-        (lambda w: with_part(w, "tail", "down", svh=w.tail.down.svh[:1]), "tail down svh"),
         (
-            lambda w: with_part(w, "tail", "gate", trellis=w.tail.gate.trellis[..., :16]),
-            "not 2, 3 or 4 bits",
+            lambda w: replace(w, tail=(replace(w.tail[0], ids=w.hot[0].ids),)),
+            "both hot and in the tail",
+        ),
+        (lambda w: replace(w, tail=(replace(w.tail[0], ids=(1, 1)),)), "distinct"),
+        (lambda w: replace(w, tail=w.tail * 2), "512 channels in a layer of width 256"),
+        (lambda w: replace(w, width=8192, tail=w.tail * 17), "34 slices; 32 is the most"),
+        (
+            lambda w: replace(w, tail=(replace(w.tail[0], up=w.hot[0].up),)),
+            "cannot be K3-mcg, nvfp4",
+        ),
+        (lambda w: with_part(w, "tail", "up", suh=w.tail[0].up.suh.float()), "tail up suh"),
+        (lambda w: with_part(w, "tail", "down", svh=w.tail[0].down.svh[:1]), "tail down svh"),
+        (
+            lambda w: with_part(w, "tail", "gate", trellis=w.tail[0].gate.trellis[..., :40]),
+            "K2.5-mcg, which EXL3 does not have",
         ),
         (
-            lambda w: with_part(w, "hot", "up", scales=torch.full_like(w.hot.up.scales, torch.nan)),
+            lambda w: with_part(
+                w, "hot", "up", scales=torch.full_like(w.hot[0].up.scales, torch.nan)
+            ),
             "hot up scales hold a NaN",
         ),
     ],
@@ -45,7 +57,8 @@ def test_an_unknown_device_is_refused():
 
 
 def test_packing_adds_no_bytes_to_speak_of_and_leaves_its_input_alone():
-    weights = small_layer(num_experts=20, hot_count=9)
+    groups = (range(9), "nvfp4", 256), ((9,), "mxfp4", 256), (range(10, 20), "K2.5-mul1", 256, 2)
+    weights = layer_with(*groups, hidden=1024)
     stored = [tensor for tier in weights.groups for tensor in tier.tensors]
     before = [tensor.clone() for tensor in stored]
     packed = pack_layer(weights, torch.device("cpu"))

@@ -9,15 +9,12 @@ from sglang_laguna.ops import cuda
 from sglang_laguna.ops.moe import fused_moe, hybrid_moe
 from sglang_laguna.ops.options import MoeOptions
 from sglang_laguna.ops.workspace import Workspace
-from tests.ops.cases import random_batch, small_layer
-
-# Each pair is a build of its own.
-FORMATS = [(3, torch.bfloat16), (2, torch.bfloat16), (4, torch.float16)]
+from tests.ops.cases import layer_with, random_batch, small_layer
 
 
-@pytest.mark.parametrize(("bits", "dtype"), FORMATS)
-def test_every_format_matches_float64(path, bits, dtype):
-    weights = small_layer(bits=bits, hidden=256)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_both_dtypes_match_float64(path, dtype):
+    weights = small_layer(hidden=256)
     path.check(weights, random_batch(weights, 5, dtype=dtype))
 
 
@@ -42,14 +39,30 @@ def test_random_shapes_splits_and_routes(path, seed):
 
 @pytest.mark.parametrize("rows", [*range(9, 65, 8), *range(65, 145, 16), *range(145, 194, 8)])
 def test_every_tile_height(scheduled_path, rows):
-    weights = small_layer(num_experts=2, hot_count=1, width=128, slices=1)
+    weights = layer_with(((0,), "K3-mcg K4-mul1 K2.5-mul1", 128), ((1,), "nvfp4", 128))
     scheduled_path.check(weights, random_batch(weights, rows))
+
+
+@pytest.mark.parametrize("rows", [30, 48, 75, 96, 120, 150, 176, 190])
+def test_every_int8_tile_height(int8_path, rows):
+    weights = layer_with(((0,), "K4-mul1", 128))
+    int8_path.check(weights, random_batch(weights, rows, top_k=1))
+
+
+@pytest.mark.parametrize("rows", [3, 45, 180])
+@pytest.mark.parametrize("shared", [False, True])
+def test_the_shapes_for_100_kb_of_shared_memory(scheduled_path, rows, shared):
+    weights = layer_with(((0, 2), "K4-mul1", 128), ((1,), "nvfp4", 128), hidden=256, shared=shared)
+    kernels = cuda.kernels_for(scheduled_path.prepare(weights))
+    card = replace(kernels.card, shared_bytes=100 << 10, is_hopper=False)
+    cuda._loaded[scheduled_path.device] = [replace(kernels, card=card)]
+    scheduled_path.check(weights, random_batch(weights, rows, top_k=3))
 
 
 @pytest.mark.parametrize("rows", range(17, 194, 16))
 def test_every_portable_tile_height(scheduled_path, rows, monkeypatch):
     monkeypatch.setenv("LAGUNA_HYBRID_PORTABLE", "1")
-    weights = small_layer(num_experts=2, hot_count=1, width=128, slices=1)
+    weights = layer_with(((0,), "K3-mcg K4-mul1 K2.5-mul1", 128), ((1,), "nvfp4", 128))
     scheduled_path.check(weights, random_batch(weights, rows))
 
 
@@ -59,9 +72,10 @@ def test_hot_work_spread_among_the_tails_is_all_done(scheduled_path, hot_count):
     scheduled_path.check(weights, random_batch(weights, 9, top_k=12))
 
 
-def test_a_batch_that_fills_the_chip_is_combined_in_wide_spans(scheduled_path):
-    weights = small_layer(num_experts=2, hot_count=1, hidden=1536, width=128, slices=1)
-    multiprocessors = cuda.kernels_for(scheduled_path.device, torch.bfloat16, 3).multiprocessors
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_batch_that_fills_the_chip_is_combined_in_wide_spans(scheduled_path, shared):
+    weights = layer_with(((0, 2), "K3-mcg", 128), ((1,), "nvfp4", 128), hidden=1536, shared=shared)
+    multiprocessors = cuda.kernels_for(scheduled_path.prepare(weights)).card.multiprocessors
     scheduled_path.check(weights, random_batch(weights, 32 * multiprocessors))
 
 
@@ -69,11 +83,12 @@ def test_a_batch_that_fills_the_chip_is_combined_in_wide_spans(scheduled_path):
     "options",
     [
         MoeOptions(swiglu_limit=0.5),
+        MoeOptions(swiglu_limit=7, gate_sharpness=1.702, up_offset=1),
         MoeOptions(routed_scale=2.5),
         MoeOptions(weight_on_input=True),
         MoeOptions(no_combine=True),
     ],
-    ids=["swiglu_limit", "routed_scale", "weight_on_input", "no_combine"],
+    ids=["swiglu_limit", "activation", "routed_scale", "weight_on_input", "no_combine"],
 )
 def test_options(path, options):
     weights = small_layer()
@@ -97,7 +112,7 @@ def test_an_empty_batch(path):
 
 
 def test_a_rank_without_experts_adds_nothing(path):
-    weights = replace(small_layer(), hot=None, tail=None)
+    weights = replace(small_layer(), hot=(), tail=())
     assert not path.check(weights, random_batch(weights, 2)).any()
 
 
@@ -109,8 +124,10 @@ def test_strided_and_misaligned_inputs(scheduled_path):
     scheduled_path.check(weights.to(scheduled_path.device), batch)
 
 
-def test_deterministic_rows_ignore_the_rest_of_the_batch(scheduled_path):
-    weights, options = small_layer(), MoeOptions(deterministic=True)
+@pytest.mark.parametrize("shared", [False, True])
+def test_deterministic_rows_ignore_the_rest_of_the_batch(scheduled_path, shared):
+    groups = ((0, 3), "K3-mcg", 256, 2), ((1,), "nvfp4", 256), ((2,), "K4-mul1", 256)
+    weights, options = layer_with(*groups, shared=shared), MoeOptions(deterministic=True)
     batch = random_batch(weights, 150, top_k=3)
     scheduled_path.check(weights, batch, options)
     whole = scheduled_path.run(weights, batch, options)

@@ -1,5 +1,7 @@
 """Compiles the kernels' own sources for the host, against the stand-ins in this folder."""
 
+import fcntl
+import hashlib
 import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -7,29 +9,37 @@ from pathlib import Path
 
 import tvm_ffi
 
-from sglang_laguna.ops import jit
+from sglang_laguna.ops import jit, toolkit
 
 HERE = Path(__file__).parent
 
 
-def build_for_host(target, folder):
-    toolkit = jit.toolkit_root(jit.find_nvcc()) / "include"
+def build_for_host(target, folder, sources=None):
+    """`folder` may be shared between processes, and keeps what one build can leave to the next."""
+    sources = sources or target.sources
+    own = folder / hashlib.sha256(repr((target.codecs_header, sources)).encode()).hexdigest()[:12]
+    own.mkdir(parents=True, exist_ok=True)
+    headers = toolkit.toolkit_root(toolkit.find_nvcc()) / "include"
     flags = ["-std=c++17", "-Og", "-fPIC", "-fvisibility=hidden", "-fno-gnu-unique"]
     # The checked longjmp refuses to change stacks.
     flags += ["-U_FORTIFY_SOURCE", "-fno-strict-aliasing", *target.defines]
-    flags += [f"-I{HERE}", f"-I{toolkit}", *jit.include_flags()]
+    flags += [f"-I{HERE}", f"-I{own}", f"-I{headers}", *jit.include_flags()]
 
     def compile_one(source):
-        # Most sources depend on neither the bit width nor the dtype, and are compiled once.
-        bits = target.bits if source.stem.startswith("product") else ""
-        dtype = target.bfloat16 if source.stem in ("scale", "cast") else ""
-        output = folder / f"{source.stem}{bits}{dtype}.o"
+        knows_codecs = source.parent.name not in ("host", "routing")
+        output = (
+            own / f"{source.stem}.o" if knows_codecs else folder / f"{source.stem}{target.int8}.o"
+        )
         if not output.exists():
             subprocess.run(["g++", *flags, "-x", "c++", "-c", source, "-o", output], check=True)
         return output
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        objects = list(pool.map(compile_one, target.sources))
-    library = folder / f"host{target.bits}{target.bfloat16}.so"
-    subprocess.run(["g++", "-shared", *objects, "-o", library], check=True)
+    library = own / "host.so"
+    with (folder / "lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not library.exists():
+            (own / jit.CODECS_HEADER).write_text(target.codecs_header)
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                objects = list(pool.map(compile_one, sources))
+            subprocess.run(["g++", "-shared", *objects, "-o", library], check=True)
     return tvm_ffi.load_module(str(library))

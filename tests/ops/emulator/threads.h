@@ -56,7 +56,7 @@ struct Warp {
 
 inline Thread threads[1024];
 inline Warp warps[32];
-inline Rendezvous block;
+inline Rendezvous block, warpgroup;
 inline jmp_buf scheduler;
 inline std::function<void()> kernel;
 inline uint64_t progress;

@@ -18,13 +18,15 @@
 #define __launch_bounds__(...)
 #define __grid_constant__
 #define __forceinline__ inline
-#define __expf expf
 
 inline int min(int a, int b) { return std::min(a, b); }
 inline int max(int a, int b) { return std::max(a, b); }
 inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline int atomicAdd(int* target, int value) { return (*target += value) - value; }
+inline int __ffs(uint32_t bits) { return __builtin_ffs(bits); }
+inline int __float2int_rn(float value) { return std::isnan(value) ? 0 : int(std::clamp<double>(std::nearbyint(value), INT32_MIN, INT32_MAX)); }
+inline uint32_t __funnelshift_l(uint32_t low, uint32_t high, uint32_t shift) { return (uint64_t(high) << 32 | low) << shift % 32 >> 32; }
 inline void __syncthreads() { emulator::meet(emulator::block, blockDim.x); }
 inline void __syncwarp() { emulator::exchange(0); }
 
@@ -35,9 +37,21 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
   return result;
 }
 
+template <class Word>
+Word __dp4a(Word a, Word b, Word sum) {
+  using Byte = std::conditional_t<std::is_signed_v<Word>, int8_t, uint8_t>;
+  for (int i = 0; i < 32; i += 8) sum += Byte(a >> i) * Byte(b >> i);
+  return sum;
+}
+
 template <class Value>
 Value __shfl_sync(uint32_t, Value value, int lane) {
   return emulator::exchange(value)[lane % 32];
+}
+
+template <class Value>
+Value __shfl_xor_sync(uint32_t mask, Value value, int distance) {
+  return __shfl_sync(mask, value, threadIdx.x ^ distance);
 }
 
 inline int __shfl_up_sync(uint32_t mask, int value, int distance) {
@@ -79,11 +93,16 @@ void launch(Kernel kernel, Grid grid, cudaStream_t, const Arguments&... argument
   emulator::run_grid(grid.blocks, grid.threads, grid.shared_bytes, [&] { kernel(arguments...); });
 }
 
-inline void await_predecessor() {}
-inline void release_successor() {}
+inline void pdl_wait() {}
+inline void pdl_release() {}
 inline uint8_t* shared_memory() { return emulator::shared; }
 inline uint32_t shared_address(const void* pointer) { return static_cast<const uint8_t*>(pointer) - emulator::shared; }
 inline uint32_t mask_and_flip(uint32_t value, uint32_t mask, uint32_t flip) { return (value & mask) ^ flip; }
+
+template <class Sum>
+void add_in_place(Sum& sum, Sum value) {
+  sum += value;
+}
 
 inline float half_value(uint16_t bits) {
   static const std::vector<float> values = [] {
@@ -118,6 +137,30 @@ __attribute__((noinline)) inline void mma(float (&sums)[4], const uint32_t (&a)[
   }
 }
 
+template <class Byte>
+void operand_rows(int (&rows)[2][32], const Fragments* lanes) {
+  for (int i = 0; i < 64; ++i) {
+    const int row = i / 32, k = i % 32;
+    rows[row][k] = Byte(lanes[threadIdx.x % 32 / 4 * 4 + k % 16 / 4].a[row + k / 16 * 2] >> k % 4 * 8);
+  }
+}
+
+template <class Byte>
+__attribute__((noinline)) void mma_bytes(int (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  const Fragments* lanes = emulator::exchange(Fragments{{a[0], a[1], a[2], a[3]}, {b0, b1}});
+  int rows[2][32];
+  operand_rows<Byte>(rows, lanes);
+  for (int i = 0; i < 64; ++i) {
+    const int odd = i / 32, k = i % 32, column = threadIdx.x % 4 * 2 + odd;
+    const int b = int8_t(lanes[4 * column + k % 16 / 4].b[k / 16] >> k % 4 * 8);
+    sums[odd] += rows[0][k] * b;
+    sums[2 + odd] += rows[1][k] * b;
+  }
+}
+
+inline void mma(int (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) { mma_bytes<int8_t>(sums, a, b0, b1); }
+inline void mma_unsigned(int (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) { mma_bytes<uint8_t>(sums, a, b0, b1); }
+
 inline void load_matrices(uint32_t (&matrices)[4], const void* row) {
   const auto* rows = emulator::exchange(static_cast<const uint32_t*>(row));
   for (int i = 0; i < 4; ++i) matrices[i] = rows[8 * i + threadIdx.x % 32 / 4][threadIdx.x % 4];
@@ -127,6 +170,10 @@ inline void load_matrices(uint32_t (&matrices)[4], const void* row) {
 inline void copy_async(void* target, const void* source) {
   memset(target, 0xFF, 16);
   emulator::self().copies.open.push_back([=] { memcpy(target, source, 16); });
+}
+
+inline void copy_async_if(bool wanted, void* target, const void* source) {
+  if (wanted) copy_async(target, source);
 }
 
 inline void commit_copies() { emulator::self().copies.commit(); }
@@ -140,8 +187,9 @@ inline void prefetch_line(const void*) {}
 
 inline void store_streaming(void* target, uint2 value) { *static_cast<uint2*>(target) = value; }
 
-inline void store_if(bool wanted, void* target, uint2 value) {
-  if (wanted) memcpy(target, &value, sizeof value);
+template <int kRow>
+void store_row(void* first, uint32_t row_bytes, int rows, uint2 value) {
+  if (kRow < rows) memcpy(static_cast<uint8_t*>(first) + kRow * row_bytes, &value, sizeof value);
 }
 
 inline void add_to_global(float* target, float4 values) {

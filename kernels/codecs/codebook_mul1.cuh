@@ -1,0 +1,29 @@
+// A weight is linear in the sum of the hashed word's four bytes: slope * (sum - centre). The kernels
+// multiply by the sum alone. The centre comes off in their epilogues, and the slope is in the multipliers.
+#pragma once
+
+#include "numbers.cuh"
+
+namespace laguna::codebook_mul1 {
+
+struct Codebook {
+  static constexpr bool kLinear = true;
+  static constexpr float kCentre = 1329.0 * 2048 / 1774 - 1024;
+  static constexpr int kHalfOffset = 1024;
+
+  __device__ static uint32_t addends(uint32_t state) { return state * 0x83DCD12Du; }
+
+  // From 1024 up, fp16's bits count in ones.
+  __device__ static uint32_t half_pair(uint32_t first, uint32_t second) {
+    return __byte_perm(__dp4a(first, 0x01010101u, 0x6400u), __dp4a(second, 0x01010101u, 0x6400u), 0x5410);
+  }
+
+  // Signed bytes of (sum - 509) / 4, rounded down. That is centred, so nothing comes off afterwards.
+  __device__ static uint32_t int8_quad(const uint32_t (&words)[4]) {
+    const auto in_second_byte = [&](int i) { return __dp4a(words[i], 0x40404040u, 0x10000u - 509 * 64); };
+    return __byte_perm(__byte_perm(in_second_byte(0), in_second_byte(1), 0x51),
+                       __byte_perm(in_second_byte(2), in_second_byte(3), 0x51), 0x5410);
+  }
+};
+
+}  // namespace laguna::codebook_mul1

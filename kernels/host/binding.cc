@@ -1,0 +1,161 @@
+// The functions that sglang_laguna/ops/cuda.py calls.
+#include <tvm/ffi/container/array.h>
+#include <tvm/ffi/function.h>
+
+#include <cmath>
+
+#include "host/fields.h"
+#include "host/workspace.h"
+
+namespace laguna {
+namespace {
+
+using tvm::ffi::String;
+using tvm::ffi::TensorView;
+
+template <class Choice>
+Choice choice_of(const String& name, std::initializer_list<std::pair<const char*, Choice>> choices) {
+  for (const auto& [spelling, choice] : choices) {
+    if (name == spelling) return choice;
+  }
+  TVM_FFI_THROW(ValueError) << "The kernels do not know " << name;
+}
+
+// Inputs are below 2^12 and decoded weights below 23, so this keeps any sum within fp16.
+// As a power of two it changes no rounding.
+float headroom_for(int depth) { return std::exp2(std::ceil(std::log2(2.0f * depth))); }
+
+Tier read_tier(const Fields& fields, const Call& call) {
+  Tier tier{};
+  if (fields.empty()) return tier;
+  const int64_t slots = fields.size("spans", 0);
+  tier.slot_count = slots;
+  tier.slices = fields.size("spans", 1);
+  TVM_FFI_ICHECK_LE(tier.slices, Tier::kMaxSlices);
+  tier.slice_blocks = fields.get<int>("slice_blocks");
+  tier.paired = fields.get<bool>("paired");
+  fields.point(tier.slots, "slots", {call.experts});
+  fields.point(tier.weights, "weights", {kAnySize});
+  fields.point(tier.spans, "spans", {slots, tier.slices, 2});
+  fields.point(tier.offsets, "offsets", {slots, tier.slices, kProjections});
+  fields.point(tier.codecs, "codecs", {slots, tier.slices, kProjections});
+  fields.point(tier.multipliers, "multipliers", {slots, tier.slices, kProjections});
+  return tier;
+}
+
+ChannelScales read_scales(const Fields& tail, const Call& call) {
+  ChannelScales scales{};
+  if (tail.empty()) return scales;
+  const int64_t slots = tail.size("spans", 0), slices = call.tail.slices;
+  scales.shared_inputs = tail.get<bool>("shared_inputs") ? tail.size("gate_up_in", 0) : 0;
+  scales.shared_outputs = tail.get<bool>("shared_outputs");
+  scales.any_linear = tail.get<bool>("any_linear");
+  const int64_t inputs = scales.shared_inputs ? scales.shared_inputs : slots * slices * 2;
+  tail.point(scales.gate_up_in, "gate_up_in", {inputs, call.hidden});
+  tail.point(scales.gate_up_out, "gate_up_out", {slots, 2, call.width});
+  tail.point(scales.down_in, "down_in", {slots, call.width});
+  tail.point(scales.down_out, "down_out", {scales.shared_outputs ? kAnySize : slots * slices, call.hidden});
+  tail.point(scales.input_vectors, "input_vectors", {slots, slices, 2});
+  tail.point(scales.output_vectors, "output_vectors", {slots, slices});
+  tail.point(scales.linear_inputs, "linear_inputs", {inputs});
+  tail.point(scales.linear_downs, "linear_downs", {slots, slices});
+  return scales;
+}
+
+// Everything that decides the workspace's layout.
+struct Setup {
+  Call call{};
+  int64_t reused_bytes;
+  int guard_bytes;
+
+  Setup(const Fields& layer, const Fields& schedule, int rows, int top_k)
+      : reused_bytes(schedule.get<int64_t>("reused_bytes")), guard_bytes(schedule.get<int>("guard_bytes")) {
+    call.top_k = top_k;
+    call.routes = rows * top_k;
+    call.experts = layer.get<int>("num_experts");
+    call.hidden = layer.get<int>("hidden");
+    call.width = layer.get<int>("width");
+    call.gate_up_headroom = headroom_for(call.hidden);
+    call.down_headroom = headroom_for(call.width);
+    const Fields hot(layer.get<Fields::Map>("hot")), tail(layer.get<Fields::Map>("tail"));
+    call.hot = read_tier(hot, call);
+    call.tail = read_tier(tail, call);
+    call.scales = read_scales(tail, call);
+
+    call.card = {schedule.get<int>("multiprocessors"), schedule.get<int>("shared_bytes")};
+    call.method = choice_of<Method>(schedule.get<String>("method"), {{"stream", Method::kStream}, {"tiled", Method::kTiled}, {"hopper", Method::kHopper}});
+    call.staging = choice_of<Staging>(schedule.get<String>("staging"), {{"by_token", Staging::kByToken}, {"by_route", Staging::kByRoute},
+                                                                        {"by_position", Staging::kByPosition}, {"in_tiles", Staging::kInTiles}});
+    call.int8 = schedule.get<bool>("int8");
+    call.massive_share = schedule.get<double>("massive_share");
+    call.tile_rows = schedule.get<int>("tile_rows");
+    check_schedule();
+    if (call.method == Method::kTiled) call.tile_rows = portable_tile_rows(call.tile_rows, call.card);
+    if (call.method == Method::kHopper) call.tile_rows = call.int8 ? kHopperInt8Rows : call.tile_rows == kTallRows ? kHopperTallRows : kHopperShortRows;
+  }
+
+  void check_schedule() const {
+    const bool streams = call.method == Method::kStream, shared = !call.tail.slots || call.scales.shared_inputs;
+    TVM_FFI_ICHECK(streams ? call.tile_rows == kStreamRows : call.tile_rows == kShortRows || call.tile_rows == kTallRows);
+    TVM_FFI_ICHECK(!call.int8 || call.tile_rows == kTallRows);
+    TVM_FFI_ICHECK((call.staging == Staging::kByToken) == shared);
+    TVM_FFI_ICHECK(call.staging != Staging::kByRoute || streams);
+    TVM_FFI_ICHECK(call.staging != Staging::kByPosition || call.int8);
+    TVM_FFI_ICHECK(call.staging != Staging::kInTiles || !(call.int8 || (streams && call.scales.any_linear)));
+  }
+};
+
+int64_t workspace_bytes(Fields::Map layer, Fields::Map schedule, int rows, int top_k) {
+  const Setup setup(Fields(layer), Fields(schedule), rows, top_k);
+  return workspace_bound(setup.call, setup.reused_bytes, setup.guard_bytes);
+}
+
+Fields::Map workspace_layout(Fields::Map layer, Fields::Map schedule, int rows, int top_k) {
+  Setup setup(Fields(layer), Fields(schedule), rows, top_k);
+  const WorkspaceLayout layout = lay_out_workspace(setup.call, nullptr, setup.reused_bytes, setup.guard_bytes);
+  return {{"bytes", layout.bytes}, {"guards", tvm::ffi::Array<int64_t>(layout.guards)}};
+}
+
+// False, and nothing is launched, if the scratch is too small.
+bool run(TensorView x, TensorView router_weights, TensorView ids, TensorView out, TensorView scratch, Fields::Map layer, Fields::Map schedule,
+         Fields::Map option_map, int64_t stream) {
+  const int rows = ids.size(0), top_k = ids.size(1);
+  Setup setup(Fields(layer), Fields(schedule), rows, top_k);
+  Call& call = setup.call;
+  TVM_FFI_ICHECK(LAGUNA_INT8 || !call.int8);
+  call.is_bfloat16 = has_type(x, kBfloat16);
+  call.ids_are_int64 = has_type(ids, kInt64);
+  call.x = checked<const void>("x", x, call.is_bfloat16 ? kBfloat16 : kFloat16, {rows, call.hidden});
+  call.ids = checked<const void>("ids", ids, call.ids_are_int64 ? kInt64 : kInt32, {rows, top_k});
+  call.router_weights = checked<const float>("router_weights", router_weights, kFloat32, {rows, top_k});
+
+  const Fields options(option_map);
+  const bool apart = options.get<bool>("no_combine");
+  call.routes_per_output = apart ? 1 : top_k;
+  call.out = apart ? checked<float>("out", out, kFloat32, {rows, top_k, call.hidden}) : checked<float>("out", out, kFloat32, {rows, call.hidden});
+  call.weight_on_input = options.get<bool>("weight_on_input");
+  call.swiglu_limit = options.get<double>("swiglu_limit");
+  call.gate_sharpness = options.get<double>("gate_sharpness");
+  call.up_offset = options.get<double>("up_offset");
+  call.routed_scale = options.get<double>("routed_scale");
+
+  uint8_t* bytes = checked<uint8_t>("scratch", scratch, kUint8, {kAnySize});
+  if (lay_out_workspace(call, bytes, setup.reused_bytes, setup.guard_bytes).bytes > scratch.numel()) return false;
+  run_layer(call, reinterpret_cast<cudaStream_t>(stream));
+  return true;
+}
+
+void cast_output(TensorView values, TensorView out, int64_t stream) {
+  const bool is_bfloat16 = has_type(out, kBfloat16);
+  const int64_t count = values.numel();
+  cast(checked<const float>("values", values, kFloat32, {count}), checked<void>("out", out, is_bfloat16 ? kBfloat16 : kFloat16, {count}), count,
+       is_bfloat16, reinterpret_cast<cudaStream_t>(stream));
+}
+
+}  // namespace
+}  // namespace laguna
+
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(workspace_bytes, laguna::workspace_bytes);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(workspace_layout, laguna::workspace_layout);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(run, laguna::run);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(cast, laguna::cast_output);

@@ -1,0 +1,171 @@
+// Sums the down results that were stored by route into the output, rotating the tail's on the way.
+// A thread block takes one output row, and adds in an order that only that row's routes decide.
+#include "call.h"
+#include "rotation.cuh"
+
+namespace laguna {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kWideSpan = 3;
+constexpr int kLineHalves = 64;
+
+// One slice of one route.
+struct Term {
+  const Half* results;
+  const Half* svh;  // null for a hot expert
+  float factor;
+};
+
+LAGUNA_INLINE int most_terms(const Call& call) { return call.routes_per_output * (call.hot.slices + call.tail.slices); }
+
+// Lists the row's terms without gaps, and returns their number. One warp calls it. They go by tier
+// and slice, which puts those with the same svh next to each other.
+__device__ int list_terms(const Call& call, const Gemm& down, Term* terms, int lane) {
+  int count = 0;
+  for (int first = 0; first < most_terms(call); first += kWarp) {
+    const int index = first + lane, turn = index / call.routes_per_output;
+    const bool hot = turn < call.hot.slices;
+    const int slice = hot ? turn : turn - call.hot.slices;
+    const int position = index < most_terms(call) ? call.plan.positions[blockIdx.x * call.routes_per_output + index % call.routes_per_output] : -1;
+    Term term{};
+    bool exists = false;
+    if (position >= 0) {
+      const SortedRoute sorted = call.plan.sorted[position];
+      if ((sorted.kind == TileKind::kHot) == hot) {
+        const Tier& tier = hot ? call.hot : call.tail;
+        const int at = sorted.slot * tier.slices + slice;
+        exists = tier.spans[at].blocks > 0;
+        term.results = call.terms + int64_t(position) * down.result_stride + slice * down.tail.blocks * kBlock;
+        term.factor = call.output_factors[position * call.most_slices() + slice] * (hot ? 1 : kRotationPairGain);
+        if (!hot) term.svh = call.scales.down_out + int64_t(call.scales.output_vectors[at]) * call.hidden + down.first_block * kBlock;
+      }
+    }
+    const uint32_t existing = __ballot_sync(kAllLanes, exists);
+    if (exists) terms[count + __popc(existing & ((1u << lane) - 1))] = term;
+    count += __popc(existing);
+  }
+  return count;
+}
+
+// A warp's sums of kSpan neighbouring blocks. Each term has an svh of its own.
+template <int kSpan>
+struct RotateEach {
+  static constexpr int kBatch = 6 / kSpan;  // terms that a warp loads before it uses any
+
+  struct Loaded {
+    uint2 results[kSpan], svh[kSpan];
+  };
+
+  float4 sums[kSpan] = {};
+
+  __device__ static Loaded load_term(const Term& term, int channel) {
+    Loaded loaded;
+#pragma unroll
+    for (int i = 0; i < kSpan; ++i) {
+      loaded.results[i] = load<uint2>(term.results + channel + i * kBlock);
+      loaded.svh[i] = term.svh ? load<uint2>(term.svh + channel + i * kBlock) : uint2{};
+    }
+    return loaded;
+  }
+
+  __device__ void add(const Term* term, bool, const Loaded& loaded, const Rotation<true>& rotate, int) {
+    if (term->svh) {
+#pragma unroll
+      for (int i = 0; i < kSpan; ++i) sums[i] = multiply_add(rotate(loaded.results[i]) * from_halves(loaded.svh[i]), term->factor, sums[i]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kSpan; ++i) sums[i] = multiply_add(from_halves(loaded.results[i]), term->factor, sums[i]);
+    }
+  }
+};
+
+// The same where the layer shares its svh: terms are summed first, and rotated once.
+template <int kSpan>
+struct RotateSums {
+  static constexpr int kBatch = kSpan == 1 ? 10 : 5;
+
+  struct Loaded {
+    uint2 results[kSpan];
+  };
+
+  float4 sums[kSpan] = {}, pending[kSpan] = {};
+
+  __device__ static Loaded load_term(const Term& term, int channel) {
+    Loaded loaded;
+#pragma unroll
+    for (int i = 0; i < kSpan; ++i) loaded.results[i] = load<uint2>(term.results + channel + i * kBlock);
+    return loaded;
+  }
+
+  __device__ void add(const Term* term, bool is_last, const Loaded& loaded, const Rotation<true>& rotate, int channel) {
+#pragma unroll
+    for (int i = 0; i < kSpan; ++i) pending[i] = multiply_add(from_halves(loaded.results[i]), term->factor, pending[i]);
+    if (!is_last && term[1].svh == term->svh) return;
+#pragma unroll
+    for (int i = 0; i < kSpan; ++i) {
+      float factor = 1;
+      if (term->svh) {
+        const RangeScale scale(warp_peak(peak_of(pending[i])));
+        pending[i] = rotate(to_halves(pending[i] * scale.apply)) * from_halves(load<uint2>(term->svh + channel + i * kBlock));
+        factor = scale.undo;
+      }
+      sums[i] = multiply_add(pending[i], factor, sums[i]);
+      pending[i] = {};
+    }
+  }
+};
+
+// A warp takes kSpan neighbouring blocks at a time, which share each term's look-up.
+template <template <int> class Sums, int kSpan>
+__global__ void __launch_bounds__(kWarps* kWarp) combine_kernel(const __grid_constant__ Call call, const __grid_constant__ Gemm down) {
+  constexpr int kBatch = Sums<kSpan>::kBatch, kSpanLines = kSpan * kBlock / kLineHalves;
+  __shared__ int term_count;
+  pdl_release();
+  pdl_wait();
+  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+  Term* terms = reinterpret_cast<Term*>(shared_memory());
+  if (warp == 0) {
+    const int count = list_terms(call, down, terms, lane);
+    if (lane == 0) term_count = count;
+  }
+  const Rotation<true> rotate(lane);
+  __syncthreads();
+
+  const int count = term_count;
+  float* out = call.out + int64_t(blockIdx.x) * call.hidden + down.first_block * kBlock;
+  for (int block = (blockIdx.y * kWarps + warp) * kSpan; block < down.tail.blocks; block += gridDim.y * kWarps * kSpan) {
+    const int channel = block * kBlock + 4 * lane;
+    Sums<kSpan> total;
+    for (int first = 0; first < count; first += kBatch) {
+      // The next batch waits in L2, where it costs no registers.
+      if (const int next = first + kBatch + lane / kSpanLines; lane < kBatch * kSpanLines && next < count) {
+        prefetch_line(terms[next].results + block * kBlock + lane % kSpanLines * kLineHalves);
+      }
+      typename Sums<kSpan>::Loaded loaded[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) loaded[i] = total.load_term(terms[min(first + i, count - 1)], channel);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (first + i >= count) break;
+        total.add(terms + first + i, first + i + 1 == count, loaded[i], rotate, channel);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kSpan; ++i) store(out + channel + i * kBlock, total.sums[i]);
+  }
+}
+
+}  // namespace
+
+void combine(const Call& call, const Gemm& down, cudaStream_t stream) {
+  // A small batch fills the chip by sharing each row between several thread blocks.
+  const int blocks = down.tail.blocks, wanted_blocks = 32 * call.card.multiprocessors;
+  const int shares = min(ceil_div(wanted_blocks, call.outputs()), ceil_div(blocks, kWarps));
+  const bool wide = shares == 1 && blocks % (kWarps * kWideSpan) == 0;
+  auto kernel = wide ? combine_kernel<RotateEach, kWideSpan> : combine_kernel<RotateEach, 1>;
+  if (call.scales.shared_outputs) kernel = wide ? combine_kernel<RotateSums, kWideSpan> : combine_kernel<RotateSums, 1>;
+  launch(kernel, {dim3(call.outputs(), shares), kWarps * kWarp, most_terms(call) * int(sizeof(Term))}, stream, call, down);
+}
+
+}  // namespace laguna

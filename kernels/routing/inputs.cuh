@@ -1,0 +1,58 @@
+// From a row of floats in shared memory to a GEMM's inputs, in any format.
+#pragma once
+
+#include "numbers.cuh"
+
+namespace laguna {
+
+// What brings a row with this peak into a format's range, and what undoes it after the GEMM.
+// An integer holds no NaN, so there the factor carries it.
+struct InputScale {
+  float apply, undo;
+
+  __device__ InputScale(Format format, float peak) {
+    const RangeScale range(peak);
+    apply = range.apply, undo = range.undo;
+    if (format == Format::kHalf) return;
+    if (format == Format::kLimbs) {
+      apply *= kLimbsPerUnit;
+    } else {
+      const float bounded = fmaxf(peak, 1e-30f);
+      apply = 127 / bounded, undo = bounded * (1.0f / 127 / kUnitsPerInt8);
+    }
+    if (!(peak < INFINITY)) undo = NAN;
+  }
+};
+
+// The four values at a position, from a row in channel order.
+__device__ __forceinline__ float4 staged_values(const float* row, Format format, int position) {
+  const float2 low = load<float2>(row + staged_channel(format, position)), high = load<float2>(row + staged_channel(format, position + 2));
+  return {low.x, low.y, high.x, high.y};
+}
+
+// `address(byte)` says where a byte of this position's step goes.
+template <class Address>
+__device__ __forceinline__ void store_integers(Format format, float4 values, int position, Address address) {
+  const int whole[4] = {__float2int_rn(values.x), __float2int_rn(values.y), __float2int_rn(values.z), __float2int_rn(values.w)};
+  const auto bytes = [&](int bias, uint32_t selector) {
+    return __byte_perm(__byte_perm(whole[0] + bias, whole[1] + bias, selector), __byte_perm(whole[2] + bias, whole[3] + bias, selector), 0x5410);
+  };
+  const int byte = position % kStep;
+  if (format == Format::kInt8) return store(address(byte), bytes(0, 0x40));
+  // The low limb is signed, so the high one is rounded to nearest.
+  store(address(byte), bytes(128, 0x51));
+  store(address(kStep + byte), bytes(0, 0x40));
+}
+
+// The sum of a warp's block of fp16 values, in every lane.
+__device__ __forceinline__ float block_sum(uint2 halves) {
+  constexpr uint32_t kOnes = 0x3C003C00;
+  const uint32_t ones[4] = {kOnes, kOnes, kOnes, kOnes};
+  float columns[4] = {};
+  mma(columns, ones, halves.x, halves.y);
+  float sum = columns[0] + columns[1];
+  sum += __shfl_xor_sync(kAllLanes, sum, 1);
+  return sum + __shfl_xor_sync(kAllLanes, sum, 2);
+}
+
+}  // namespace laguna
