@@ -42,7 +42,9 @@ def portable_config(source: Description) -> dict[str, Any]:
     """A copy, with groups such as `{"NVFP4": ["Linear"]}` written out, as SGLang needs them."""
     config = copy.deepcopy(source.config)
     groups = (quantization_config(config) or {}).get("config_groups")
-    for name, group in groups.items() if isinstance(groups, dict) else ():
+    if not isinstance(groups, dict):
+        return config
+    for name, group in groups.items():
         if isinstance(group, list) and is_preset_scheme(name):
             groups[name] = preset_name_to_scheme(name, group).model_dump(mode="json")
         elif not isinstance(group, dict):
