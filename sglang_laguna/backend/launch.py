@@ -13,7 +13,7 @@ from sglang.srt.runtime_context import moe_ep_size_of, moe_tp_size_of
 
 from sglang_laguna.backend import FLAG, NAME, compat
 from sglang_laguna.backend.refusals import check_arguments, refusal
-from sglang_laguna.checkpoint.description import SLICED_KEY, is_exl3, quantization_config, setting
+from sglang_laguna.checkpoint.description import SLICED_KEY, is_exl3
 from sglang_laguna.errors import LagunaError
 
 
@@ -47,6 +47,7 @@ def _resolve_hybrid(original: Callable[[Any], None], server_args: Any) -> None:
     if choose_draft_runner:
         declare_resolution(server_args, NAME, speculative_moe_runner_backend="auto")
     declare_resolution(server_args, NAME, disable_shared_experts_fusion=True)
+    _check_kernels(arguments)
     # For a hub id this is the download, done once here and not in each worker.
     checkpoint = open_served_checkpoint(arguments)
     if checkpoint.snapshot:
@@ -67,6 +68,21 @@ def _resolve_hybrid(original: Callable[[Any], None], server_args: Any) -> None:
     if choose_draft_runner and arguments.speculative_draft_model_path:
         runner = compat.stock_runner(_draft_quantization(server_args))
         declare_resolution(server_args, NAME, speculative_moe_runner_backend=runner)
+
+
+def _check_kernels(arguments: Any) -> None:
+    """A worker would find these faults only after the download."""
+    import torch
+
+    from sglang_laguna.ops import settings
+    from sglang_laguna.ops.cuda import card_arch
+
+    settings.wants_portable()
+    settings.wants_int8()
+    if (arguments.device or "cuda").startswith("cuda") and torch.cuda.is_available():
+        from sglang_laguna.ops.jit import require_compiler
+
+        require_compiler(card_arch(arguments.base_gpu_id))
 
 
 def _pin_commit(server_args: Any, commit: str) -> None:
@@ -106,11 +122,13 @@ def _refuse_hybrid_checkpoint(server_args: Any) -> None:
     """Some of SGLang's models would serve one with its trellis experts uninitialised."""
     if resolving_view(server_args).model_path.lower() in ("none", "dummy"):  # names for no model
         return
-    config = model_config_of(server_args).hf_config.to_dict()
-    if is_exl3(quantization_config(config)):
-        return  # SGLang accepted it, so another plugin reads EXL3
-    if config.get(NAME) or setting(config, SLICED_KEY):
-        raise _needs_flag(server_args, "a hybrid checkpoint")
+    model = model_config_of(server_args)
+    if model.quantization == "exl3":  # SGLang accepted it, so another plugin reads EXL3
+        return
+    for config in (model.hf_config, model.hf_text_config):
+        marked = getattr(config, NAME, None) or getattr(config, SLICED_KEY, None)
+        if marked or is_exl3(getattr(config, "quantization_config", None)):
+            raise _needs_flag(server_args, "a hybrid checkpoint")
 
 
 def _needs_flag(server_args: Any, kind: str) -> LagunaError:

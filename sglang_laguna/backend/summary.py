@@ -8,6 +8,8 @@ from typing import Any
 from sglang.srt.runtime_context import get_disagg
 
 from sglang_laguna.checkpoint.hybrid import Checkpoint
+from sglang_laguna.ops.moe import can_use_int8
+from sglang_laguna.ops.settings import wants_int8
 
 
 def log_fields(
@@ -35,7 +37,14 @@ def log_fields(
         "encodings": _joined(set(map(str, checkpoint.encodings))),
         "decoding_adds": _mib(sum(it.added_bytes for it in decoded)),
         "up_scale": _joined(up_scales),
+        "activations": "int8" if uses_int8(methods) else "16-bit",
     }
+
+
+def uses_int8(methods: Sequence[Any]) -> bool:
+    """Whether large batches run in int8 in any of these layers."""
+    infos = (method.quant_info for method in methods)
+    return wants_int8() and any(can_use_int8(it.layer) and not it.deterministic for it in infos)
 
 
 def _joined(values: set[Any]) -> str:

@@ -30,7 +30,7 @@ from sglang_laguna.backend.refusals import (
 from sglang_laguna.backend.runner import register_runner
 from sglang_laguna.backend.served import open_served_checkpoint
 from sglang_laguna.backend.source import ExpertSource
-from sglang_laguna.backend.summary import log_fields
+from sglang_laguna.backend.summary import log_fields, uses_int8
 from sglang_laguna.backend.unloaded import requiring_every_weight
 from sglang_laguna.backend.warmup import planned_rows, warm_up
 from sglang_laguna.backend.weights import NamedTensor, sglang_share
@@ -38,6 +38,7 @@ from sglang_laguna.checkpoint.hybrid import Checkpoint
 from sglang_laguna.checkpoint.layouts.published.layout import PublishedLayout
 from sglang_laguna.checkpoint.nvfp4_layouts import MODELOPT
 from sglang_laguna.ops.cuda import expect_encodings
+from sglang_laguna.ops.settings import ACTIVATIONS_SETTING, wants_int8
 
 logger = logging.getLogger(__name__)
 
@@ -173,6 +174,12 @@ class Worker:
             top_k = layers[0].top_k or self.checkpoint.spec.top_k  # OLMoE's class gives none
             workspace = warm_up(layers, rows, top_k)
             fields = log_fields(self.checkpoint, methods, build.mtp, rows, workspace.nbytes)
+            if wants_int8() and not uses_int8(methods):
+                logger.warning(
+                    "%s: %s=int8 has no effect: it needs mul1 experts, and deterministic mode off.",
+                    NAME,
+                    ACTIVATIONS_SETTING,
+                )
             line = " ".join(f"{key}={value}" for key, value in fields.items())
             logger.info("%s%s: %s", NAME, " draft" if runner.is_draft_worker else "", line)
 

@@ -95,7 +95,9 @@ class Checkpoint:
         width = len(replace(placement, tp_rank=0).channels(spec.width))
         sizes = {
             "experts": (len(placement.experts(spec.num_experts)), checks.MAX_EXPERTS),
+            "hidden channels": (spec.hidden, checks.MAX_HIDDEN),
             "channels of an expert": (width, checks.MAX_WIDTH),
+            "slices of an expert": (-(-self._most_slices // placement.tp_size), checks.MAX_SLICES),
         }
         for what, (size, limit) in sizes.items():
             if size > limit:

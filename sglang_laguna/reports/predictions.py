@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -19,6 +19,9 @@ from sglang_laguna.convert.sources.routed import RoutedExperts
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.sources.stream import StreamedModel
 from sglang_laguna.formats.experts import LayerWeights
+from sglang_laguna.ops.options import MoeOptions
+from sglang_laguna.ops.reference import reference_moe
+from sglang_laguna.ops.settings import wants_int8
 from sglang_laguna.storage.files import read_json
 from sglang_laguna.storage.hub import local_folder
 
@@ -87,8 +90,21 @@ def _hybrid_experts(source: Source, index: int, device: torch.device) -> RoutedE
         return None
     weights = source.checkpoint.read_layer(index).to(device)
     experts = _Decoded(weights)
+    if wants_int8():
+        return _InInt8(experts, weights, replace(source.checkpoint.options, int8=True))
     size = 3 * torch.float32.itemsize * weights.num_experts * weights.hidden * weights.width
     return RoutedExperts(list(experts) if size <= _DECODED_BYTES else experts)
+
+
+class _InInt8(RoutedExperts):
+    """Rounds every batch as a server rounds its large ones."""
+
+    def __init__(self, experts: _Decoded, weights: LayerWeights, options: MoeOptions) -> None:
+        super().__init__(experts)
+        self._weights, self._options = weights, options
+
+    def forward(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        return reference_moe(x, weights, ids, self._weights, self._options)
 
 
 class _Decoded(Sequence[DenseExpert]):

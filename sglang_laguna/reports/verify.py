@@ -91,7 +91,9 @@ def _check_files(checkpoint: Checkpoint) -> Iterator[Check]:
         return
     if checkpoint.snapshot:  # opening fetched only what serving needs
         checkpoint.snapshot.fetch([glob.escape(name) for name in digests])
-    faults = list(changed_files(checkpoint.model_dir, digests))
+    layout = checkpoint.layout
+    moved = {"tail": layout.tail_dir} if isinstance(layout, PublishedLayout) else {}
+    faults = list(changed_files(checkpoint.model_dir, digests, moved))
     for fault in faults:
         yield Check(None, "checksums", False, f"{fault}, by {CHECKSUMS_NAME}")
     if not faults:

@@ -42,9 +42,18 @@ def read_checksums(folder: Path) -> dict[str, str]:
         return as_model(_Checksums, document, "the record").files
 
 
-def changed_files(folder: Path, digests: Mapping[str, str]) -> Iterator[str]:
-    """A phrase for each file that is not as recorded. No recorded name becomes a path."""
-    present = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*")}
+def changed_files(
+    folder: Path, digests: Mapping[str, str], moved: Mapping[str, Path] | None = None
+) -> Iterator[str]:
+    """A phrase for each file that is not as recorded. No recorded name becomes a path.
+
+    `moved` gives the present place of subfolders, by their names.
+    """
+    present = {
+        Path(name, path.relative_to(root)).as_posix(): path
+        for name, root in {"": folder, **(moved or {})}.items()
+        for path in root.rglob("*")
+    }
 
     def fault(name: str) -> str | None:
         if name not in present:

@@ -44,7 +44,7 @@ class TensorFolder:
         if not self._tensors:
             raise LagunaError(f"{model_dir}: the folder holds no safetensors weights.")
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._tensors
 
     def __getitem__(self, name: str) -> StoredTensor:

@@ -18,19 +18,16 @@ def without_factor(group):
     return replace(group, up=replace(group.up, svh=group.up.svh / 128))
 
 
-def with_padding(group):
-    """As if the padded channels had been read from a file that has scales there."""
-
-    def filled(vector):
-        return torch.where(vector == 0, 8 * vector.abs().max(), vector)
-
-    gate, up = (replace(matrix, svh=filled(matrix.svh)) for matrix in (group.gate, group.up))
-    return replace(group, gate=gate, up=up, down=replace(group.down, suh=filled(group.down.suh)))
+def without_padded_run(group):
+    """As if the width had been rounded down to whole runs of 128, not up."""
+    svh = group.gate.svh.clone()
+    svh[..., -128:] = 0
+    return replace(group, gate=replace(group.gate, svh=svh))
 
 
 SABOTAGES = {
     "factor": lambda layer: tuple(map(without_factor, layer.tail)),
-    "padding": lambda layer: tuple(map(with_padding, layer.tail)),
+    "padding": lambda layer: tuple(map(without_padded_run, layer.tail)),
     "none": lambda layer: layer.tail,
     "drop": lambda layer: (),
     "shift": lambda layer: tuple(replace(g, ids=g.ids[1:] + g.ids[:1]) for g in layer.tail),
@@ -45,11 +42,15 @@ def register():
     post_load = "sglang.srt.model_loader.loader.post_load_weights"  # called for dummy weights
     HookRegistry.register(post_load, lambda *_: log_memory("experts-next"))
     HookRegistry.register(f"{scheduler}.flush_cache", on_flush, HookType.BEFORE)
-    if "LAGUNA_PROBE_PLAIN_NORMS" in os.environ and not torch.cuda.is_available():
+    if "LAGUNA_PROBE_CPU_ATTENTION" in os.environ and not torch.cuda.is_available():
         norms = "sglang.srt.models.minimax_m2.MiniMaxM2QKRMSNorm._forward_naive"  # it is Triton's
         HookRegistry.register(norms, plain_norms, HookType.REPLACE)
+        backend = "sglang.srt.layers.attention.base_attn_backend.AttentionBackend.forward"
+        HookRegistry.register(backend, without_sinks, HookType.AROUND)
     if "LAGUNA_PROBE_DRAFTS" in os.environ:
         HookRegistry.register(f"{runner}.forward", record_draft, HookType.AROUND)
+        if not torch.cuda.is_available():
+            leave_out_later_drafts()
     if "LAGUNA_PROBE_CPU_TRANSFER" in os.environ:
         from sglang.srt.disaggregation.mooncake.conn import MooncakeKVSender
 
@@ -62,11 +63,29 @@ def register():
         dflash_utils._DFLASH_SAMPLING_VERIFY_AVAILABLE = False
 
 
+def without_sinks(forward, *args, sinks=None, **kwargs):
+    """MiMo-V2 passes them even where it has none, and the CPU's attention takes none."""
+    assert sinks is None
+    return forward(*args, **kwargs)
+
+
 def plain_norms(module, *inputs):
     weights = module._q_norm.weight, module._k_norm.weight
     return [
         torch.rms_norm(x, w.shape, w, module._eps) for x, w in zip(inputs, weights, strict=True)
     ]
+
+
+def leave_out_later_drafts():
+    """A request's first draft needs none of these, and the CPU has none of them."""
+    factory = "sglang.srt.speculative.draft_utils.DraftBackendFactory"
+    for target in (
+        "sglang.srt.mem_cache.memory_pool.MHATokenToKVPool._init_kv_copy_and_warmup",
+        f"{factory}.create_decode_backend",
+        f"{factory}.create_draft_extend_backend",
+    ):
+        HookRegistry.register(target, lambda *_: None, HookType.REPLACE)
+    torch.cuda.synchronize = lambda *_: None
 
 
 def record_draft(forward, runner, batch, *args, **kwargs):

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import shutil
 from contextlib import redirect_stderr
 from dataclasses import replace
@@ -169,3 +170,49 @@ def test_one_bar_counts_the_tail_of_the_layers_that_the_first_rank_builds(folder
             for layer in layers:
                 source.read(layer, torch.device("cpu"))
         assert shown in text.getvalue() if shown else text.getvalue() == ""
+
+
+def test_mxfp8_outside_the_experts_does_not_take_the_runner_away(folder):
+    """As for MiniMax-M3, where SGLang takes its `quantization` from the config."""
+    from sglang.srt.arg_groups import overrides
+    from sglang.srt.server_args import prepare_server_args
+
+    from sglang_laguna.backend import NAME, launch
+
+    def resolve_as_sglang_does(server_args):
+        overrides.declare_resolution(server_args, "model", quantization="mxfp8")
+        view = overrides.resolving_view(server_args)
+        chosen = overrides._moe_runner_backend_quant_constraints(view)
+        assert chosen["moe_runner_backend"] != NAME
+        overrides.declare_resolution(server_args, "quantization", **chosen)
+
+    resolve(folder)
+    server_args = prepare_server_args(
+        ["--model-path", str(folder), "--device", "cpu", *FLAG.split()]
+    )
+    launch.resolve_arguments(resolve_as_sglang_does, server_args)
+    assert overrides.resolving_view(server_args).moe_runner_backend == NAME
+
+
+@pytest.mark.parametrize(("pack", "activations"), [("laguna-mul1", "int8"), ("glm4-mcg", "16-bit")])
+def test_the_log_says_whether_int8_is_used(pack, activations):
+    os.environ["LAGUNA_HYBRID_ACTIVATIONS"] = "int8"
+    logger = logging.getLogger("sglang_laguna.backend.worker")
+    with mock.patch.object(logger, "info") as log, mock.patch.object(logger, "warning") as warn:
+        start_worker(GOLDEN / "packs" / pack)
+    assert log.call_args.args[-1].endswith(f" activations={activations}")
+    assert warn.called == (activations == "16-bit")
+
+
+def test_a_compiler_that_cannot_build_and_a_bad_setting_stop_the_launch_before_a_download(tmp_path):
+    os.environ["LAGUNA_HYBRID_CACHE_DIR"] = str(tmp_path)
+    with (
+        mock.patch("sglang_laguna.storage.hub.Snapshot.open", side_effect=AssertionError),
+        mock.patch("torch.cuda.is_available", return_value=True),
+        mock.patch("sglang_laguna.ops.cuda.card_arch", return_value=999),
+    ):
+        with pytest.raises(LagunaError, match="nvcc"):
+            resolve("owner/name", device="cuda")
+        os.environ["LAGUNA_HYBRID_ACTIVATIONS"] = "fp8"
+        with pytest.raises(LagunaError, match="must be fp16 or int8"):
+            resolve("owner/name")

@@ -190,3 +190,10 @@ def test_another_container_is_refused_before_any_weights_are_fetched(hub, tmp_pa
     with refused("EXLR8"):
         open_checkpoint(REPO)
     assert downloaded(hub, "safetensors") == downloaded(hub, "exlr8") == []
+
+
+def test_an_unknown_model_is_refused_before_any_weights_are_fetched(hub, tmp_path, refused):
+    publish(hub, packs.experts_only(model_type="gpt_oss").write(tmp_path / "pack"))
+    with refused("'gpt_oss'", "glm5_next", "olmoe"):
+        open_checkpoint(REPO)
+    assert downloaded(hub, "safetensors") == []

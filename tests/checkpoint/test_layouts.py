@@ -178,3 +178,23 @@ def test_inspect_tells_the_rates_and_what_decoding_adds(run_command, tmp_path):
     laguna = shutil.copytree(GOLDEN / "packs/laguna-mul1", tmp_path / "laguna")
     text = run_command(inspect, laguna, "--plot", tmp_path / "plot.svg").stdout
     assert "stored divided by 128 in layers 1, 2" in text and "24 K3-mul1" in text
+
+
+def test_mtp_layers_may_have_fewer_experts_than_the_model(tmp_path):
+    """As DeepSeek-V4.1's do."""
+    pack = packs.Pack(
+        256,
+        model_type="deepseek_v41",
+        hybrid_tr3_tail={"format": "exl3-trellis"},
+        dspark_n_routed_experts=2,
+    )
+    pack.projections, pack.experts = ("w1", "w3", "w2"), "mtp.0.ffn.experts"
+    for expert in range(2):
+        pack.add_hot(expert, "mxfp4-deepseek")
+    pack.experts = "layers.0.ffn.experts"
+    pack.add_hot(0, "mxfp4-deepseek")
+    for expert in range(1, EXPERTS):
+        pack.add_tail(expert, "mcg/3")
+    assert error(pack, pack.write(tmp_path), tp=2) < LIMITS["cpu"]
+    draft = open_checkpoint(tmp_path).read_layer(1, Placement(ep_rank=1, ep_size=2))
+    assert (draft.num_experts, draft.hot[0].ids, draft.tail) == (1, (0,), ())

@@ -163,6 +163,8 @@ def test_inspect_and_loading_agree_on_the_limits(tmp_path, refused, monkeypatch)
     for limit, value in [
         ("MAX_EXPERTS", 3),
         ("MAX_WIDTH", 384),
+        ("MAX_HIDDEN", 128),
+        ("MAX_SLICES", 0),
     ]:
         with monkeypatch.context() as patch:
             patch.setattr(f"sglang_laguna.ops.checks.{limit}", value)

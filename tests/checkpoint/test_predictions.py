@@ -43,3 +43,11 @@ def test_a_sliced_pack_too_large_to_keep_decoded_matches_its_twin(tmp_path, monk
     means = torch.tensor([it.kl_divergence for it in by_row])
     assert result.kl_divergence > 0.02 and by_row[0].kl_standard_error is None
     assert result.kl_standard_error == pytest.approx(float(means.std()) / 2, rel=1e-3)
+
+
+def test_the_int8_setting_is_evaluated_too(monkeypatch):
+    source = predictions.open_source(str(GOLDEN / "packs/laguna-mul1"))
+    rows = list(load_file(GOLDEN / "packs/laguna-mul1.expected.safetensors")["input_ids"])
+    exact = predictions.predict(source, rows, "")
+    monkeypatch.setenv("LAGUNA_HYBRID_ACTIVATIONS", "int8")
+    assert 1e-7 < compare(predictions.predict(source, rows, ""), exact, rows).kl_divergence < 0.02

@@ -96,12 +96,14 @@ def test_a_cuda_path_that_drops_the_tail_fails(pristine, run_command, monkeypatc
     )
 
 
-def test_checksums_notice_one_flipped_bit_and_a_lost_file(folder, run_command):
+def test_checksums_notice_one_flipped_bit_and_a_lost_file(folder, run_command, monkeypatch):
     files = [*folder.rglob("*.safetensors"), folder / "tokenizer.json"]
     write_checksums(folder, {path: file_digest(path) for path in files})
+    tail = (folder / "tail").rename(folder.with_name("elsewhere"))
+    monkeypatch.setenv("LAGUNA_HYBRID_TAIL_DIR", str(tail))
     result = run_command(command, folder, "--device", "cpu")
     assert result.exit_code == 0 and f"{len(files)} files are as they were written" in result.stdout
-    data = bytearray((flipped := max(folder.rglob("expert-*"))).read_bytes())
+    data = bytearray((flipped := max(tail.rglob("expert-*"))).read_bytes())
     data[-1] ^= 1
     flipped.write_bytes(data)
     (folder / "tokenizer.json").unlink()

@@ -80,6 +80,21 @@ def test_the_draft_gets_the_mtp_layer_and_its_own_workspace(draft, device):
     assert first and second and first is not second
 
 
+@pytest.fixture
+def source_mtp(tmp_path):
+    return zoo.write_family("glm4_moe", "experts-only", tmp_path, mtp="source")[0]
+
+
+def test_mtp_experts_left_as_in_the_source_get_the_stock_method(source_mtp):
+    with worker(source_mtp, "cpu") as runner:
+        experts = load_draft(runner).model.model.decoder.mlp.experts
+    stored = load_file(source_mtp / "model.safetensors")
+    names = (
+        f"model.layers.2.mlp.experts.{expert}.down_proj.weight" for expert in range(zoo.EXPERTS)
+    )
+    assert torch.equal(experts.w2_weight, torch.stack([stored[name] for name in names]))
+
+
 def check_block(block, expected, device):
     expected = torch.tensor(expected)
     errors = (run_block(block, device) - expected).norm(dim=1) / expected.norm(dim=1)

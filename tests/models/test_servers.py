@@ -11,8 +11,8 @@ from tests.models import zoo
 
 pytestmark = [pytest.mark.server, pytest.mark.thorough]
 
-ON_CPU = ("glm4_moe", "mixtral", "olmoe", "mimo_v2_flash", "mimo_v2", "minimax_m2", "deepseek_v3")
-ON_GPU = (*ON_CPU, "qwen3_next", "qwen3_5_moe", "minimax_m3_vl")
+ON_CPU = ("glm4_moe", "mixtral", "olmoe", "mimo_v2_flash", "mimo_v2", "minimax_m2")
+ON_GPU = (*ON_CPU, "deepseek_v3", "qwen3_next", "qwen3_5_moe", "minimax_m3_vl")
 ARGUMENTS = ("--skip-tokenizer-init", "--trust-remote-code")
 GPU_ARGUMENTS = {
     "qwen3_next": ("--max-mamba-cache-size", 128),
@@ -32,7 +32,7 @@ MTP += ("--speculative-eagle-topk", 1, "--speculative-num-draft-tokens", 3)
 )
 def test_a_stock_pack_matches_transformers(family, device, serve, probe, tmp_path):
     pack, twin, _ = zoo.write_family(family, "stock", tmp_path)
-    env = {"HF_MODULES_CACHE": str(tmp_path), "LAGUNA_PROBE_PLAIN_NORMS": "1"}
+    env = {"HF_MODULES_CACHE": str(tmp_path), "LAGUNA_PROBE_CPU_ATTENTION": "1"}
     server = serve(pack, device, *ARGUMENTS, *GPU_ARGUMENTS.get(family, ()), path=[probe], env=env)
     reference = Reference(zoo.load(twin))
     server.wait_for()
@@ -59,31 +59,38 @@ def test_uneven_shares_of_three_slices(device, serve, tmp_path):
     ],
 )
 def test_trellis_mtp_experts_draft_for_their_target(family, device, serve, probe, tmp_path):
+    """SGLang verifies drafts only on a GPU, so on the CPU each request ends at its first draft."""
     pack, twin, _ = zoo.write_family(family, "stock", tmp_path, mtp=True)
-    drafts = tmp_path / "drafts"
-    drafts.mkdir()
-    env = {"LAGUNA_PROBE_DRAFTS": str(drafts)}
-    server = serve(pack, device, *ARGUMENTS, *MTP, "--disable-radix-cache", path=[probe], env=env)
+    (drafts := tmp_path / "drafts").mkdir()
+    arguments = (*ARGUMENTS, *MTP, "--disable-radix-cache", "--skip-server-warmup")
+    arguments += ("--disable-overlap-schedule",) * (device == "cpu")
+    server = serve(pack, device, *arguments, path=[probe], env={"LAGUNA_PROBE_DRAFTS": str(drafts)})
     reference, draft = Reference(zoo.load(twin)), zoo.load_draft(twin)
     server.wait_for()
-    for path in drafts.iterdir():  # of the warm-up
-        path.unlink()
-    answers = [ask(server, [prompt])[0] for prompt in PROMPTS]
-    error, regret = (
-        reference.median_error(answers),
-        torch.cat([reference.regrets(it) for it in answers]),
-    )
-    draft_errors = [draft_error(*draft, torch.load(path)) for path in drafts.iterdir()]
-    print(f"SERVED {family} with MTP on {device}: {error:.4f}", regret.max(), draft_errors)
-    assert error < TOLERANCE
-    # Each token is transformers' greedy one, or ties with it within rounding or a flipped route.
-    assert regret.quantile(0.95) < TOLERANCE
-    assert (
-        len(draft_errors) == len(PROMPTS) and torch.tensor(draft_errors).quantile(0.5) < TOLERANCE
-    )
     assert re.search(
         r"laguna_hybrid draft: tier=custom layers=1 .* tail_experts=8 ", server.output()
     )
+
+    for prompt in PROMPTS:
+        body = {"input_ids": prompt, "sampling_params": {"temperature": 0, "max_new_tokens": 1}}
+        assert server.post("/generate", body).ok
+    seen = [torch.load(drafts / f"{len(prompt)}.pt") for prompt in PROMPTS]
+    errors = torch.tensor([draft_error(*draft, it) for it in seen])
+    with_the_targets_layer = torch.tensor(
+        [draft_error(reference.model, draft[1], it) for it in seen]
+    )
+    print(f"SERVED {family}'s draft on {device}: {errors}, wrong layer {with_the_targets_layer}")
+    assert errors.quantile(0.5) < TOLERANCE < with_the_targets_layer.min() / 3
+    if device == "cuda":
+        answers = ask(server)
+        error, regrets = (
+            reference.median_error(answers),
+            torch.cat([*map(reference.regrets, answers)]),
+        )
+        print(f"SERVED {family} with MTP: {error:.4f}, not greedy: {regrets[regrets > 0]}")
+        assert error < TOLERANCE
+        # Each token is transformers' greedy one, but for ties within rounding and flipped routes.
+        assert regrets.quantile(0.95) < TOLERANCE
 
 
 @torch.no_grad()

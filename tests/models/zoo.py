@@ -130,7 +130,6 @@ MIMO = Recipe(
     },
     published={
         "rope_parameters": None,
-        "layer_types": None,
         "mlp_layer_types": None,
         "auto_map": {"AutoConfig": "configuration_mimo.MiMoConfig"},
         "moe_layer_freq": [0, 1],
@@ -297,7 +296,8 @@ def write_source(family, folder, **changes):
 def write_family(family, layout, root, mtp=False, **changes):
     """Returns the pack, the twin that transformers loads, and the twin as it would be published.
 
-    With `mtp` they have an MTP layer, which transformers neither saves nor loads.
+    With `mtp` they have an MTP layer, which transformers neither saves nor loads. Its experts are
+    quantized too, unless `mtp` is "source".
     """
     recipe, (twin, pack, published) = (
         RECIPES[family],
@@ -311,7 +311,7 @@ def write_family(family, layout, root, mtp=False, **changes):
     spec, rng = model_spec(config).named_as(plain), torch.Generator().manual_seed(0)
     quantized, replaced = {}, {}
     for layer in (*spec.sparse_layers, *spec.draft_layers):
-        if spec.router_name(layer) in plain:
+        if spec.router_name(layer) in plain and (mtp != "source" or layer in spec.sparse_layers):
             weights = _random_experts(family, layout, spec, rng)
             sliced = layout == "rank-sliced" and family != "deepseek_v41"
             quantized |= expert_tensors(spec, layer, weights, sliced=sliced)
