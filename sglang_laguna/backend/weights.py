@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 
 import torch
@@ -33,13 +33,19 @@ def sglang_share(
             spec.is_draft(name) or spec.layer_of(name) is None if mtp else not spec.is_draft(name)
         )
 
-    names = filter(is_wanted, checkpoint.layout.other_names)
-    yield from _unstacked(checkpoint, _read(checkpoint, names, mapped))
-    for module, matrix in dense.items():
-        if is_wanted(name := f"{module}.weight"):
-            yield name, matrix.decode(device, dtype)
-            if (bias := matrix.bias()) is not None:
-                yield f"{module}.bias", bias
+    def decoded() -> Iterator[NamedTensor]:
+        for module, matrix in dense.items():
+            if is_wanted(name := f"{module}.weight"):
+                yield name, matrix.decode(device, dtype)
+                if (bias := matrix.bias()) is not None:
+                    yield f"{module}.bias", bias
+
+    plain = _read(checkpoint, filter(is_wanted, checkpoint.layout.other_names), mapped)
+    for name, tensor in chain(_unstacked(checkpoint, plain), decoded()):
+        if len(parts := spec.source_names(name)) > 1:
+            yield from zip(parts, tensor.chunk(len(parts)), strict=True)
+        else:
+            yield name, tensor
     if spec.family.counts_experts and not mtp:
         nothing = torch.empty(0, dtype=torch.uint8)
         for key in product(checkpoint.layers, range(spec.num_experts), PROJECTIONS):

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from sglang_laguna.checkpoint.hybrid import Checkpoint
 from sglang_laguna.checkpoint.placement import Group, Placement
-from sglang_laguna.formats.experts import LayerWeights, layer_of
+from sglang_laguna.checkpoint.stored import SliceForm
+from sglang_laguna.formats.experts import Experts, LayerWeights, layer_of
 from sglang_laguna.formats.synthetic import random_group
+
+_Size = tuple[SliceForm, int, int]  # with the counts of pieces and of experts
 
 
 class DummyLayers:
@@ -18,7 +22,7 @@ class DummyLayers:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self._drawn: dict[object, list] = {}
+        self._drawn: dict[tuple[_Size, ...], list[Experts[Any]]] = {}
 
     def layer(self, index: int, placement: Placement, device: torch.device | str) -> LayerWeights:
         spec = self._checkpoint.spec
@@ -32,7 +36,7 @@ class DummyLayers:
         ]
         return layer_of(len(placement.experts(spec.experts_in(index))), spec.hidden, placed)
 
-    def _draw(self, groups: Sequence[Group], rng: torch.Generator) -> list:
+    def _draw(self, groups: Sequence[Group], rng: torch.Generator) -> list[Experts[Any]]:
         hidden = self._checkpoint.spec.hidden
         return [
             random_group(range(count), form.encodings, hidden, pieces * form.width, rng, pieces).to(
@@ -42,5 +46,5 @@ class DummyLayers:
         ]
 
 
-def _size(group: Group) -> tuple:
+def _size(group: Group) -> _Size:
     return group.form, group.pieces, len(group.members)

@@ -77,6 +77,8 @@ class Family:
     draft_experts_key: str = ""
     # The vision tower's fused projection, which exllamav3 stores as `q_proj`, `k_proj`, `v_proj`.
     vision_qkv: str | None = None
+    # Modules that exllamav3 stores as one, each with those of the source that share it equally.
+    joined_modules: tuple[tuple[str, tuple[str, ...]], ...] = ()
     # The layers in which exllamav3 stores the routed `up_proj` divided by 128.
     may_divide_up: Callable[[int], bool] = lambda layer: False
     # Why transformers cannot run a model with this config, if it cannot.

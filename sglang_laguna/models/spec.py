@@ -103,6 +103,13 @@ class ModelSpec:
                 return ExpertTensor(first_layer + int(layer), int(expert), projection, suffix)
         return None
 
+    def source_names(self, name: str) -> list[str]:
+        """The source's tensors that lie, one after another, in a pack's tensor of this name."""
+        for joined, parts in self.family.joined_modules:
+            if f".{joined}." in name:
+                return [name.replace(joined, part) for part in parts]
+        return [name]
+
     def layer_of(self, name: str) -> int | None:
         """The number of the model's own layer, or of an MTP layer numbered like it."""
         match = re.match(rf"{re.escape(self.layer_prefix)}{_NUMBER}\.", name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -45,6 +46,11 @@ class HybridSource(Source):
         self.checkpoint, self.base, self.spec = checkpoint, checkpoint.tensors, checkpoint.spec
 
     def other_weights(self) -> list[str]:
+        return list(self._held_in)
+
+    @cached_property
+    def _held_in(self) -> dict[str, str]:
+        """By the source's name of each tensor, the checkpoint's."""
         layout = self.checkpoint.layout
         stored = set(replaced_names(layout.dense)) | {
             n for n in self.base.names if ".shared_h." in n
@@ -52,9 +58,15 @@ class HybridSource(Source):
         decoded = [f"{module}.weight" for module in layout.dense]
         decoded += [f"{module}.bias" for module, it in layout.dense.items() if it.parts[0].bias]
         plain = (name for name in super().other_weights() if name not in stored)
-        return [*plain, *(name for name in decoded if not self.spec.is_draft(name))]
+        names = [*plain, *(name for name in decoded if not self.spec.is_draft(name))]
+        return {part: name for name in names for part in self.spec.source_names(name)}
 
     def read_dense(self, name: str, device: torch.device) -> torch.Tensor:
+        parts = self.spec.source_names(stored := self._held_in[name])
+        tensor = self._read_stored(stored, device)
+        return tensor.chunk(len(parts))[parts.index(name)] if len(parts) > 1 else tensor
+
+    def _read_stored(self, name: str, device: torch.device) -> torch.Tensor:
         module, _, suffix = name.rpartition(".")
         if (matrix := self.checkpoint.layout.dense.get(module)) is None:
             return super().read_dense(name, device)

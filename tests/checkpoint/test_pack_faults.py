@@ -18,6 +18,7 @@ from tests.checkpoint.test_layouts import LIMITS, error
 
 E = "model.layers.0.mlp.experts"
 HEADERS = [
+    ("experts-only", {"model.embed_tokens.trellis": torch.ones(8, 48).short()}, "row format"),
     ("experts-only", {f"{E}.1.up_proj.trellis": None}, f"{E}.1.up_proj.trellis' is missing"),
     ("experts-only", {f"{E}.1.up_proj.svh": None}, f"{E}.1.up_proj.svh' is missing"),
     ("experts-only", {f"{E}.0.up_proj.suh": torch.ones(256)}, "must be float16 [256]"),

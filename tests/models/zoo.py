@@ -261,7 +261,7 @@ WITH_MTP = (
 )
 # What exllamav3 makes a trellis of, outside the routed experts.
 LINEAR = re.compile(
-    r"(.*(\b[qkvo]_proj|[qk]v?_[ab]_proj(_with_mqa)?|(gate|up|down)_proj|\bw[123]|in_proj_(qkvz?|z)|out_proj"
+    r"(.*(\b([qkvo]|qkv)_proj|[qk]v?_[ab]_proj(_with_mqa)?|(gate|up|down)_proj|\bw[123]|in_proj_(qkvz?|z)|out_proj"
     r"|\bw(q_[ab]|kv|o_[ab])|linear_fc[12]|\.attn\.qkv|eh_proj|\bhead|lm_head))\.weight"
 )
 
@@ -317,10 +317,22 @@ def write_family(family, layout, root, mtp=False, **changes):
             quantized |= expert_tensors(spec, layer, weights, sliced=sliced)
             replaced |= _dequantized(spec, layer, weights)
     assert replaced.keys() <= plain.keys()
+    source = dict(plain)
+    if layout == "stock" and family == "glm5_next":
+        _join_linear_attention(plain)
     for name, tensor in plain.items() if layout == "stock" else ():
         if name not in replaced and tensor.dim() == 2 and (match := LINEAR.fullmatch(name)):
             replaced[name] = _quantize_dense(match[1], tensor, plain, quantized, rng)
-    save_tensors(twin / "model.safetensors", plain | replaced)
+    for name, tensor in replaced.items():
+        parts = (
+            [name.replace("qkv_proj", f"{it}_proj") for it in "qkv"]
+            if name not in source
+            else [name]
+        )
+        source |= {
+            part: it.clone() for part, it in zip(parts, tensor.chunk(len(parts)), strict=True)
+        }
+    save_tensors(twin / "model.safetensors", source)
     write_json(twin / "config.json", config)
 
     text = config.get("text_config") or config
@@ -334,7 +346,7 @@ def write_family(family, layout, root, mtp=False, **changes):
     }
     for folder, tensors, extras in [
         (pack, left | quantized, DESCRIPTIONS[layout]),
-        (published, plain | replaced, {}),
+        (published, source, {}),
     ]:
         for pattern, replacement in recipe.published_names.items():
             tensors = {re.sub(pattern, replacement, name): it for name, it in tensors.items()}
@@ -387,6 +399,15 @@ def load_draft(twin):
     save_tensors(twin.with_name("draft") / "model.safetensors", tensors)
     write_json(twin.with_name("draft") / "config.json", config)
     return load(twin.with_name("draft")), {name: tensor.float() for name, tensor in own.items()}
+
+
+def _join_linear_attention(plain):
+    """As exllamav3 stores GLM-5.3-Flash's."""
+    for name in [name for name in plain if name.endswith(".q_conv1d.weight")]:
+        attention = name.removesuffix("q_conv1d.weight")
+        for joined, leaf in [("qkv_proj", "proj"), ("conv1d", "conv1d")]:
+            parts = [plain.pop(f"{attention}{it}_{leaf}.weight") for it in "qkv"]
+            plain[f"{attention}{joined}.weight"] = torch.cat(parts)
 
 
 def _random_experts(family, layout, spec, rng):

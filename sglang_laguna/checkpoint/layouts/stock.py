@@ -57,6 +57,8 @@ class _Description(BaseModel):
 
 
 class StockLayout(Layout):
+    name = "stock"
+
     def __init__(self, model_dir: Path, config: dict[str, Any], spec: ModelSpec) -> None:
         super().__init__(model_dir, config, spec)
         self._experts: dict[int, list[StoredExpert]] = {}
@@ -75,13 +77,6 @@ class StockLayout(Layout):
     @classmethod
     def recognises(cls, model_dir: Path, config: Mapping[str, Any]) -> bool:
         return is_exl3(quantization_config(config))
-
-    @property
-    def name(self) -> str:  # type: ignore[override]
-        if self._experts:
-            return "stock" if self.dense else "experts-only"
-        scope = as_word(quantization_config(self.config).get("scope")) or ""
-        return "experts-only" if scope.endswith("routed_experts_only") else "stock"
 
     @property
     def other_quantization(self) -> dict[str, Any] | None:
@@ -126,6 +121,8 @@ class StockLayout(Layout):
         replaced = set(replaced_names(self.dense))
         self.other_names = [name for name in names if name not in replaced]
         self._check_other_codes()
+        if self.name == StockLayout.name and not self.dense:
+            self.name = "experts-only"
 
     def _find_layer(self, layer: int, names: list[str]) -> list[StoredExpert]:
         """None of them, if the layer is left to the stock method."""

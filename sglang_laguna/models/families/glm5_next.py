@@ -9,4 +9,8 @@ GLM5_NEXT = replace(
     block="model.language_model.layers.{layer}.mlp",
     other_blocks=("model.layers.{layer}.mlp",),
     vision_qkv="qkv",
+    joined_modules=(
+        ("self_attn.qkv_proj", ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")),
+        ("self_attn.conv1d", ("self_attn.q_conv1d", "self_attn.k_conv1d", "self_attn.v_conv1d")),
+    ),
 )
