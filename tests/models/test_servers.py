@@ -12,13 +12,10 @@ from tests.models import zoo
 pytestmark = [pytest.mark.server, pytest.mark.thorough]
 
 ON_CPU = ("glm4_moe", "mixtral", "olmoe", "mimo_v2_flash", "mimo_v2", "minimax_m2")
-ON_GPU = (*ON_CPU, "deepseek_v3", "qwen3_next", "qwen3_5_moe", "minimax_m3_vl")
+# The multimodal wrappers' servers need a published processor.
+ON_GPU = (*ON_CPU, "deepseek_v3", "qwen3_next")
 ARGUMENTS = ("--skip-tokenizer-init", "--trust-remote-code")
-GPU_ARGUMENTS = {
-    "qwen3_next": ("--max-mamba-cache-size", 128),
-    "qwen3_5_moe": ("--max-mamba-cache-size", 128, "--language-model-only"),
-    "minimax_m3_vl": ("--language-model-only",),
-}
+GPU_ARGUMENTS = {"qwen3_next": ("--max-mamba-cache-size", 128)}
 MTP = ("--speculative-algorithm", "EAGLE", "--speculative-num-steps", 2)
 MTP += ("--speculative-eagle-topk", 1, "--speculative-num-draft-tokens", 3)
 
