@@ -61,7 +61,8 @@ class Target:
         hot = [encoding for encoding in ordered if encoding not in tail]
         names = sorted({encoding.codebook.name for encoding in tail})
         lines = [f'#include "codecs/codebook_{name}.cuh"' for name in names]
-        lists = {"Hot": hot, "Tail": tail, "Linear": filter(is_linear, tail), "All": ordered}
+        linear = [encoding for encoding in tail if is_linear(encoding)]
+        lists = {"Hot": hot, "Tail": tail, "Linear": linear, "All": ordered}
         for tier, encodings in lists.items():
             entries = (f"Numbered<{CODEC_NUMBERS[each]}, {_codec(each)}>" for each in encodings)
             lines += [

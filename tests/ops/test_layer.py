@@ -25,7 +25,7 @@ def with_part(weights, tier, projection, **parts):
             lambda w: replace(w, tail=(replace(w.tail[0], ids=w.hot[0].ids),)),
             "both hot and in the tail",
         ),
-        (lambda w: replace(w, tail=(replace(w.tail[0], ids=(1, 1)),)), "distinct"),
+        (lambda w: replace(w, tail=(replace(w.tail[0], ids=w.tail[0].ids[:1] * 2),)), "distinct"),
         (lambda w: replace(w, tail=w.tail * 2), "512 channels in a layer of width 256"),
         (lambda w: replace(w, width=8192, tail=w.tail * 17), "34 slices; 32 is the most"),
         (
