@@ -39,7 +39,7 @@ constexpr int kLimbRows = 4;
 struct Plan {
   static constexpr int kMaxPlanners = 32;
 
-  int* counts;  // [planner][run]
+  int* counts;               // [planner][run]
   int* class_starts;         // [kTileClasses + 1], in tiles
   int* work_counters;        // one for each GEMM launch
   ChunkStart* chunk_starts;  // [chunks + 1]

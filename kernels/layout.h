@@ -70,7 +70,8 @@ LAGUNA_INLINE constexpr unsigned swizzled(Format format, unsigned row, unsigned 
 }
 
 // Inputs staged for one tile lie [step][row], already swizzled, so that a step is one contiguous copy.
-LAGUNA_INLINE constexpr unsigned tiled_offset(Format format, unsigned rows, unsigned row, unsigned step, unsigned byte) {
+LAGUNA_INLINE constexpr unsigned tiled_offset(Format format, unsigned rows, unsigned row, unsigned step,
+                                              unsigned byte) {
   return step * rows * step_row_bytes(format) + swizzled(format, row, byte);
 }
 

@@ -86,7 +86,9 @@ __device__ __forceinline__ float peak_of(float4 values) {
 }
 
 // Magnitudes order as their bits do, and a NaN then comes last.
-__device__ __forceinline__ float larger(float a, float b) { return bit_cast<uint32_t>(a) > bit_cast<uint32_t>(b) ? a : b; }
+__device__ __forceinline__ float larger(float a, float b) {
+  return bit_cast<uint32_t>(a) > bit_cast<uint32_t>(b) ? a : b;
+}
 
 __device__ __forceinline__ float warp_peak(float magnitude) {
   return bit_cast<float>(__reduce_max_sync(kAllLanes, bit_cast<uint32_t>(magnitude)));

@@ -72,7 +72,8 @@ __device__ __forceinline__ float4 rotate_exactly(float4 values, int lane) {
 #pragma unroll
   for (int distance = 1; distance < kWarp; distance *= 2) {
     const auto partner = [&](float value) { return __shfl_xor_sync(kAllLanes, value, distance); };
-    values = multiply_add(values, lane & distance ? -1.0f : 1.0f, {partner(values.x), partner(values.y), partner(values.z), partner(values.w)});
+    values = multiply_add(values, lane & distance ? -1.0f : 1.0f,
+                          {partner(values.x), partner(values.y), partner(values.z), partner(values.w)});
   }
   return values;
 }

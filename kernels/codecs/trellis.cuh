@@ -74,7 +74,8 @@ class TrellisCodec {
   // codebook leaves the first pipe less to do, so half of its shifts stay there.
   template <int kPosition>
   __device__ uint32_t state() const {
-    constexpr int kStart = 16 + (kPosition + 1) * kWords / 2, kWord = kStart / 32, kByte = kStart / 8, kBit = kStart % 8;
+    constexpr int kStart = 16 + (kPosition + 1) * kWords / 2, kWord = kStart / 32, kByte = kStart / 8,
+                  kBit = kStart % 8;
     if constexpr (kBit == 0 && kByte % 4 < 3) {
       return two_bytes<kByte % 4>(words_[kWord]);
     } else if constexpr (!kLinear || kByte % 4 < 2) {

@@ -37,7 +37,8 @@ struct Ring {
   // The ring holds three items at most, so the producers are never this many ahead.
   static constexpr int kItems = 6;
   static constexpr int kOtherBytes = kReservedBytes + 3 * kSwizzleAlignment + kItems * kMaxRows * sizeof(float);
-  static constexpr int kStages = std::min<int>(3 * kBlockSteps / kSteps, (kMultiprocessorBytes / kResidentBlocks<kMaxRows> - kOtherBytes) / sizeof(Stage));
+  static constexpr int kStages = std::min<int>(
+      3 * kBlockSteps / kSteps, (kMultiprocessorBytes / kResidentBlocks<kMaxRows> - kOtherBytes) / sizeof(Stage));
 
   Stage stages[kStages];
   Barrier filled[kStages], emptied[kStages], excesses_found[kItems];
@@ -96,12 +97,14 @@ __device__ __forceinline__ void copy_in_bulk(Ring<kMaxRows>& ring, const Plan& p
     pdl_wait();
     const Item item = ring.items[turn.index];
     if (item.rows == 0) break;
-    const int input_bytes = gemm.input_rows ? 0 : item.rows * step_row_bytes(kMayBeInt8 ? item.format() : Format::kHalf);
+    const int input_bytes =
+        gemm.input_rows ? 0 : item.rows * step_row_bytes(kMayBeInt8 ? item.format() : Format::kHalf);
     const int bytes = kSteps * item.step_bytes, second = item.blocks > 1 ? item.steps * item.step_bytes : 0;
     const int total = kSteps * input_bytes + item.blocks * bytes;
     const uint8_t *weights = item.weights, *inputs = item.inputs;
 #pragma unroll 1
-    for (int left = item.steps; left > 0; left -= kSteps, cursor.advance(), weights += bytes, inputs += kSteps * input_bytes) {
+    for (int left = item.steps; left > 0;
+         left -= kSteps, cursor.advance(), weights += bytes, inputs += kSteps * input_bytes) {
       auto& stage = ring.stages[cursor.index];
       Barrier& filled = ring.filled[cursor.index];
       ring.emptied[cursor.index].await(cursor.parity ^ 1);
@@ -111,7 +114,8 @@ __device__ __forceinline__ void copy_in_bulk(Ring<kMaxRows>& ring, const Plan& p
       if (second > 0) copy_bulk(stage.weights[1], weights + second, bytes, filled);
       if (input_bytes == 0) continue;
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) copy_bulk(stage.inputs[step], inputs + step * input_bytes, input_bytes, filled);
+      for (int step = 0; step < kSteps; ++step)
+        copy_bulk(stage.inputs[step], inputs + step * input_bytes, input_bytes, filled);
     }
   }
   ring.emptied[cursor.index].await(cursor.parity ^ 1);
@@ -121,14 +125,18 @@ __device__ __forceinline__ void copy_in_bulk(Ring<kMaxRows>& ring, const Plan& p
 // Four threads copy a row, 64 bytes at a time. A thread keeps its rows' addresses in registers, because
 // one that is computed for each copy must wait until the copy before has read its own.
 template <Format kFormat, int kMaxRows>
-__device__ __forceinline__ void gather_rows(Ring<kMaxRows>& ring, StageCursor<kMaxRows>& cursor, const Gemm& gemm, const Item& item, unsigned thread) {
+__device__ __forceinline__ void gather_rows(Ring<kMaxRows>& ring, StageCursor<kMaxRows>& cursor, const Gemm& gemm,
+                                            const Item& item, unsigned thread) {
   constexpr int kRowThreads = 4, kTurnRows = kGatherThreads / kRowThreads, kTurns = ceil_div(kMaxRows, kTurnRows);
-  constexpr int kSteps = Ring<kMaxRows>::kSteps, kRowBytes = step_row_bytes(kFormat), kCopyBytes = kRowThreads * kChunkBytes;
+  constexpr int kSteps = Ring<kMaxRows>::kSteps, kRowBytes = step_row_bytes(kFormat),
+                kCopyBytes = kRowThreads * kChunkBytes;
   const int row = thread / kRowThreads, byte = thread % kRowThreads * kChunkBytes, rows_left = item.rows - row;
   const uint8_t* sources[kTurns];
 #pragma unroll
   for (int turn = 0; turn < kTurns; ++turn) {
-    sources[turn] = item.inputs + byte + uint64_t(gathered_chunk(gemm, item.first + min(row + turn * kTurnRows, item.rows - 1))) * kChunkBytes;
+    sources[turn] =
+        item.inputs + byte +
+        uint64_t(gathered_chunk(gemm, item.first + min(row + turn * kTurnRows, item.rows - 1))) * kChunkBytes;
   }
 #pragma unroll 1
   for (int left = item.steps; left > 0; left -= kSteps, cursor.advance()) {
@@ -160,7 +168,8 @@ __device__ __forceinline__ void copy_by_rows(Ring<kMaxRows>& ring, const Gemm& g
     const unsigned thread = fresh_thread() % kWarpgroup - kWarp;
     if constexpr (LinearCodecs::kCount > 0) {
 #pragma unroll 1
-      for (int row = thread; item.has_excess && row < item.rows; row += kGatherThreads) ring.excesses[turn.index][row] = row_excess(gemm, item, row);
+      for (int row = thread; item.has_excess && row < item.rows; row += kGatherThreads)
+        ring.excesses[turn.index][row] = row_excess(gemm, item, row);
       ring.excesses_found[turn.index].arrive();
     }
     if (gemm.input_rows && kMayBeInt8 && item.int8) gather_rows<Format::kInt8>(ring, cursor, gemm, item, thread);
@@ -179,18 +188,21 @@ __device__ __forceinline__ void pin_sums(Sum (&sums)[2][kGroups][4]) {
 // Each batch of MMAs makes the warpgroup's four warps meet, which short tiles feel. They go in
 // twos where registers allow.
 template <class Codec, int kRows, int kMaxRows>
-constexpr int kOperandsPerBatch = kMaxRows <= kShortRows && kRows <= 32 && Codec::kLinear && Codec::kStepBytes <= 5120 ? 2 : 1;
+constexpr int kOperandsPerBatch =
+    kMaxRows <= kShortRows && kRows <= 32 && Codec::kLinear && Codec::kStepBytes <= 5120 ? 2 : 1;
 
 // Leaves the cursor on the item's last stage, which the leading warpgroup still holds.
 template <class Ops, class Sum, int kGroups, int kMaxRows>
-__device__ __forceinline__ void multiply_steps(Sum (&sums)[2][kGroups][4], Ring<kMaxRows>& ring, StageCursor<kMaxRows>& cursor, const Gemm& gemm,
-                                               int left, int warp) {
+__device__ __forceinline__ void multiply_steps(Sum (&sums)[2][kGroups][4], Ring<kMaxRows>& ring,
+                                               StageCursor<kMaxRows>& cursor, const Gemm& gemm, int left, int warp) {
   using Codec = typename Ops::Codec;
   constexpr int kOperands = 2 * Ops::kDepths, kBatch = kOperandsPerBatch<Codec, kGroups * kGroupRows, kMaxRows>;
   constexpr int kStepBatches = kOperands / kBatch, kBatches = Ring<kMaxRows>::kSteps * kStepBatches;
   const int lane = fresh_thread() % kWarp;
   const auto strip_at = [&](int step) {
-    return Codec(ring.stages[cursor.index].weights[warp / kStrips] + step * Codec::kStepBytes + warp % kStrips * Codec::kStripBytes, lane);
+    return Codec(ring.stages[cursor.index].weights[warp / kStrips] + step * Codec::kStepBytes +
+                     warp % kStrips * Codec::kStripBytes,
+                 lane);
   };
   Codec codec = strip_at(0);
   uint32_t operands[kBatch][4];
@@ -212,7 +224,8 @@ __device__ __forceinline__ void multiply_steps(Sum (&sums)[2][kGroups][4], Ring<
       unrolled<kBatch>([&](auto i) LAGUNA_INLINED { pin(operands[i.value]); });
       begin_mmas();
       unrolled<kBatch>([&](auto i) LAGUNA_INLINED {
-        constexpr int kOperand = kFirst + i.value, kOffset = kStep * sizeof ring.stages[0].inputs[0] + kOperand / 2 * 32;
+        constexpr int kOperand = kFirst + i.value,
+                      kOffset = kStep * sizeof ring.stages[0].inputs[0] + kOperand / 2 * 32;
         warpgroup_mma<Ops::kRowBytes>(sums[kOperand % 2], operands[i.value], rows + kOffset / kChunkBytes);
       });
       commit_mmas();
@@ -230,7 +243,8 @@ __device__ __forceinline__ void multiply_steps(Sum (&sums)[2][kGroups][4], Ring<
     // Never true. It keeps ptxas from putting that decoding off until after the wait.
     if (gemm.headroom < 0) {
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) store(ring.stages[0].inputs[0] + 16 * i, uint4{operands[i][0], operands[i][1], operands[i][2], operands[i][3]});
+      for (int i = 0; i < kBatch; ++i)
+        store(ring.stages[0].inputs[0] + 16 * i, uint4{operands[i][0], operands[i][1], operands[i][2], operands[i][3]});
     }
     // With an MMA in flight across the loop's edge, ptxas reserves its operand for the whole
     // kernel, runs out of registers, and serialises every MMA.
@@ -241,11 +255,14 @@ __device__ __forceinline__ void multiply_steps(Sum (&sums)[2][kGroups][4], Ring<
 }
 
 template <class Sum, int kGroups, int kMaxRows>
-__device__ __forceinline__ void run_item(Sum (&sums)[2][kGroups][4], Ring<kMaxRows>& ring, StageCursor<kMaxRows>& cursor, const Gemm& gemm,
+__device__ __forceinline__ void run_item(Sum (&sums)[2][kGroups][4], Ring<kMaxRows>& ring,
+                                         StageCursor<kMaxRows>& cursor, const Gemm& gemm,
                                          const ItemCursor<kMaxRows>& turn, int warp) {
   const Item& item = ring.items[turn.index];
   const int stages = __shfl_sync(kAllLanes, unsigned(item.steps) / ring.kSteps, 0);
-  with_operands<Sum>(item.codec, [&](auto operands) LAGUNA_INLINED { multiply_steps<decltype(operands)>(sums, ring, cursor, gemm, stages, warp); });
+  with_operands<Sum>(item.codec, [&](auto operands) LAGUNA_INLINED {
+    multiply_steps<decltype(operands)>(sums, ring, cursor, gemm, stages, warp);
+  });
   // The warpgroups store in turn, so that one of them can always feed the tensor cores. The first
   // holds on to the last stage until it has stored, and the second waits for that.
   const bool leads = warp < kStrips;
@@ -271,7 +288,8 @@ __device__ __forceinline__ void skip_item(Ring<kMaxRows>& ring, StageCursor<kMax
 template <bool kMayBeInt8, int kMaxRows, int... kHeights>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<kMaxRows>)
     hopper_kernel(const __grid_constant__ Plan plan, const __grid_constant__ Gemm gemm) {
-  auto& ring = *reinterpret_cast<Ring<kMaxRows>*>(shared_memory() + -shared_address(shared_memory()) % kSwizzleAlignment);
+  auto& ring =
+      *reinterpret_cast<Ring<kMaxRows>*>(shared_memory() + -shared_address(shared_memory()) % kSwizzleAlignment);
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   if (threadIdx.x < ring.kStages) {
     ring.filled[threadIdx.x].initialise(gemm.input_rows ? 1 + kGatherThreads : 1);
@@ -297,7 +315,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<kMaxRows>)
         skip_item(ring, cursor, item.steps);
         continue;
       }
-      with_sums<kMayBeInt8, kHeights..., kMaxRows>(item, [&](auto& sums) LAGUNA_INLINED { run_item(sums, ring, cursor, gemm, turn, warp); });
+      with_sums<kMayBeInt8, kHeights..., kMaxRows>(
+          item, [&](auto& sums) LAGUNA_INLINED { run_item(sums, ring, cursor, gemm, turn, warp); });
     }
   }
 }
@@ -306,7 +325,8 @@ template <bool kMayBeInt8, int kMaxRows, int... kHeights>
 void launch_hopper(const Call& call, const Gemm& gemm, cudaStream_t stream) {
   constexpr int kBytes = sizeof(Ring<kMaxRows>) + kSwizzleAlignment, kBlocks = kResidentBlocks<kMaxRows>;
   static_assert(kBlocks * (kBytes + kReservedBytes) <= kMultiprocessorBytes, "the ring must fit");
-  launch(hopper_kernel<kMayBeInt8, kMaxRows, kHeights...>, {dim3(call.card.multiprocessors * kBlocks), kThreads, kBytes}, stream, call.plan, gemm);
+  launch(hopper_kernel<kMayBeInt8, kMaxRows, kHeights...>,
+         {dim3(call.card.multiprocessors * kBlocks), kThreads, kBytes}, stream, call.plan, gemm);
 }
 
 }  // namespace

@@ -26,7 +26,9 @@ struct Item {
   __device__ Format format() const { return int8 ? Format::kInt8 : Format::kHalf; }
 };
 
-LAGUNA_INLINE int items_per_tile(const Matrices& matrices) { return matrices.parts * ceil_div(matrices.blocks, kItemBlocks); }
+LAGUNA_INLINE int items_per_tile(const Matrices& matrices) {
+  return matrices.parts * ceil_div(matrices.blocks, kItemBlocks);
+}
 
 // Items that share inputs or weights have nearby numbers, so they meet in L2.
 //
@@ -62,7 +64,8 @@ class ItemList {
     item.results = part.block_results<Half>(gemm, tile, block);
     item.rows = tile.rows;
     item.blocks = max(0, min(kItemBlocks, part.blocks - block));
-    item.steps = part.steps, item.step_bytes = part.step_bytes, item.codec = part.codec, item.result_step = part.result_step;
+    item.steps = part.steps, item.step_bytes = part.step_bytes, item.codec = part.codec,
+    item.result_step = part.result_step;
     item.first = tile.first, item.input_block = part.input_block;
     item.int8 = LinearCodecs::has(part.codec) && tile.kind == TileKind::kTailInt8;
     item.has_excess = LinearCodecs::has(part.codec) && !item.int8;
@@ -76,7 +79,8 @@ class ItemList {
 // What a linear codebook's offset adds to each of a row's results, as stored. The order of the sum
 // does not depend on the batch.
 __device__ __forceinline__ float row_excess(const Gemm& gemm, const Item& item, int row) {
-  const float* blocks = gemm.input_sums + int64_t(input_row(gemm, item.first + row)) * gemm.input_blocks + item.input_block;
+  const float* blocks =
+      gemm.input_sums + int64_t(input_row(gemm, item.first + row)) * gemm.input_blocks + item.input_block;
   // A gathered row has its whole sum in its first block's place.
   const int count = gemm.input_rows ? 1 : item.steps / kBlockSteps;
   float sum = 0;
@@ -133,19 +137,19 @@ __device__ __forceinline__ void with_sums(const Item& item, Body body) {
 template <class Sum, class Body>
 __device__ __forceinline__ void with_operands(int codec, Body body) {
   constexpr bool kInt8 = std::is_same_v<Sum, int>;
-  std::conditional_t<kInt8, LinearCodecs, AllCodecs>::with_codec(codec, [&](auto entry) LAGUNA_INLINED {
-    body(Operands<typename decltype(entry)::Codec, kInt8>{});
-  });
+  std::conditional_t<kInt8, LinearCodecs, AllCodecs>::with_codec(
+      codec, [&](auto entry) LAGUNA_INLINED { body(Operands<typename decltype(entry)::Codec, kInt8>{}); });
 }
 
 // The epilogue, which stores by route. A lane holds four consecutive results of rows 2 * quarter and the
 // next, in each group. `warp` counts the item's strips. All codecs share it, which halves the time to compile.
 template <class Sum, int kGroups>
-__device__ __forceinline__ void store_results(const Sum (&sums)[2][kGroups][4], const Gemm& gemm, const Item& item, const float* excesses,
-                                              float headroom, int warp, int lane) {
+__device__ __forceinline__ void store_results(const Sum (&sums)[2][kGroups][4], const Gemm& gemm, const Item& item,
+                                              const float* excesses, float headroom, int warp, int lane) {
   constexpr bool kMayHaveExcess = LinearCodecs::kCount > 0 && std::is_same_v<Sum, float>;
   const int first_row = lane % 4 * 2, rows = item.rows - first_row;
-  Half* results = item.results + first_row * gemm.result_stride + warp / kStrips * item.result_step * kBlock + warp % kStrips * kStrip + lane / 4 * 4;
+  Half* results = item.results + first_row * gemm.result_stride + warp / kStrips * item.result_step * kBlock +
+                  warp % kStrips * kStrip + lane / 4 * 4;
   const uint32_t row_bytes = gemm.result_stride * sizeof(Half);
   const bool has_excess = kMayHaveExcess && item.has_excess;
   const float gain = has_excess ? headroom * kLinearGain : headroom;
@@ -153,10 +157,11 @@ __device__ __forceinline__ void store_results(const Sum (&sums)[2][kGroups][4], 
     constexpr int kGroup = group.value;
     const float2 excess = has_excess ? load<float2>(excesses + first_row + kGroup * kGroupRows) : float2{};
     unrolled<2>([&](auto odd) LAGUNA_INLINED {
-      const float4 values{float(sums[0][kGroup][odd.value]), float(sums[0][kGroup][2 + odd.value]), float(sums[1][kGroup][odd.value]),
-                          float(sums[1][kGroup][2 + odd.value])};
+      const float4 values{float(sums[0][kGroup][odd.value]), float(sums[0][kGroup][2 + odd.value]),
+                          float(sums[1][kGroup][odd.value]), float(sums[1][kGroup][2 + odd.value])};
       const float less = odd.value ? -excess.y : -excess.x;
-      store_row<kGroup * kGroupRows + odd.value>(results, row_bytes, rows, to_halves(multiply_add(values, gain, {less, less, less, less})));
+      store_row<kGroup * kGroupRows + odd.value>(results, row_bytes, rows,
+                                                 to_halves(multiply_add(values, gain, {less, less, less, less})));
     });
   });
 }

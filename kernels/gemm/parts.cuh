@@ -32,7 +32,9 @@ struct Part {
     } else {
       blocks = tier.paired ? 2 * span.blocks : span.blocks;
       steps = matrices.steps;
-      const int copy = hot ? 0 : gemm.input_vectors ? gemm.first_shared_copy + gemm.input_vectors[2 * slice + projection] : part;
+      const int copy = hot                  ? 0
+                       : gemm.input_vectors ? gemm.first_shared_copy + gemm.input_vectors[2 * slice + projection]
+                                            : part;
       input_block = copy * (steps / kBlockSteps);
       result_block = 2 * span.first + projection, result_step = tier.paired ? 1 : 2;
     }
@@ -42,7 +44,9 @@ struct Part {
 
   // Its first step: of the buffer's first row if the rows are gathered, else of the whole tile.
   __device__ const uint8_t* inputs(const Gemm& gemm, const Tile& tile) const {
-    const int64_t before = gemm.input_rows ? input_block : int64_t(tile.first - gemm.base_position) * gemm.input_blocks + input_block * tile.rows;
+    const int64_t before = gemm.input_rows
+                               ? input_block
+                               : int64_t(tile.first - gemm.base_position) * gemm.input_blocks + input_block * tile.rows;
     return gemm.inputs + before * kInputBlockBytes;
   }
 
@@ -66,7 +70,8 @@ __device__ __forceinline__ int input_row(const Gemm& gemm, int position) {
 
 // Where a gathered row starts, counted in chunks so that 32 bits reach any.
 __device__ __forceinline__ uint32_t gathered_chunk(const Gemm& gemm, int position) {
-  return uint32_t(gemm.input_rows[position] - gemm.first_row) * uint32_t(gemm.input_blocks * (kInputBlockBytes / kChunkBytes));
+  return uint32_t(gemm.input_rows[position] - gemm.first_row) *
+         uint32_t(gemm.input_blocks * (kInputBlockBytes / kChunkBytes));
 }
 
 }  // namespace laguna

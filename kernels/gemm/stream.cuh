@@ -33,7 +33,8 @@ using CodecsOf = std::conditional_t<kHot, HotCodecs, TailCodecs>;
 
 // A stage is one step's inputs and then its weights. A step takes longer than a copy, so two are enough.
 constexpr int kStages = 2;
-constexpr int kStageBytes = ceil_div(std::max(kStreamInputBytes + AllCodecs::kMaxStepBytes, kStreamRows * kResultRowBytes), 128) * 128;
+constexpr int kStageBytes =
+    ceil_div(std::max(kStreamInputBytes + AllCodecs::kMaxStepBytes, kStreamRows* kResultRowBytes), 128) * 128;
 
 // One run of steps, and a thread block's share of it.
 struct Share {
@@ -61,7 +62,8 @@ struct alignas(128) Ring {
 
 // Lists the warp's segments from its `first_turn`-th unit on, and returns their number.
 template <bool kHot>
-__device__ __forceinline__ int list_segments(Segment* segments, const Gemm& gemm, const Share& share, int first_turn, int warp, int lane) {
+__device__ __forceinline__ int list_segments(Segment* segments, const Gemm& gemm, const Share& share, int first_turn,
+                                             int warp, int lane) {
   const Matrices& sizes = kHot ? gemm.hot : gemm.tail;
   const int turn = first_turn + lane / Ring::kSegmentLanes, start = turn * sizes.steps;
   const unsigned unit = min(turn * kWarps + warp, share.units - 1), matrix = unit / sizes.blocks;
@@ -71,7 +73,8 @@ __device__ __forceinline__ int list_segments(Segment* segments, const Gemm& gemm
   uint32_t chunks[2];
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    chunks[i] = gemm.input_rows ? gathered_chunk(gemm, tile.first + min(rows[i], tile.rows - 1)) : rows[i] * (kStreamRowBytes / kChunkBytes);
+    chunks[i] = gemm.input_rows ? gathered_chunk(gemm, tile.first + min(rows[i], tile.rows - 1))
+                                : rows[i] * (kStreamRowBytes / kChunkBytes);
   }
   const Part part(gemm, kHot, tile.slot, part_index);
   const int first_step = max(share.begin - start, 0), steps = min(share.end - start, part.steps) - first_step;
@@ -84,9 +87,11 @@ __device__ __forceinline__ int list_segments(Segment* segments, const Gemm& gemm
       const int input_step_bytes = gemm.input_rows ? kStreamRowBytes : tile.rows * kStreamRowBytes;
       segment.weights = part.block_weights(block) + first_step * part.step_bytes;
       segment.inputs = part.inputs(gemm, tile) + first_step * input_step_bytes;
-      segment.steps = steps, segment.step_bytes = part.step_bytes, segment.input_step_bytes = input_step_bytes, segment.codec = part.codec;
+      segment.steps = steps, segment.step_bytes = part.step_bytes, segment.input_step_bytes = input_step_bytes,
+      segment.codec = part.codec;
       segment.first = tile.first, segment.slot = tile.slot, segment.rows = tile.rows;
-      segment.part = part_index, segment.block = block, segment.result_block = part.result_block + block * part.result_step;
+      segment.part = part_index, segment.block = block,
+      segment.result_block = part.result_block + block * part.result_step;
     }
   }
   __syncwarp();
@@ -102,7 +107,8 @@ struct Loader {
   int step = 0;
 
   __device__ void copy_weights(uint8_t* stage, int lane) const {
-    const int bytes = CodecsOf<kHot>::kCount == 1 ? CodecsOf<kHot>::kMaxStepBytes : segment->step_bytes, offset = lane * kChunkBytes;
+    const int bytes = CodecsOf<kHot>::kCount == 1 ? CodecsOf<kHot>::kMaxStepBytes : segment->step_bytes,
+              offset = lane * kChunkBytes;
     const uint8_t* source = segment->weights + (step * bytes + offset);
 #pragma unroll
     for (int i = 0; i < CodecsOf<kHot>::kMaxStepBytes; i += kCopyBytes) {
@@ -115,8 +121,10 @@ struct Loader {
 #pragma unroll
     for (int first = 0; first < kStreamRows; first += kTurnRows) {
       // A gathered row is swizzled on its way in.
-      const unsigned row = first + lane / kRowLanes, chunk = segment->row_chunks[row] + (lane % kRowLanes ^ (gemm.input_rows ? row : 0));
-      copy_async_if(row < segment->rows, stage + first * kStreamRowBytes + lane * kChunkBytes, source + uint64_t(chunk) * kChunkBytes);
+      const unsigned row = first + lane / kRowLanes,
+                     chunk = segment->row_chunks[row] + (lane % kRowLanes ^ (gemm.input_rows ? row : 0));
+      copy_async_if(row < segment->rows, stage + first * kStreamRowBytes + lane * kChunkBytes,
+                    source + uint64_t(chunk) * kChunkBytes);
     }
   }
 
@@ -130,7 +138,8 @@ struct Loader {
 // Adds one of a lane's two rows to a block of floats.
 __device__ __forceinline__ void add_row(float* block, const BlockSums& sums, int half, float factor, int lane) {
 #pragma unroll
-  for (int strip = 0; strip < kStrips; ++strip) add_to_global(block + strip * kStrip + lane / 4 * 4, lane_results(sums, strip, half) * factor);
+  for (int strip = 0; strip < kStrips; ++strip)
+    add_to_global(block + strip * kStrip + lane / 4 * 4, lane_results(sums, strip, half) * factor);
 }
 
 // An epilogue is built as a warp enters a unit, so that its loads are done when the warp leaves.
@@ -139,8 +148,10 @@ class AddToProjection {
  public:
   __device__ AddToProjection(const Call&, const Segment&, int) {}
 
-  __device__ void finish(const Call&, const Gemm& gemm, const Segment& segment, const BlockSums& sums, uint8_t*, int lane) const {
-    float* results = static_cast<float*>(gemm.results) + int64_t(segment.first) * gemm.result_stride + segment.result_block * kBlock;
+  __device__ void finish(const Call&, const Gemm& gemm, const Segment& segment, const BlockSums& sums, uint8_t*,
+                         int lane) const {
+    float* results =
+        static_cast<float*>(gemm.results) + int64_t(segment.first) * gemm.result_stride + segment.result_block * kBlock;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = lane_row(lane, half);
@@ -164,9 +175,12 @@ class AddToOutput {
     }
   }
 
-  __device__ void finish(const Call& call, const Gemm& gemm, const Segment& segment, const BlockSums& sums, uint8_t* free_stage, int lane) const {
+  __device__ void finish(const Call& call, const Gemm& gemm, const Segment& segment, const BlockSums& sums,
+                         uint8_t* free_stage, int lane) const {
     const int output = route_ / call.routes_per_output;
-    const auto target = [&](int row) { return call.out + int64_t(__shfl_sync(kAllLanes, output, row)) * call.hidden + segment.block * kBlock; };
+    const auto target = [&](int row) {
+      return call.out + int64_t(__shfl_sync(kAllLanes, output, row)) * call.hidden + segment.block * kBlock;
+    };
     const auto factor = [&](int row) { return __shfl_sync(kAllLanes, factor_, row); };
     if constexpr (kHot) {
 #pragma unroll
@@ -230,16 +244,17 @@ __device__ __forceinline__ void run_segments(const Call& call, const Gemm& gemm,
   for (const Segment* segment = ring.segments; segment != loader.end; ++segment) {
     const Epilogue<kHot> epilogue(call, *segment, lane);
     BlockSums sums;
-    with_multiplier<CodecsOf<kHot>>(segment->codec, segment->rows, sums, lane, [&](auto& multiplier, auto entry) LAGUNA_INLINED {
+    with_multiplier<CodecsOf<kHot>>(
+        segment->codec, segment->rows, sums, lane, [&](auto& multiplier, auto entry) LAGUNA_INLINED {
 #pragma unroll 1
-      for (int left = segment->steps; left > 0; --left) {
-        await_copies<kStages - 1>();
-        __syncwarp();
-        multiplier.template add_step<typename decltype(entry)::Codec>(ring.stages[stage], lane);
-        __syncwarp();
-        refill(left > 1);
-      }
-    });
+          for (int left = segment->steps; left > 0; --left) {
+            await_copies<kStages - 1>();
+            __syncwarp();
+            multiplier.template add_step<typename decltype(entry)::Codec>(ring.stages[stage], lane);
+            __syncwarp();
+            refill(left > 1);
+          }
+        });
     epilogue.finish(call, gemm, *segment, sums, ring.stages[stage], lane);
     refill(true);
   }
@@ -253,7 +268,8 @@ __device__ __forceinline__ void run_share(const Call& call, const Gemm& gemm, co
   Ring& ring = reinterpret_cast<Ring*>(shared_memory())[warp];
 #pragma unroll 1
   for (int turn = unsigned(share.begin) / steps; turn * steps < share.end; turn += Ring::kSegments) {
-    run_segments<kHot, Epilogue>(call, gemm, ring, list_segments<kHot>(ring.segments, gemm, share, turn, warp, lane), lane);
+    run_segments<kHot, Epilogue>(call, gemm, ring, list_segments<kHot>(ring.segments, gemm, share, turn, warp, lane),
+                                 lane);
   }
 }
 
@@ -261,11 +277,13 @@ __device__ __forceinline__ void run_share(const Call& call, const Gemm& gemm, co
 __device__ __forceinline__ void prefetch_tables(const Tier& tier) {
   const int slice = (blockIdx.x * blockDim.x + threadIdx.x) * 4;
   if (slice >= tier.slot_count * tier.slices) return;
-  prefetch_line(tier.spans + slice), prefetch_line(tier.offsets + slice * kProjections), prefetch_line(tier.codecs + slice * kProjections);
+  prefetch_line(tier.spans + slice), prefetch_line(tier.offsets + slice * kProjections),
+      prefetch_line(tier.codecs + slice * kProjections);
 }
 
 template <template <bool> class Epilogue>
-__global__ void __launch_bounds__(kWarps* kWarp, kResidentBlocks) stream_kernel(const __grid_constant__ Call call, const __grid_constant__ Gemm gemm) {
+__global__ void __launch_bounds__(kWarps* kWarp, kResidentBlocks)
+    stream_kernel(const __grid_constant__ Call call, const __grid_constant__ Gemm gemm) {
   if (!gemm.plan_is_ready) prefetch_tables(call.hot), prefetch_tables(call.tail);
   await_plan(gemm);
   // Lane r looks after run r.
@@ -309,8 +327,10 @@ __global__ void __launch_bounds__(kWarps* kWarp, kResidentBlocks) stream_kernel(
 template <template <bool> class Epilogue>
 void launch_stream(const Call& call, const Gemm& gemm, cudaStream_t stream) {
   constexpr int kBytes = kWarps * sizeof(Ring);
-  const int resident = min(resident_blocks(stream_kernel<Epilogue>, kWarps * kWarp, kBytes), call.card.shared_bytes / (kBytes + kReservedBytes));
-  launch(stream_kernel<Epilogue>, {dim3(call.card.multiprocessors * resident), kWarps * kWarp, kBytes}, stream, call, gemm);
+  const int resident = min(resident_blocks(stream_kernel<Epilogue>, kWarps * kWarp, kBytes),
+                           call.card.shared_bytes / (kBytes + kReservedBytes));
+  launch(stream_kernel<Epilogue>, {dim3(call.card.multiprocessors * resident), kWarps * kWarp, kBytes}, stream, call,
+         gemm);
 }
 
 }  // namespace

@@ -22,7 +22,8 @@ __device__ __forceinline__ float4 lane_results(const BlockSums& sums, int strip,
 // of code, and two of those overflow the instruction cache. So where there are several, the loop stays
 // rolled. It cannot index registers, so each strip starts from zero, and a branch adds it in its place.
 template <class Codec, class Strip, class Multiply>
-__device__ __forceinline__ void for_each_strip(Strip (&sums)[kStrips], const uint8_t* stage, int lane, Multiply multiply) {
+__device__ __forceinline__ void for_each_strip(Strip (&sums)[kStrips], const uint8_t* stage, int lane,
+                                               Multiply multiply) {
   const auto codec_of = [&](int strip) { return Codec(stage + kStreamInputBytes + strip * Codec::kStripBytes, lane); };
   if constexpr (Codec::kHasAddends && TailCodecs::kCount > 1) {
 #pragma unroll 1
@@ -48,7 +49,8 @@ struct StripSums {
 
   __device__ __forceinline__ void add(const StripSums& other) {
     unrolled<8 * kHalves>([&](auto i) LAGUNA_INLINED {
-      add_in_place(sums[i.value / 8][i.value / 4 % 2][i.value % 4], other.sums[i.value / 8][i.value / 4 % 2][i.value % 4]);
+      add_in_place(sums[i.value / 8][i.value / 4 % 2][i.value % 4],
+                   other.sums[i.value / 8][i.value / 4 % 2][i.value % 4]);
     });
   }
 };
@@ -64,7 +66,8 @@ class HalfMultiplier {
     // An MMA gives a lane two neighbouring columns, and those must be the rows of `lane_row`.
     const int row = lane % 8 / 2 + lane % 2 * 4;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) load_matrices(inputs[half], stage + swizzled(Format::kHalf, row, half * 64 + lane / 8 * kChunkBytes));
+    for (int half = 0; half < 2; ++half)
+      load_matrices(inputs[half], stage + swizzled(Format::kHalf, row, half * 64 + lane / 8 * kChunkBytes));
     for_each_strip<Codec>(strips_, stage, lane, [&](Strip& strip, const Codec& codec) LAGUNA_INLINED {
       unrolled<4 * kSubsteps>([&](auto i) LAGUNA_INLINED {
         constexpr int kHalfSubstep = i.value / 2, kFragment = i.value % 2;
@@ -109,12 +112,15 @@ class LimbMultiplier {
     }
     for_each_strip<Codec>(strips_, stage, lane, [&](Strip& strip, const Codec& codec) LAGUNA_INLINED {
       unrolled<4 * kSubsteps>([&](auto i) LAGUNA_INLINED {
-        constexpr int kHalfSubstep = i.value / 2, kFragment = i.value % 2, kChannel = 8 * (kHalfSubstep % 2) + 2 * (kHalfSubstep / 2);
+        constexpr int kHalfSubstep = i.value / 2, kFragment = i.value % 2,
+                      kChannel = 8 * (kHalfSubstep % 2) + 2 * (kHalfSubstep / 2);
         uint32_t operand[4];
         codec.template decode_addends<kFragment, kHalfSubstep>(operand);
 #pragma unroll
         for (int half = 0; half < kHalves; ++half) {
-          const auto repeated = [&](int channel) { return __byte_perm(limbs[half][channel / 4], 0, 0x1111 * (channel % 4)); };
+          const auto repeated = [&](int channel) {
+            return __byte_perm(limbs[half][channel / 4], 0, 0x1111 * (channel % 4));
+          };
           mma_unsigned(strip.sums[half][kFragment], operand, repeated(kChannel), repeated(kChannel + 1));
         }
       });
@@ -139,7 +145,8 @@ class LimbMultiplier {
 #pragma unroll
       for (int i = 0; i < 4 * kStrips; ++i) {
         const int* pair = strips_[i / 4].sums[half % kHalves][i / 2 % 2] + i % 2 * 2;
-        sums[i / 4][i / 2 % 2][i % 2 * 2 + half] = half < kHalves ? fmaf(centred(pair[0], high), 256 * kGain, fmaf(centred(pair[1], low), kGain, rest)) : 0;
+        sums[i / 4][i / 2 % 2][i % 2 * 2 + half] =
+            half < kHalves ? fmaf(centred(pair[0], high), 256 * kGain, fmaf(centred(pair[1], low), kGain, rest)) : 0;
       }
     }
   }

@@ -16,14 +16,17 @@ constexpr int kReservedBytes = 1 << 10;  // the driver's, for each thread block
 struct RingShape {
   int rows, stages;
 
-  LAGUNA_INLINE int stage_bytes() const { return rows * step_row_bytes(Format::kHalf) + kItemBlocks * AllCodecs::kMaxStepBytes; }
+  LAGUNA_INLINE int stage_bytes() const {
+    return rows * step_row_bytes(Format::kHalf) + kItemBlocks * AllCodecs::kMaxStepBytes;
+  }
   LAGUNA_INLINE int ring_bytes() const { return stages * stage_bytes(); }
   LAGUNA_INLINE int bytes() const { return ring_bytes() + rows * int(sizeof(uint32_t) + sizeof(float)); }
   bool fits(int blocks, const Card& card) const { return blocks * (bytes() + kReservedBytes) <= card.shared_bytes; }
 };
 
 template <int kMaxBytes>
-__device__ __forceinline__ void copy_together(uint8_t* target, const uint8_t* source, int bytes, int thread, int threads) {
+__device__ __forceinline__ void copy_together(uint8_t* target, const uint8_t* source, int bytes, int thread,
+                                              int threads) {
 #pragma unroll
   for (int first = 0; first < kMaxBytes; first += kChunkBytes * threads) {
     const int offset = first + kChunkBytes * thread;
@@ -32,13 +35,15 @@ __device__ __forceinline__ void copy_together(uint8_t* target, const uint8_t* so
 }
 
 template <Format kFormat, int kRows>
-__device__ __forceinline__ void gather_together(uint8_t* target, const uint8_t* source, const uint32_t* row_chunks, int rows) {
+__device__ __forceinline__ void gather_together(uint8_t* target, const uint8_t* source, const uint32_t* row_chunks,
+                                                int rows) {
   constexpr int kRowThreads = step_row_bytes(kFormat) / kChunkBytes, kTurnRows = kThreads / kRowThreads;
   const int row = threadIdx.x / kRowThreads, byte = threadIdx.x % kRowThreads * kChunkBytes;
 #pragma unroll
   for (int first = 0; first < kRows; first += kTurnRows) {
     if (first + row >= rows) continue;
-    copy_async(target + first * step_row_bytes(kFormat) + swizzled(kFormat, row, byte), source + byte + uint64_t(row_chunks[first + row]) * kChunkBytes);
+    copy_async(target + first * step_row_bytes(kFormat) + swizzled(kFormat, row, byte),
+               source + byte + uint64_t(row_chunks[first + row]) * kChunkBytes);
   }
 }
 
@@ -54,8 +59,8 @@ struct Fragments {
 };
 
 template <class Ops, class Sum, int kGroups>
-__device__ __forceinline__ void multiply_rows(Sum (&sums)[2][kGroups][4], const Fragments<Ops>& fragments, const uint8_t* inputs,
-                                              int depth, int lane) {
+__device__ __forceinline__ void multiply_rows(Sum (&sums)[2][kGroups][4], const Fragments<Ops>& fragments,
+                                              const uint8_t* inputs, int depth, int lane) {
   const int offset = swizzled(Ops::kFormat, lane / 16 * kGroupRows + lane % 8, 32 * depth + 2 * (lane & 8));
   unrolled<kGroups / 2>([&](auto pair) LAGUNA_INLINED {
     constexpr int kGroup = 2 * pair.value;
@@ -69,7 +74,8 @@ __device__ __forceinline__ void multiply_rows(Sum (&sums)[2][kGroups][4], const 
 }
 
 template <class Ops, int kMaxRows, class Sum, int kGroups>
-__device__ __forceinline__ void multiply_steps(Sum (&sums)[2][kGroups][4], const Gemm& gemm, const Item& item, const RingShape& shape) {
+__device__ __forceinline__ void multiply_steps(Sum (&sums)[2][kGroups][4], const Gemm& gemm, const Item& item,
+                                               const RingShape& shape) {
   constexpr int kRows = kGroups * kGroupRows;
   using Codec = typename Ops::Codec;
   constexpr int kBlockThreads = kThreads / kItemBlocks, kInputBytes = kRows * Ops::kRowBytes;
@@ -77,19 +83,25 @@ __device__ __forceinline__ void multiply_steps(Sum (&sums)[2][kGroups][4], const
   const bool live = block < item.blocks, deep = kMaxRows <= kShortRows && shape.stages > 3;
   const uint32_t* row_chunks = reinterpret_cast<const uint32_t*>(shared_memory() + shape.ring_bytes());
   const uint8_t* weights = item.weights + block * item.steps * Codec::kStepBytes;
-  const auto after = [&](int stage) { return stage + shape.stage_bytes() == shape.ring_bytes() ? 0 : stage + shape.stage_bytes(); };
+  const auto after = [&](int stage) {
+    return stage + shape.stage_bytes() == shape.ring_bytes() ? 0 : stage + shape.stage_bytes();
+  };
   const auto start_copy = [&](int step, int stage) {
     if (step < item.steps) {
       uint8_t* target = shared_memory() + stage;
       const int input_bytes = item.rows * Ops::kRowBytes;
-      if (gemm.input_rows) gather_together<Ops::kFormat, kRows>(target, item.inputs + step * Ops::kRowBytes, row_chunks, item.rows);
+      if (gemm.input_rows)
+        gather_together<Ops::kFormat, kRows>(target, item.inputs + step * Ops::kRowBytes, row_chunks, item.rows);
       else copy_together<kInputBytes>(target, item.inputs + step * input_bytes, input_bytes, threadIdx.x, kThreads);
-      copy_together<Codec::kStepBytes>(target + kInputBytes + block * Codec::kStepBytes, weights + step * Codec::kStepBytes,
-                                       live ? Codec::kStepBytes : 0, threadIdx.x % kBlockThreads, kBlockThreads);
+      copy_together<Codec::kStepBytes>(target + kInputBytes + block * Codec::kStepBytes,
+                                       weights + step * Codec::kStepBytes, live ? Codec::kStepBytes : 0,
+                                       threadIdx.x % kBlockThreads, kBlockThreads);
     }
     commit_copies();
   };
-  const auto strip_at = [&](int stage) { return Codec(shared_memory() + stage + kInputBytes + warp * Codec::kStripBytes, lane); };
+  const auto strip_at = [&](int stage) {
+    return Codec(shared_memory() + stage + kInputBytes + warp * Codec::kStripBytes, lane);
+  };
 
   const int ahead = deep ? 3 : 2;
   int stage = 0, free_stage = 0;
@@ -122,7 +134,8 @@ __device__ __forceinline__ void multiply_steps(Sum (&sums)[2][kGroups][4], const
 
 template <bool kMayBeInt8, int kMaxRows, int... kHeights>
 __global__ void __launch_bounds__(kThreads, kMaxRows <= kShortRows ? 2 : 1)
-    tiled_kernel(const __grid_constant__ Plan plan, const __grid_constant__ Gemm gemm, const __grid_constant__ RingShape shape) {
+    tiled_kernel(const __grid_constant__ Plan plan, const __grid_constant__ Gemm gemm,
+                 const __grid_constant__ RingShape shape) {
   await_plan(gemm);
   const Item item = ItemList(plan, gemm).at(plan, gemm, blockIdx.x);
   if (item.blocks == 0) return pdl_wait();
@@ -135,8 +148,11 @@ __global__ void __launch_bounds__(kThreads, kMaxRows <= kShortRows ? 2 : 1)
   if (gemm.input_rows) __syncthreads();
   with_sums<kMayBeInt8, kHeights..., kMaxRows>(item, [&](auto& sums) LAGUNA_INLINED {
     using Sum = std::remove_reference_t<decltype(sums[0][0][0])>;
-    with_operands<Sum>(item.codec, [&](auto operands) LAGUNA_INLINED { multiply_steps<decltype(operands), kMaxRows>(sums, gemm, item, shape); });
-    if (warp / kStrips < item.blocks) store_results(sums, gemm, item, excesses, gemm.headroom, warp, threadIdx.x % kWarp);
+    with_operands<Sum>(item.codec, [&](auto operands) LAGUNA_INLINED {
+      multiply_steps<decltype(operands), kMaxRows>(sums, gemm, item, shape);
+    });
+    if (warp / kStrips < item.blocks)
+      store_results(sums, gemm, item, excesses, gemm.headroom, warp, threadIdx.x % kWarp);
   });
 }
 
@@ -146,7 +162,8 @@ void launch_tiled(const Call& call, const Gemm& gemm, cudaStream_t stream) {
   if (kMaxRows > kShortRows || !shape.fits(2, call.card)) shape.stages = 3;
   const int positions = gemm.end_chunk - gemm.first_chunk > 1 ? call.routes : call.chunk_capacity();
   const int items = call.most_tiles(positions) * max(items_per_tile(gemm.hot), items_per_tile(gemm.tail));
-  launch(tiled_kernel<kMayBeInt8, kMaxRows, kHeights...>, {dim3(items), kThreads, shape.bytes()}, stream, call.plan, gemm, shape);
+  launch(tiled_kernel<kMayBeInt8, kMaxRows, kHeights...>, {dim3(items), kThreads, shape.bytes()}, stream, call.plan,
+         gemm, shape);
 }
 
 }  // namespace

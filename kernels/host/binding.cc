@@ -83,20 +83,26 @@ struct Setup {
     call.scales = read_scales(tail, call);
 
     call.card = {schedule.get<int>("multiprocessors"), schedule.get<int>("shared_bytes")};
-    call.method = choice_of<Method>(schedule.get<String>("method"), {{"stream", Method::kStream}, {"tiled", Method::kTiled}, {"hopper", Method::kHopper}});
-    call.staging = choice_of<Staging>(schedule.get<String>("staging"), {{"by_token", Staging::kByToken}, {"by_route", Staging::kByRoute},
-                                                                        {"by_position", Staging::kByPosition}, {"in_tiles", Staging::kInTiles}});
+    call.method =
+        choice_of<Method>(schedule.get<String>("method"),
+                          {{"stream", Method::kStream}, {"tiled", Method::kTiled}, {"hopper", Method::kHopper}});
+    call.staging = choice_of<Staging>(schedule.get<String>("staging"), {{"by_token", Staging::kByToken},
+                                                                        {"by_route", Staging::kByRoute},
+                                                                        {"by_position", Staging::kByPosition},
+                                                                        {"in_tiles", Staging::kInTiles}});
     call.int8 = schedule.get<bool>("int8");
     call.massive_share = schedule.get<double>("massive_share");
     call.tile_rows = schedule.get<int>("tile_rows");
     check_schedule();
     if (call.method == Method::kTiled) call.tile_rows = portable_tile_rows(call.tile_rows, call.card);
-    if (call.method == Method::kHopper) call.tile_rows = call.int8 ? kHopperInt8Rows : call.tile_rows == kTallRows ? kHopperTallRows : kHopperShortRows;
+    if (call.method == Method::kHopper)
+      call.tile_rows = call.int8 ? kHopperInt8Rows : call.tile_rows == kTallRows ? kHopperTallRows : kHopperShortRows;
   }
 
   void check_schedule() const {
     const bool streams = call.method == Method::kStream, shared = !call.tail.slots || call.scales.shared_inputs;
-    TVM_FFI_ICHECK(streams ? call.tile_rows == kStreamRows : call.tile_rows == kShortRows || call.tile_rows == kTallRows);
+    TVM_FFI_ICHECK(streams ? call.tile_rows == kStreamRows
+                           : call.tile_rows == kShortRows || call.tile_rows == kTallRows);
     TVM_FFI_ICHECK(!call.int8 || call.tile_rows == kTallRows);
     TVM_FFI_ICHECK((call.staging == Staging::kByToken) == shared);
     TVM_FFI_ICHECK(call.staging != Staging::kByRoute || streams);
@@ -117,8 +123,8 @@ Fields::Map workspace_layout(Fields::Map layer, Fields::Map schedule, int rows, 
 }
 
 // False, and nothing is launched, if the scratch is too small.
-bool run(TensorView x, TensorView router_weights, TensorView ids, TensorView out, TensorView scratch, Fields::Map layer, Fields::Map schedule,
-         Fields::Map option_map, int64_t stream) {
+bool run(TensorView x, TensorView router_weights, TensorView ids, TensorView out, TensorView scratch, Fields::Map layer,
+         Fields::Map schedule, Fields::Map option_map, int64_t stream) {
   const int rows = ids.size(0), top_k = ids.size(1);
   Setup setup(Fields(layer), Fields(schedule), rows, top_k);
   Call& call = setup.call;
@@ -132,7 +138,8 @@ bool run(TensorView x, TensorView router_weights, TensorView ids, TensorView out
   const Fields options(option_map);
   const bool apart = options.get<bool>("no_combine");
   call.routes_per_output = apart ? 1 : top_k;
-  call.out = apart ? checked<float>("out", out, kFloat32, {rows, top_k, call.hidden}) : checked<float>("out", out, kFloat32, {rows, call.hidden});
+  call.out = apart ? checked<float>("out", out, kFloat32, {rows, top_k, call.hidden})
+                   : checked<float>("out", out, kFloat32, {rows, call.hidden});
   call.weight_on_input = options.get<bool>("weight_on_input");
   call.swiglu_limit = options.get<double>("swiglu_limit");
   call.gate_sharpness = options.get<double>("gate_sharpness");
@@ -148,8 +155,9 @@ bool run(TensorView x, TensorView router_weights, TensorView ids, TensorView out
 void cast_output(TensorView values, TensorView out, int64_t stream) {
   const bool is_bfloat16 = has_type(out, kBfloat16);
   const int64_t count = values.numel();
-  cast(checked<const float>("values", values, kFloat32, {count}), checked<void>("out", out, is_bfloat16 ? kBfloat16 : kFloat16, {count}), count,
-       is_bfloat16, reinterpret_cast<cudaStream_t>(stream));
+  cast(checked<const float>("values", values, kFloat32, {count}),
+       checked<void>("out", out, is_bfloat16 ? kBfloat16 : kFloat16, {count}), count, is_bfloat16,
+       reinterpret_cast<cudaStream_t>(stream));
 }
 
 }  // namespace

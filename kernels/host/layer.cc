@@ -38,7 +38,9 @@ Gemm gate_up_gemm(const Call& call, int chunk) {
 
 Gemm down_gemm(const Call& call, int window) {
   const int first = window * call.window_blocks, blocks = std::min(call.window_blocks, call.hidden_blocks() - first);
-  const auto matrices = [&](const Tier& tier) { return Matrices{tier, tier.slices, blocks, tier.slice_blocks * kBlockSteps}; };
+  const auto matrices = [&](const Tier& tier) {
+    return Matrices{tier, tier.slices, blocks, tier.slice_blocks * kBlockSteps};
+  };
   Gemm gemm{matrices(call.hot), matrices(call.tail)};
   gemm.is_down = gemm.plan_is_ready = true;
   gemm.first_block = first;

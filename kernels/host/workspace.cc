@@ -12,7 +12,8 @@ int64_t pieces(int64_t total, int64_t size) { return (total + size - 1) / size; 
 // What gate and up need for each position of a chunk.
 int64_t position_bytes(const Call& call) {
   const bool stages_chunks = call.staging == Staging::kByPosition || call.staging == Staging::kInTiles;
-  return 2 * call.width * sizeof(Half) + (stages_chunks ? call.route_copies() * call.hidden_blocks() * kInputBlockBytes : 0);
+  return 2 * call.width * sizeof(Half) +
+         (stages_chunks ? call.route_copies() * call.hidden_blocks() * kInputBlockBytes : 0);
 }
 
 // A thread block takes two blocks of outputs, so windows go by pairs.
@@ -25,7 +26,8 @@ void take_largest_turns(Call& call, int64_t reused_bytes) {
   const int64_t positions = std::max<int64_t>(reused_bytes / position_bytes(call), call.tile_rows);
   call.chunk_routes = whole ? call.routes : std::min<int64_t>(call.routes, positions);
   call.chunks = ceil_div(call.routes, call.chunk_routes);
-  const int pairs = whole ? hidden_pairs(call) : std::clamp<int64_t>(reused_bytes / pair_bytes(call), 1, hidden_pairs(call));
+  const int pairs =
+      whole ? hidden_pairs(call) : std::clamp<int64_t>(reused_bytes / pair_bytes(call), 1, hidden_pairs(call));
   call.window_blocks = std::min(2 * pairs, call.hidden_blocks());
   call.windows = ceil_div(call.hidden_blocks(), call.window_blocks);
 }
@@ -47,8 +49,10 @@ WorkspaceLayout place_buffers(Call& call, uint8_t* scratch, int64_t term_bytes, 
     next = pieces(end + guard_bytes, kAlignment) * kAlignment;
     layout.bytes = std::max(layout.bytes, next);
   };
-  const int64_t routes = call.routes, capacity = call.chunk_capacity(), rows = int64_t(call.row_count()) * call.row_copies();
-  const int64_t tile_blocks = call.staging == Staging::kInTiles ? capacity * call.route_copies() * call.hidden_blocks() : 0;
+  const int64_t routes = call.routes, capacity = call.chunk_capacity(),
+                rows = int64_t(call.row_count()) * call.row_copies();
+  const int64_t tile_blocks =
+      call.staging == Staging::kInTiles ? capacity * call.route_copies() * call.hidden_blocks() : 0;
   const bool streams = call.method == Method::kStream, sums = call.scales.any_linear && !streams;
 
   Plan& plan = call.plan;

@@ -23,7 +23,9 @@ __device__ float4 activation(const Call& call, float4 gate, float4 up) {
     up = clamp(up, -limit, limit);
   }
   const float slope = call.gate_sharpness * -1.44269504f;
-  const auto one = [&](float gate, float up) { return __fdividef(gate, 1 + exp2f(slope * gate)) * (up + call.up_offset); };
+  const auto one = [&](float gate, float up) {
+    return __fdividef(gate, 1 + exp2f(slope * gate)) * (up + call.up_offset);
+  };
   return {one(gate.x, up.x), one(gate.y, up.y), one(gate.z, up.z), one(gate.w, up.w)};
 }
 
@@ -59,30 +61,37 @@ struct Slices {
     if (call.staging == Staging::kInTiles) return;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      copies[i] = call.staging == Staging::kByToken ? call.first_shared_copy() + call.scales.input_vectors[2 * slice + i] : 2 * index + i;
+      copies[i] = call.staging == Staging::kByToken
+                      ? call.first_shared_copy() + call.scales.input_vectors[2 * slice + i]
+                      : 2 * index + i;
     }
   }
 
   // -1 past the expert's last block.
-  __device__ int owner_of(int block) const { return __ffs(__ballot_sync(kAllLanes, unsigned(block - span.first) < unsigned(span.blocks))) - 1; }
+  __device__ int owner_of(int block) const {
+    return __ffs(__ballot_sync(kAllLanes, unsigned(block - span.first) < unsigned(span.blocks))) - 1;
+  }
 };
 
 // `Results` is four results; a warp loads kBatch blocks of them before it uses any. kIntegers is the
 // format of linear codebooks' inputs. An integer format is rotated before its peak is found, and fp16 after.
 template <bool kHot, class Results, int kBatch, Format kIntegers>
-__device__ __forceinline__ void activate_route(const Call& call, const SortedRoute& sorted, int position, int row, float* peaks) {
+__device__ __forceinline__ void activate_route(const Call& call, const SortedRoute& sorted, int position, int row,
+                                               float* peaks) {
   // int8 rounds by the peak, so there each slice has its own, as in the reference.
   constexpr bool kPeakBySlice = kIntegers == Format::kInt8;
   const unsigned lane = threadIdx.x % kWarp, quads = call.width / 4;
   const Slices<kHot, kIntegers != Format::kHalf> slices(call, sorted.slot, lane);
-  const bool integers = !kHot && (kIntegers == Format::kLimbs || (kIntegers == Format::kInt8 && sorted.kind == TileKind::kTailInt8));
+  const bool integers =
+      !kHot && (kIntegers == Format::kLimbs || (kIntegers == Format::kInt8 && sorted.kind == TileKind::kTailInt8));
   const auto is_integer = [&](int slice) { return integers && __shfl_sync(kAllLanes, slices.has_linear_down, slice); };
   const float weight = call.router_weights[sorted.route];
   const Results* results = static_cast<const Results*>(call.projected) + int64_t(blockIdx.x) * 2 * quads;
   const uint2* svh = reinterpret_cast<const uint2*>(call.scales.gate_up_out) + int64_t(sorted.slot) * 2 * quads;
   const uint2* suh = reinterpret_cast<const uint2*>(call.scales.down_in) + int64_t(sorted.slot) * quads;
   float* values = reinterpret_cast<float*>(shared_memory());
-  const float common_factor = call.gate_up_headroom * (kHot ? 1 : kRotationPairGain) * (call.weight_on_input ? weight : 1.0f);
+  const float common_factor =
+      call.gate_up_headroom * (kHot ? 1 : kRotationPairGain) * (call.weight_on_input ? weight : 1.0f);
   const Rotation<true> rotate_results(lane);
   float peak = 0, factors[2];
   pdl_wait();
@@ -102,15 +111,18 @@ __device__ __forceinline__ void activate_route(const Call& call, const SortedRou
       if constexpr (!kHot) batch[i].svh[0] = svh[quad], batch[i].svh[1] = svh[quads + quad], batch[i].suh = suh[quad];
     }
 #pragma unroll
-    for (auto& block : batch) block.result[0] = results[2 * block.quad - lane], block.result[1] = results[2 * block.quad - lane + kWarp];
+    for (auto& block : batch)
+      block.result[0] = results[2 * block.quad - lane], block.result[1] = results[2 * block.quad - lane + kWarp];
 #pragma unroll
     for (const auto& block : batch) {
       const int slice = slices.owner_of(block.quad / kWarp);
       if (slice < 0) continue;
       const auto true_value = [&](int matrix) {
-        const float factor = __shfl_sync(kAllLanes, factors[matrix] * slices.multipliers[matrix] * common_factor, slice);
+        const float factor =
+            __shfl_sync(kAllLanes, factors[matrix] * slices.multipliers[matrix] * common_factor, slice);
         if constexpr (kHot) return as_floats(block.result[matrix]) * factor;
-        else return rotate_results.compensated(as_halves(block.result[matrix])) * from_halves(block.svh[matrix]) * factor;
+        else
+          return rotate_results.compensated(as_halves(block.result[matrix])) * from_halves(block.svh[matrix]) * factor;
       };
       const float4 gate = true_value(kGate), up = true_value(kUp);
       float4 value = activation(call, gate, up);
@@ -154,8 +166,9 @@ __device__ __forceinline__ void activate_route(const Call& call, const SortedRou
       // A slice starts where it would in fp16.
       const unsigned first_step = __shfl_sync(kAllLanes, slices.span.first, slice) * kBlockSteps;
       uint8_t* start = tile + tiled_offset(Format::kHalf, sorted.rows, 0, first_step, 0);
-      store_integers(kIntegers, staged_values(values, kIntegers, at) * apply, at,
-                     [&](int byte) { return start + tiled_offset(kIntegers, sorted.rows, tile_row, at / kStep - first_step, byte); });
+      store_integers(kIntegers, staged_values(values, kIntegers, at) * apply, at, [&](int byte) {
+        return start + tiled_offset(kIntegers, sorted.rows, tile_row, at / kStep - first_step, byte);
+      });
       continue;
     }
     uint2 halves = to_halves(staged_values(values, Format::kHalf, at) * apply);
@@ -185,7 +198,8 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, 4) activate_kernel(const __g
   const SortedRoute sorted = call.plan.sorted[readable];
   const int row = call.plan.input_rows[readable] - call.first_row(chunk);
   if (!is_in_chunk(call, position, chunk)) return pdl_wait();
-  if (sorted.kind == TileKind::kHot) activate_route<true, Results, kBatch, kIntegers>(call, sorted, position, row, peaks);
+  if (sorted.kind == TileKind::kHot)
+    activate_route<true, Results, kBatch, kIntegers>(call, sorted, position, row, peaks);
   else activate_route<false, Results, kBatch, kIntegers>(call, sorted, position, row, peaks);
 }
 
@@ -194,7 +208,8 @@ void launch_activate(const Call& call, int chunk, cudaStream_t stream) {
   // A small batch fills the chip by sharing each row between warps. Each warp has a cost of its own.
   const int blocks = call.width_blocks(), wanted_warps = 32 * call.card.multiprocessors;
   const int warps = max(ceil_div(wanted_warps, call.chunk_capacity()), blocks / 8);
-  const Grid grid{dim3(call.chunk_capacity()), min(warps, min(kMaxWarps, ceil_div(blocks, kBatch))) * kWarp, call.width * int(sizeof(float))};
+  const Grid grid{dim3(call.chunk_capacity()), min(warps, min(kMaxWarps, ceil_div(blocks, kBatch))) * kWarp,
+                  call.width * int(sizeof(float))};
   launch(activate_kernel<Results, kBatch, kIntegers>, grid, stream, call, chunk);
 }
 

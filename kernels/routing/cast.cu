@@ -7,7 +7,8 @@ namespace {
 
 constexpr int kThreads = 256;
 
-__global__ void __launch_bounds__(kThreads) cast_kernel(const float4* values, uint4* out, int64_t octets, bool is_bfloat16) {
+__global__ void __launch_bounds__(kThreads)
+    cast_kernel(const float4* values, uint4* out, int64_t octets, bool is_bfloat16) {
   pdl_wait();
   const int64_t index = int64_t(blockIdx.x) * kThreads + threadIdx.x;
   if (index >= octets) return;

@@ -27,7 +27,9 @@ __device__ int list_terms(const Call& call, const Gemm& down, Term* terms, int l
     const int index = first + lane, turn = index / call.routes_per_output;
     const bool hot = turn < call.hot.slices;
     const int slice = hot ? turn : turn - call.hot.slices;
-    const int position = index < most_terms(call) ? call.plan.positions[blockIdx.x * call.routes_per_output + index % call.routes_per_output] : -1;
+    const int position = index < most_terms(call)
+                             ? call.plan.positions[blockIdx.x * call.routes_per_output + index % call.routes_per_output]
+                             : -1;
     Term term{};
     bool exists = false;
     if (position >= 0) {
@@ -38,7 +40,9 @@ __device__ int list_terms(const Call& call, const Gemm& down, Term* terms, int l
         exists = tier.spans[at].blocks > 0;
         term.results = call.terms + int64_t(position) * down.result_stride + slice * down.tail.blocks * kBlock;
         term.factor = call.output_factors[position * call.most_slices() + slice] * (hot ? 1 : kRotationPairGain);
-        if (!hot) term.svh = call.scales.down_out + int64_t(call.scales.output_vectors[at]) * call.hidden + down.first_block * kBlock;
+        if (!hot)
+          term.svh =
+              call.scales.down_out + int64_t(call.scales.output_vectors[at]) * call.hidden + down.first_block * kBlock;
       }
     }
     const uint32_t existing = __ballot_sync(kAllLanes, exists);
@@ -72,7 +76,8 @@ struct RotateEach {
   __device__ void add(const Term* term, bool, const Loaded& loaded, const Rotation<true>& rotate, int) {
     if (term->svh) {
 #pragma unroll
-      for (int i = 0; i < kSpan; ++i) sums[i] = multiply_add(rotate(loaded.results[i]) * from_halves(loaded.svh[i]), term->factor, sums[i]);
+      for (int i = 0; i < kSpan; ++i)
+        sums[i] = multiply_add(rotate(loaded.results[i]) * from_halves(loaded.svh[i]), term->factor, sums[i]);
     } else {
 #pragma unroll
       for (int i = 0; i < kSpan; ++i) sums[i] = multiply_add(from_halves(loaded.results[i]), term->factor, sums[i]);
@@ -107,7 +112,8 @@ struct RotateSums {
       float factor = 1;
       if (term->svh) {
         const RangeScale scale(warp_peak(peak_of(pending[i])));
-        pending[i] = rotate(to_halves(pending[i] * scale.apply)) * from_halves(load<uint2>(term->svh + channel + i * kBlock));
+        pending[i] =
+            rotate(to_halves(pending[i] * scale.apply)) * from_halves(load<uint2>(term->svh + channel + i * kBlock));
         factor = scale.undo;
       }
       sums[i] = multiply_add(pending[i], factor, sums[i]);
@@ -118,7 +124,8 @@ struct RotateSums {
 
 // A warp takes kSpan neighbouring blocks at a time, which share each term's look-up.
 template <template <int> class Sums, int kSpan>
-__global__ void __launch_bounds__(kWarps* kWarp) combine_kernel(const __grid_constant__ Call call, const __grid_constant__ Gemm down) {
+__global__ void __launch_bounds__(kWarps* kWarp)
+    combine_kernel(const __grid_constant__ Call call, const __grid_constant__ Gemm down) {
   constexpr int kBatch = Sums<kSpan>::kBatch, kSpanLines = kSpan * kBlock / kLineHalves;
   __shared__ int term_count;
   pdl_release();
@@ -134,7 +141,8 @@ __global__ void __launch_bounds__(kWarps* kWarp) combine_kernel(const __grid_con
 
   const int count = term_count;
   float* out = call.out + int64_t(blockIdx.x) * call.hidden + down.first_block * kBlock;
-  for (int block = (blockIdx.y * kWarps + warp) * kSpan; block < down.tail.blocks; block += gridDim.y * kWarps * kSpan) {
+  for (int block = (blockIdx.y * kWarps + warp) * kSpan; block < down.tail.blocks;
+       block += gridDim.y * kWarps * kSpan) {
     const int channel = block * kBlock + 4 * lane;
     Sums<kSpan> total;
     for (int first = 0; first < count; first += kBatch) {
@@ -165,7 +173,8 @@ void combine(const Call& call, const Gemm& down, cudaStream_t stream) {
   const bool wide = shares == 1 && blocks % (kWarps * kWideSpan) == 0;
   auto kernel = wide ? combine_kernel<RotateEach, kWideSpan> : combine_kernel<RotateEach, 1>;
   if (call.scales.shared_outputs) kernel = wide ? combine_kernel<RotateSums, kWideSpan> : combine_kernel<RotateSums, 1>;
-  launch(kernel, {dim3(call.outputs(), shares), kWarps * kWarp, most_terms(call) * int(sizeof(Term))}, stream, call, down);
+  launch(kernel, {dim3(call.outputs(), shares), kWarps * kWarp, most_terms(call) * int(sizeof(Term))}, stream, call,
+         down);
 }
 
 }  // namespace laguna

@@ -26,16 +26,19 @@ struct InputScale {
 
 // The four values at a position, from a row in channel order.
 __device__ __forceinline__ float4 staged_values(const float* row, Format format, int position) {
-  const float2 low = load<float2>(row + staged_channel(format, position)), high = load<float2>(row + staged_channel(format, position + 2));
+  const float2 low = load<float2>(row + staged_channel(format, position)),
+               high = load<float2>(row + staged_channel(format, position + 2));
   return {low.x, low.y, high.x, high.y};
 }
 
 // `address(byte)` says where a byte of this position's step goes.
 template <class Address>
 __device__ __forceinline__ void store_integers(Format format, float4 values, int position, Address address) {
-  const int whole[4] = {__float2int_rn(values.x), __float2int_rn(values.y), __float2int_rn(values.z), __float2int_rn(values.w)};
+  const int whole[4] = {__float2int_rn(values.x), __float2int_rn(values.y), __float2int_rn(values.z),
+                        __float2int_rn(values.w)};
   const auto bytes = [&](int bias, uint32_t selector) {
-    return __byte_perm(__byte_perm(whole[0] + bias, whole[1] + bias, selector), __byte_perm(whole[2] + bias, whole[3] + bias, selector), 0x5410);
+    return __byte_perm(__byte_perm(whole[0] + bias, whole[1] + bias, selector),
+                       __byte_perm(whole[2] + bias, whole[3] + bias, selector), 0x5410);
   };
   const int byte = position % kStep;
   if (format == Format::kInt8) return store(address(byte), bytes(0, 0x40));

@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kThreads = 512;
 constexpr int kLoneRoutes = 2048;  // up to here, a second kernel costs more than it saves
-constexpr int kBatch = 2;  // routes that a thread loads before it uses any
+constexpr int kBatch = 2;          // routes that a thread loads before it uses any
 
 // The run that a route joins, or -1 if it adds nothing.
 __device__ int run_of(const Call& call, int route) {
@@ -20,7 +20,8 @@ __device__ int run_of(const Call& call, int route) {
 
 template <class Visit>
 __device__ void for_each_route(const Call& call, Visit visit) {
-  for (int first = blockIdx.x * kBatch * kThreads + threadIdx.x; first < call.routes; first += gridDim.x * kBatch * kThreads) {
+  for (int first = blockIdx.x * kBatch * kThreads + threadIdx.x; first < call.routes;
+       first += gridDim.x * kBatch * kThreads) {
     int runs[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) runs[i] = run_of(call, first + i * kThreads);
@@ -37,7 +38,7 @@ __device__ ChunkStart operator+(ChunkStart a, ChunkStart b) { return {a.tile + b
 __device__ ChunkStart warp_inclusive_sum(ChunkStart value, int lane) {
   for (int distance = 1; distance < kWarp; distance *= 2) {
     const ChunkStart before{__shfl_up_sync(kAllLanes, value.tile, distance),
-                      __shfl_up_sync(kAllLanes, value.position, distance)};
+                            __shfl_up_sync(kAllLanes, value.position, distance)};
     if (lane >= distance) value = value + before;
   }
   return value;
@@ -53,7 +54,7 @@ __device__ ChunkStart allocate(ChunkStart size, ChunkStart& total) {
   const ChunkStart sum = lane < kThreads / kWarp ? warp_sums[lane] : ChunkStart{};
   const auto sum_of = [&](bool counted) {
     return ChunkStart{__reduce_add_sync(kAllLanes, counted ? sum.tile : 0),
-                __reduce_add_sync(kAllLanes, counted ? sum.position : 0)};
+                      __reduce_add_sync(kAllLanes, counted ? sum.position : 0)};
   };
   const ChunkStart start = total + sum_of(lane < warp) + through_lane + ChunkStart{-size.tile, -size.position};
   total = total + sum_of(true);
@@ -79,7 +80,8 @@ __device__ void write_tiles(const Call& call, const Run& run, int first_tile) {
     const int first = run.first + done, end = first + min(run.tile_rows, run.count - done);
     call.plan.tiles[tile] = {run.slot, first, end - first, run.kind};
     const int next_chunk = first / call.chunk_routes + 1;
-    if (next_chunk < call.chunks && end >= next_chunk * call.chunk_routes) call.plan.chunk_starts[next_chunk] = {tile + 1, end};
+    if (next_chunk < call.chunks && end >= next_chunk * call.chunk_routes)
+      call.plan.chunk_starts[next_chunk] = {tile + 1, end};
   }
 }
 
@@ -104,7 +106,9 @@ __device__ void count_share(const Call& call, Run* runs) {
 }
 
 // The tail's and then the hot tier's. They follow the runs in shared memory.
-__device__ int16_t* experts_by_slot(const Call& call, Run* runs) { return reinterpret_cast<int16_t*>(runs + call.runs()); }
+__device__ int16_t* experts_by_slot(const Call& call, Run* runs) {
+  return reinterpret_cast<int16_t*>(runs + call.runs());
+}
 
 __device__ Run* empty_runs(const Call& call) {
   Run* runs = reinterpret_cast<Run*>(shared_memory());
@@ -113,9 +117,12 @@ __device__ Run* empty_runs(const Call& call) {
     const int expert = massive ? index - call.experts : index;
     const int hot_slot = call.hot.slots ? call.hot.slots[expert] : -1;
     const int tail_slot = call.tail.slots ? call.tail.slots[expert] : -1;
-    const TileKind kind = hot_slot >= 0 ? TileKind::kHot : call.int8 && !massive ? TileKind::kTailInt8 : TileKind::kTail;
+    const TileKind kind = hot_slot >= 0           ? TileKind::kHot
+                          : call.int8 && !massive ? TileKind::kTailInt8
+                                                  : TileKind::kTail;
     runs[index] = {0, 0, max(hot_slot, tail_slot), 0, 0, kind};
-    if (!massive && runs[index].slot >= 0) experts_by_slot(call, runs)[hot_slot >= 0 ? call.tail.slot_count + hot_slot : tail_slot] = expert;
+    if (!massive && runs[index].slot >= 0)
+      experts_by_slot(call, runs)[hot_slot >= 0 ? call.tail.slot_count + hot_slot : tail_slot] = expert;
   }
   return runs;
 }
@@ -166,8 +173,10 @@ __global__ void __launch_bounds__(kThreads) plan_kernel(const __grid_constant__ 
     const bool is_own = hot ? entry < entries : fuller == (has_fuller && run.count > kLimbRows);
     const int count = is_own ? run.count : 0, tiles = ceil_div(count, call.tile_rows);
     const ChunkStart start = allocate({tiles, count}, total);
-    if (blockIdx.x == 0 && entry == max(tail_entries - 1, 0)) call.plan.class_starts[kFullerTailTiles] = hot ? 0 : start.tile + tiles;
-    if (blockIdx.x == 0 && entry == max(first_hot - 1, 0)) call.plan.class_starts[kHotTiles] = hot ? 0 : start.tile + tiles;
+    if (blockIdx.x == 0 && entry == max(tail_entries - 1, 0))
+      call.plan.class_starts[kFullerTailTiles] = hot ? 0 : start.tile + tiles;
+    if (blockIdx.x == 0 && entry == max(first_hot - 1, 0))
+      call.plan.class_starts[kHotTiles] = hot ? 0 : start.tile + tiles;
     if (count == 0) continue;
     run.first = start.position;
     run.tile_rows = even_height(call, count, tiles);
@@ -184,7 +193,9 @@ __global__ void __launch_bounds__(kThreads) plan_kernel(const __grid_constant__ 
       const int16_t rows = min(run.tile_rows, run.count - before);
       position = run.first + rank;
       call.plan.sorted[position] = {route, run.slot, run.first + before, rows, run.kind};
-      call.plan.input_rows[position] = call.staging == Staging::kByRoute ? route : call.staging == Staging::kByPosition ? position : route / call.top_k;
+      call.plan.input_rows[position] = call.staging == Staging::kByRoute      ? route
+                                       : call.staging == Staging::kByPosition ? position
+                                                                              : route / call.top_k;
     }
     call.plan.positions[route] = position;
   });
@@ -193,7 +204,8 @@ __global__ void __launch_bounds__(kThreads) plan_kernel(const __grid_constant__ 
 }  // namespace
 
 void plan_routes(const Call& call, cudaStream_t stream) {
-  const int planners = call.routes <= kLoneRoutes ? 1 : min(Plan::kMaxPlanners, ceil_div(call.routes, kBatch * kThreads));
+  const int planners =
+      call.routes <= kLoneRoutes ? 1 : min(Plan::kMaxPlanners, ceil_div(call.routes, kBatch * kThreads));
   // The first kernel overlaps nothing: an earlier call may still be reading the same workspace.
   Grid grid{dim3(planners), kThreads, int(call.runs() * sizeof(Run) + call.experts * sizeof(int16_t)), call.int8};
   if (planners > 1) {

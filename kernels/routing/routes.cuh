@@ -8,7 +8,8 @@ namespace laguna {
 
 // The expert that a route needs, or -1 if it adds nothing.
 __device__ __forceinline__ int routed_expert(const Call& call, int route) {
-  const int64_t id = call.ids_are_int64 ? static_cast<const int64_t*>(call.ids)[route] : static_cast<const int*>(call.ids)[route];
+  const int64_t id =
+      call.ids_are_int64 ? static_cast<const int64_t*>(call.ids)[route] : static_cast<const int*>(call.ids)[route];
   const bool weighted = call.router_weights[route] != 0;
   return weighted && id >= 0 && id < call.experts ? int(id) : -1;
 }

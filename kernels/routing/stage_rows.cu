@@ -57,7 +57,8 @@ __device__ void make_copy(const Call& call, const Copy& copy, int64_t index) {
       const int channel = start + i * stride;
       if (channel >= call.hidden) break;
       inputs[i] = load<uint2>(x + channel);
-      if (rotated) factors[i] = {load<uint32_t>(suh + staged_channel(channel)), load<uint32_t>(suh + staged_channel(channel + 2))};
+      if (rotated)
+        factors[i] = {load<uint32_t>(suh + staged_channel(channel)), load<uint32_t>(suh + staged_channel(channel + 2))};
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
@@ -85,7 +86,8 @@ __device__ void make_copy(const Call& call, const Copy& copy, int64_t index) {
       if (lane == 0) block_sums[position / kBlock] = sum;
     } else {
       uint8_t* step = row + position / kStep * step_row_bytes(format);
-      store_integers(format, staged_values(values, format, position) * scale.apply, position, [&](int byte) { return step + byte; });
+      store_integers(format, staged_values(values, format, position) * scale.apply, position,
+                     [&](int byte) { return step + byte; });
     }
   }
   if (!linear || format != Format::kHalf) return;
@@ -117,7 +119,10 @@ void stage_rows(const Call& call, int chunk, cudaStream_t stream) {
   const int copies = call.row_count() * call.row_copies(), wanted_warps = 24 * call.card.multiprocessors;
   const int turns = min(2 * kBatch, ceil_div(copies * call.hidden_blocks(), wanted_warps));
   const int warps = min(kMaxWarps, ceil_div(call.hidden_blocks(), turns));
-  launch(stage_rows_kernel, {dim3(call.row_count(), call.row_copies()), warps * kWarp, (call.hidden + call.hidden_blocks()) * int(sizeof(float))}, stream, call, chunk);
+  launch(stage_rows_kernel,
+         {dim3(call.row_count(), call.row_copies()), warps * kWarp,
+          (call.hidden + call.hidden_blocks()) * int(sizeof(float))},
+         stream, call, chunk);
 }
 
 }  // namespace laguna

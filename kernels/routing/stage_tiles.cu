@@ -37,11 +37,16 @@ struct Gather {
 
 // kCopies are rotated from one load of x. `place` is the first row's among the chunk's.
 template <int kCopies, bool kWithSums>
-__device__ __forceinline__ void stage_block(const Call& call, const SortedRoute& sorted, const Gather& gather, int place, int first_row, int channel) {
+__device__ __forceinline__ void stage_block(const Call& call, const SortedRoute& sorted, const Gather& gather,
+                                            int place, int first_row, int channel) {
   const int lane = threadIdx.x % kWarp, copies = call.route_copies(), blocks = call.hidden_blocks();
   uint8_t* tile = call.tile_inputs + int64_t(place - first_row) * copies * blocks * kInputBlockBytes;
-  const auto offset = [&](int row) { return tiled_offset(Format::kHalf, sorted.rows, first_row + row, unsigned(channel) / kStep, unsigned(channel) % kStep * sizeof(Half)); };
-  if (sorted.kind == TileKind::kHot) return gather.for_each_row([&](int row, uint2 values) { store_streaming(tile + offset(row), values); });
+  const auto offset = [&](int row) {
+    return tiled_offset(Format::kHalf, sorted.rows, first_row + row, unsigned(channel) / kStep,
+                        unsigned(channel) % kStep * sizeof(Half));
+  };
+  if (sorted.kind == TileKind::kHot)
+    return gather.for_each_row([&](int row, uint2 values) { store_streaming(tile + offset(row), values); });
 
   const Rotation<false> rotate(lane);
   const Half* suh = call.scales.gate_up_in + int64_t(sorted.slot) * copies * call.hidden + channel;
@@ -65,13 +70,15 @@ __device__ __forceinline__ void stage_block(const Call& call, const SortedRoute&
     });
     if (kWithSums && lane < gather.count) {
 #pragma unroll
-      for (int copy = 0; copy < kCopies; ++copy) call.input_sums[(int64_t(place + lane) * copies + first + copy) * blocks + channel / kBlock] = sums[copy];
+      for (int copy = 0; copy < kCopies; ++copy)
+        call.input_sums[(int64_t(place + lane) * copies + first + copy) * blocks + channel / kBlock] = sums[copy];
     }
   }
 }
 
 template <int kCopies, bool kWithSums>
-__global__ void __launch_bounds__(kWarps* kWarp, 7) stage_tiles_kernel(const __grid_constant__ Call call, int chunk, int warp_rows) {
+__global__ void __launch_bounds__(kWarps* kWarp, 7)
+    stage_tiles_kernel(const __grid_constant__ Call call, int chunk, int warp_rows) {
   // In this order, every later kernel may read the plan before it waits.
   pdl_wait();
   pdl_release();
@@ -83,7 +90,8 @@ __global__ void __launch_bounds__(kWarps* kWarp, 7) stage_tiles_kernel(const __g
   for (int position = begin; position < end;) {
     const SortedRoute sorted = call.plan.sorted[position];
     const int count = min(end, sorted.first + sorted.rows) - position;
-    const Gather gather{reinterpret_cast<const Half*>(call.rows) + channel, call.hidden, token, position - first, count};
+    const Gather gather{reinterpret_cast<const Half*>(call.rows) + channel, call.hidden, token, position - first,
+                        count};
     stage_block<kCopies, kWithSums>(call, sorted, gather, position - base, position - sorted.first, channel);
     position += count;
   }
@@ -97,7 +105,9 @@ void stage_tiles(const Call& call, int chunk, cudaStream_t stream) {
   const int warp_rows = min(kMaxWarpRows, ceil_div(call.chunk_capacity() * blocks, wanted_warps));
   // All positions of a few channels run together, so that the rows of x are gathered from L2.
   const Grid grid{dim3(ceil_div(call.chunk_capacity(), kWarps * warp_rows), blocks), kWarps * kWarp};
-  const auto kernel = call.scales.any_linear ? stage_tiles_kernel<2, true> : call.tail.slices % 2 == 0 ? stage_tiles_kernel<4, false> : stage_tiles_kernel<2, false>;
+  const auto kernel = call.scales.any_linear      ? stage_tiles_kernel<2, true>
+                      : call.tail.slices % 2 == 0 ? stage_tiles_kernel<4, false>
+                                                  : stage_tiles_kernel<2, false>;
   launch(kernel, grid, stream, call, chunk, warp_rows);
 }
 

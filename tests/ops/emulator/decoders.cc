@@ -33,7 +33,8 @@ void decode_lane(const Codec& codec, int form, int quarter, float* weights, int 
       put(Format::kHalf, half_position, fragment, odd, centred(sum));
     } else if constexpr (Codec::kLinear) {
       codec.template decode_int8<fragment, k / 8>(operand);
-      put(Format::kInt8, k / 4 * 16 + 4 * quarter + k % 4, fragment, odd, int8_t(operand[odd + k / 4 % 2 * 2] >> k % 4 * 8));
+      put(Format::kInt8, k / 4 * 16 + 4 * quarter + k % 4, fragment, odd,
+          int8_t(operand[odd + k / 4 % 2 * 2] >> k % 4 * 8));
     }
   });
 }
