@@ -44,14 +44,21 @@ def transformers_block(model):
     return (out[0] if isinstance(out, tuple) else out).view(X.shape).tolist()
 
 
+def require_kernels(family, device):
+    if device == "cuda" and family in ("glm5_next", "glm_moe_dsa", "deepseek_v4", "deepseek_v41"):
+        pytest.importorskip("deep_gemm", reason="SGLang's class needs it on CUDA")
+
+
 @pytest.fixture
-def target(request, tmp_path):
+def target(request, device, tmp_path):
+    require_kernels(request.param[0], device)
     pack, twin, published = zoo.write_family(*request.param, tmp_path)
     return pack, published, transformers_block(zoo.load(twin))
 
 
 @pytest.fixture
-def draft(request, tmp_path):
+def draft(request, device, tmp_path):
+    require_kernels(request.param[0], device)
     pack, twin, published = zoo.write_family(*request.param, tmp_path, mtp=True)
     return pack, published, transformers_block(zoo.load_draft(twin)[0])
 

@@ -15,7 +15,11 @@ ON_CPU = ("glm4_moe", "mixtral", "olmoe", "mimo_v2_flash", "mimo_v2", "minimax_m
 # The multimodal wrappers' servers need a published processor.
 ON_GPU = (*ON_CPU, "deepseek_v3", "qwen3_next")
 ARGUMENTS = ("--skip-tokenizer-init", "--trust-remote-code")
-GPU_ARGUMENTS = {"qwen3_next": ("--max-mamba-cache-size", 128)}
+GPU_ARGUMENTS = {
+    "qwen3_next": ("--max-mamba-cache-size", 128),
+    # The small MiMos have no sliding layer.
+    **dict.fromkeys(("mimo_v2_flash", "mimo_v2"), ("--disable-hybrid-swa-memory",)),
+}
 MTP = ("--speculative-algorithm", "EAGLE", "--speculative-num-steps", 2)
 MTP += ("--speculative-eagle-topk", 1, "--speculative-num-draft-tokens", 3)
 
@@ -57,7 +61,10 @@ def test_uneven_shares_of_three_slices(device, serve, tmp_path):
 )
 def test_trellis_mtp_experts_draft_for_their_target(family, device, serve, probe, tmp_path):
     """SGLang verifies drafts only on a GPU, so on the CPU each request ends at its first draft."""
-    pack, twin, _ = zoo.write_family(family, "stock", tmp_path, mtp=True)
+    if device == "cuda":
+        pytest.importorskip("flash_mla", reason="EAGLE imports it whatever the attention backend")
+    hidden = 512 if family == "deepseek_v3" else zoo.HIDDEN  # its fused_eh_norm needs over 256
+    pack, twin, _ = zoo.write_family(family, "stock", tmp_path, mtp=True, hidden_size=hidden)
     (drafts := tmp_path / "drafts").mkdir()
     arguments = (*ARGUMENTS, *MTP, "--disable-radix-cache", "--skip-server-warmup")
     arguments += ("--disable-overlap-schedule",) * (device == "cpu")
@@ -96,7 +103,7 @@ def draft_error(model, own, seen):
 
     def normed(x, name):
         return torch.nn.functional.rms_norm(
-            x, [zoo.HIDDEN], own[f"{name}.weight"], model.config.rms_norm_eps
+            x, x.shape[-1:], own[f"{name}.weight"], model.config.rms_norm_eps
         )
 
     embedded = model.model.embed_tokens(seen["tokens"])

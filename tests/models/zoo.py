@@ -385,9 +385,10 @@ def _add_mtp_layer(plain, config):
         }
     else:
         norms, maps = ("enorm", "hnorm", "shared_head.norm"), {"eh_proj": 2}
-    plain |= {f"{draft}{name}.weight": (1 + 0.1 * torch.randn(HIDDEN)).bfloat16() for name in norms}
+    hidden = text["hidden_size"]
+    plain |= {f"{draft}{name}.weight": (1 + 0.1 * torch.randn(hidden)).bfloat16() for name in norms}
     for name, inputs in maps.items():
-        plain[f"{draft}{name}.weight"] = (0.04 * torch.randn(HIDDEN, inputs * HIDDEN)).bfloat16()
+        plain[f"{draft}{name}.weight"] = (0.04 * torch.randn(hidden, inputs * hidden)).bfloat16()
 
 
 def load_draft(twin):
