@@ -1,4 +1,4 @@
-"""Hybrid NVFP4 and EXL3 mixture-of-experts layers for SGLang."""
+"""EXL3 and 4-bit-float mixture-of-experts layers for SGLang."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -13,6 +13,8 @@ __all__ = ["LagunaError", "Workspace", "hybrid_moe", "load_layer"]
 
 def __getattr__(name: str) -> Any:
     # SGLang imports every plugin in every process, so importing this one must cost nothing.
+    if name == "__version__":
+        return import_module("importlib.metadata").version("sglang-laguna")
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     value = globals()[name] = getattr(import_module("sglang_laguna.api"), name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +15,7 @@ from sglang.srt.runtime_context import moe_ep_size_of, moe_tp_size_of
 from sglang_laguna.backend import FLAG, NAME, compat
 from sglang_laguna.backend.refusals import check_arguments, refusal
 from sglang_laguna.checkpoint.description import SLICED_KEY, is_exl3
+from sglang_laguna.environment import unknown_settings
 from sglang_laguna.errors import LagunaError
 
 
@@ -37,6 +39,8 @@ def _resolve_hybrid(original: Callable[[Any], None], server_args: Any) -> None:
     from sglang_laguna.backend.served import open_served_checkpoint
     from sglang_laguna.checkpoint.placement import Placement
 
+    for warning in unknown_settings():
+        logging.getLogger(__name__).warning("%s: %s", NAME, warning)
     arguments = resolving_view(server_args)
     check_arguments(arguments)
     if arguments.model_path.startswith("~"):

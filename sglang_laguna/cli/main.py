@@ -2,20 +2,41 @@
 
 import signal
 import sys
+from typing import Annotated
 
 import typer
 
+import sglang_laguna
 from sglang_laguna.cli import convert, demo, eval, inspect, verify
+from sglang_laguna.environment import unknown_settings
 from sglang_laguna.errors import LagunaError
 
 app = typer.Typer(
-    help="Hybrid NVFP4 and EXL3 mixture-of-experts checkpoints for SGLang.",
+    help="EXL3 and 4-bit-float mixture-of-experts checkpoints for SGLang.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
 )
 for module in (demo, convert, inspect, verify, eval):
     app.command(module.__name__.rpartition(".")[2])(module.command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"sglang-laguna {sglang_laguna.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    for warning in unknown_settings():
+        print(f"warning: {warning}", file=sys.stderr)
 
 
 def main() -> None:

@@ -1,6 +1,8 @@
 """`sglang-laguna verify`."""
 
+import json
 from collections import Counter
+from dataclasses import asdict
 from enum import StrEnum
 from typing import Annotated
 
@@ -21,6 +23,7 @@ def command(
     device: Annotated[str, typer.Option(help="cuda, cuda:N, or cpu for the files alone.")] = "cuda",
     dtype: Annotated[Dtype, typer.Option(help="The activations' type.")] = Dtype.bfloat16,
     tp_size: Annotated[int, typer.Option(min=1, help="Run one rank's shard of this TP size.")] = 1,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the checks as JSON.")] = False,
 ) -> None:
     """Check the files, and the CUDA path against the reference on this GPU."""
     import torch
@@ -28,11 +31,17 @@ def command(
     from sglang_laguna.errors import LagunaError
     from sglang_laguna.reports.verify import verify
 
-    verdicts: Counter[bool | None] = Counter()
+    checks = []
     for check in verify(model, layer or (), device, getattr(torch, dtype.value), tp_size):
-        print(check, flush=True)
-        verdicts[check.passed] += 1
-    print(f"{verdicts[True]} passed, {verdicts[False]} failed, {verdicts[None]} skipped.")
+        checks.append(check)
+        if not as_json:
+            print(check, flush=True)
+    verdicts = Counter(check.passed for check in checks)
+    counts = {"passed": verdicts[True], "failed": verdicts[False], "skipped": verdicts[None]}
+    if as_json:
+        print(json.dumps({**counts, "checks": list(map(asdict, checks))}))
+    else:
+        print(", ".join(f"{count} {verdict}" for verdict, count in counts.items()) + ".")
     if verdicts[False]:
         raise typer.Exit(1)
     if not verdicts[True]:

@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 
 import pytest
@@ -21,6 +22,12 @@ def test_a_tail_that_approximates_its_base_passes(full, run_command):
     result = run_command(command, full, "--device", "cpu")
     assert result.exit_code == 0
     assert result.stdout.splitlines()[-1] == "2 passed, 0 failed, 2 skipped."
+
+
+def test_json_holds_every_check(full, run_command):
+    report = json.loads(run_command(command, full, "--device", "cpu", "--json").stdout)
+    assert (report["passed"], report["failed"], report["skipped"]) == (2, 0, 2)
+    assert [check["passed"] for check in report["checks"]] == [None, True, None, True]
 
 
 @pytest.mark.parametrize("hopper", [False, True])
