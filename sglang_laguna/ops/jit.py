@@ -7,6 +7,7 @@ import hashlib
 import os
 import shutil
 import tempfile
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,7 +63,12 @@ class Target:
         names = sorted({encoding.codebook.name for encoding in tail})
         lines = [f'#include "codecs/codebook_{name}.cuh"' for name in names]
         linear = [encoding for encoding in tail if is_linear(encoding)]
-        lists = {"Hot": hot, "Tail": tail, "Linear": linear, "All": ordered}
+        lists: dict[str, Sequence[Encoding]] = {
+            "Hot": hot,
+            "Tail": tail,
+            "Linear": linear,
+            "All": ordered,
+        }
         for tier, encodings in lists.items():
             entries = (f"Numbered<{CODEC_NUMBERS[each]}, {_codec(each)}>" for each in encodings)
             lines += [

@@ -178,6 +178,6 @@ def test_without_the_plugin_the_stock_loader_trips_on_the_guard(family, tmp_path
 def test_a_mistyped_setting_is_logged_before_anything_is_refused(monkeypatch, caplog, tmp_path):
     monkeypatch.setenv("LAGUNA_HYBRID_TEIR", "TR2")
     with pytest.raises(LagunaError, match=r"config\.json"):
-        resolve(tmp_path, *FLAG.split())
+        resolve(tmp_path)
     assert "LAGUNA_HYBRID_TEIR is not a setting" in caplog.text
     assert "The nearest is LAGUNA_HYBRID_TIER." in caplog.text
