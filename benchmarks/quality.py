@@ -26,6 +26,7 @@ from sglang_laguna.convert.devices import compute_device
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.sources.stream import StreamedModel
 from sglang_laguna.convert.stages.plan_rates import layer_weights
+from sglang_laguna.ops.settings import wants_int8
 from sglang_laguna.reports.evaluate import compare
 from sglang_laguna.reports.predictions import HybridSource, Predictions, open_source, predict
 from sglang_laguna.storage.hub import fetch_model
@@ -50,9 +51,10 @@ def measure(
     for folder in folders:
         source = open_source(str(folder))
         assert isinstance(source, HybridSource), f"{folder} is not a conversion"
-        found = compare(predict(source, rows, folder.name), theirs, rows)
+        name = folder.name + ("-int8" if wants_int8() else "")
+        found = compare(predict(source, rows, name), theirs, rows)
         row = {
-            "name": folder.name,
+            "name": name,
             "bits": round(expert_bits(source), 4),
             "kl": found.kl_divergence,
             "kl_standard_error": found.kl_standard_error,
@@ -69,7 +71,7 @@ def measure(
             "tokens": found.tokens,
             "text_digest": text,
             "reference_perplexity": found.reference_perplexity,
-            "rows": [*(other for other in kept if other["name"] != folder.name), row],
+            "rows": [*(other for other in kept if other["name"] != name), row],
         }
         write_json(report, results)
 
@@ -103,7 +105,7 @@ def plot(results: dict[str, Any], picture: Path) -> None:
 
     figure = Figure(figsize=(6.4, 4), layout="constrained")
     axes = figure.subplots()
-    for row in results["rows"]:
+    for row in (row for row in results["rows"] if not row["name"].endswith("-int8")):
         place = row["bits"], row["kl"]
         color = "#0072B2" if row["name"].startswith("bpw") else "#777777"
         axes.errorbar(*place, row["kl_standard_error"], fmt="o", color=color, capsize=3)
