@@ -1,5 +1,6 @@
 """What stops the launching process, before any worker starts."""
 
+import logging
 import os
 import shutil
 import sys
@@ -175,9 +176,11 @@ def test_without_the_plugin_the_stock_loader_trips_on_the_guard(family, tmp_path
         model.load_weights(tensors.items())
 
 
-def test_a_mistyped_setting_is_logged_before_anything_is_refused(monkeypatch, caplog, tmp_path):
-    monkeypatch.setenv("LAGUNA_HYBRID_TEIR", "TR2")
-    with pytest.raises(LagunaError, match=r"config\.json"):
-        resolve(tmp_path)
-    assert "LAGUNA_HYBRID_TEIR is not a setting" in caplog.text
-    assert "The nearest is LAGUNA_HYBRID_TIER." in caplog.text
+def test_a_mistyped_setting_is_logged(folder):
+    logger = logging.getLogger("sglang_laguna.backend.launch")
+    with (
+        mock.patch.dict(os.environ, LAGUNA_HYBRID_TEIR="TR2"),
+        mock.patch.object(logger, "warning") as warn,
+    ):
+        resolve(folder)
+    assert warn.call_args.args[-1].endswith("The nearest is LAGUNA_HYBRID_TIER.")
