@@ -12,6 +12,7 @@ from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.encodings import Encoding
 from sglang_laguna.formats.experts import HotGroup, LayerWeights, TailGroup
 from sglang_laguna.ops.checks import check_weights
+from sglang_laguna.ops.options import PLAIN, MoeOptions
 from sglang_laguna.ops.quant_info import PackedTail, PackedTier, pack_hot, pack_tail
 
 # Packed for the kernels on a GPU; as stored on the CPU, where the reference runs. Empty is `()`.
@@ -28,6 +29,7 @@ class HybridLayer:
     hot: HotQuantInfo
     tail: TailQuantInfo
     encodings: frozenset[Encoding]
+    options: MoeOptions = PLAIN  # the model's activation, which `hybrid_moe` applies
 
     @property
     def is_packed(self) -> bool:

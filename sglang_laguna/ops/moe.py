@@ -68,7 +68,8 @@ def hybrid_moe(
     workspace: Workspace | None = None,
 ) -> torch.Tensor:
     """This rank's weighted sum of the routed experts, `[rows, hidden]` in `x`'s dtype."""
-    return cast_output(fused_moe(x, topk_weights, topk_ids, layer, workspace), x.dtype)
+    total = fused_moe(x, topk_weights, topk_ids, layer, workspace, layer.options)
+    return cast_output(total, x.dtype)
 
 
 def build_kernels(layer: HybridLayer, dtype: torch.dtype) -> str:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import glob
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from sglang_laguna.api import LoadedLayer, hybrid_moe
 from sglang_laguna.checkpoint.float4 import read_float4
 from sglang_laguna.checkpoint.hybrid import Checkpoint, open_checkpoint
 from sglang_laguna.checkpoint.layouts.published.layout import PublishedLayout
@@ -18,7 +17,7 @@ from sglang_laguna.formats.experts import LayerWeights
 from sglang_laguna.models.spec import PROJECTIONS
 from sglang_laguna.ops.cuda import expect_encodings
 from sglang_laguna.ops.layer import HybridLayer, prepare_layer
-from sglang_laguna.ops.moe import build_kernels
+from sglang_laguna.ops.moe import build_kernels, hybrid_moe
 from sglang_laguna.ops.reference import reference_moe
 from sglang_laguna.ops.workspace import Workspace
 from sglang_laguna.storage.checksums import CHECKSUMS_NAME, changed_files, read_checksums
@@ -137,7 +136,7 @@ def _check_kernels(
     topk_weights, topk_ids = scores.topk(top_k)
     inputs = x, topk_weights / topk_weights.sum(-1, keepdim=True), topk_ids.int()
     expected = reference_moe(*inputs, weights, options)
-    layer = LoadedLayer(**vars(prepare_layer(weights, device)), options=options)
+    layer = replace(prepare_layer(weights, device), options=options)
     path = build_kernels(layer, dtype)
     workspace = Workspace([layer], most, top_k)
     for rows in ROW_COUNTS:
