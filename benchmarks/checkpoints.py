@@ -1,4 +1,4 @@
-"""The serving benchmark's two checkpoints: ours, and its twin with every expert in NVFP4."""
+"""The serving benchmark's two checkpoints: ours, and one with every expert in NVFP4."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -34,7 +35,13 @@ def in_tier(model: RandomLaguna, tier: str) -> RandomLaguna:
     model = replace(model, tier=tier, fused_global_scales=True)
     if TIERS[tier].is_published:
         return model
-    return TrellisLaguna(**{field.name: getattr(model, field.name) for field in fields(model)})
+    return TrellisLaguna(**_fields(model))
+
+
+def all_hot(model: RandomLaguna) -> RandomLaguna:
+    """Its experts are drawn as NVFP4. Rounding the trellises would take long, and time the same."""
+    every = dict.fromkeys(model.spec.sparse_layers, (model.num_experts, 3))
+    return RandomLaguna(**_fields(model) | {"tier": "TR3", "custom": every})
 
 
 @contextmanager
@@ -44,8 +51,12 @@ def writing(model: RandomLaguna, scratch: Path) -> Iterator[None]:
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         jobs = [
             pool.submit(write_ours, model, scratch / OURS),
-            pool.submit(write_stock, model, scratch / STOCK),
+            pool.submit(write_stock, all_hot(model), scratch / STOCK),
         ]
         yield
         for job in jobs:
             job.result()
+
+
+def _fields(model: RandomLaguna) -> dict[str, Any]:
+    return {field.name: getattr(model, field.name) for field in fields(model)}

@@ -26,7 +26,6 @@ class Workload:
     prompt_tokens: int = 32  # short, so that the rate is decoding's
     output_tokens: int = 256
     rounds: int = 2
-    fewest_requests: int = 4
     turns: int = 5
     long_prompt_tokens: int = 4096
     long_prompts: int = 8
@@ -43,7 +42,7 @@ def decode_figures(server: Process, workload: Workload, concurrency: int) -> dic
     # Streaming thousands of tokens a second would measure the Python HTTP stack instead.
     return _run_client(
         server,
-        requests=max(concurrency * workload.rounds, workload.fewest_requests),
+        requests=max(concurrency, 2) * workload.rounds,
         concurrency=concurrency,
         lengths=(workload.prompt_tokens, workload.output_tokens),
         extra=["--disable-stream"],

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import math
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,7 +12,6 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks import accuracy
 from benchmarks.cases import MODELS, Case
 from benchmarks.events import (
     Absent,
@@ -28,18 +26,13 @@ from benchmarks.events import (
     Task,
     Timed,
 )
-from benchmarks.gpu import Gpu
-from benchmarks.inputs import (
-    Batch,
-    batch_count,
-    clone_weights,
-    expert_bytes,
-    make_batches,
-    make_weights,
-)
+from benchmarks.inputs import clone_weights, make_batches, make_weights
 from benchmarks.provenance import versions
 from benchmarks.runners import RUNNERS
 from benchmarks.runners.base import Adapter, Variant
+from sglang_laguna.bench import accuracy
+from sglang_laguna.bench.gpu import Gpu
+from sglang_laguna.bench.workload import Batch, copy_count, floors_us
 from sglang_laguna.formats.experts import LayerWeights
 from sglang_laguna.ops.options import MoeOptions
 
@@ -85,7 +78,9 @@ class Harness:
         self._load_inputs(cases)
         form = cases[0].tier if runner.hybrid else "nvfp4"
         weights = self._layer(cases[0], runner.hybrid)
-        copies = (clone_weights(weights) for _ in range(self._copy_count(weights, cases)))
+        top_k, fewest = MODELS[cases[0].model].top_k, min(case.tokens for case in cases)
+        count = copy_count(weights, top_k, fewest, self._gpu.l2_bytes)
+        copies = (clone_weights(weights) for _ in range(count))
         adapter: Adapter = build(copies, cases)
         variants = {case: found for case in cases if (found := adapter.variants(case))}
         questions = {case: _Question(form, case.batch_key, runner.int8) for case in variants}
@@ -136,28 +131,11 @@ class Harness:
                 self._batches[case.batch_key] = make_batches(case, self._gpu.device)
             if case not in self._floored:
                 self._floored.add(case)
-                self._emit(self._floors(case))
+                layer, batches = self._layer(case, hybrid=True), self._batches[case.batch_key]
+                self._emit(Floors(case, *floors_us(layer, batches, self._gpu), layer.nbytes))
 
     def _layer(self, case: Case, hybrid: bool) -> LayerWeights:
         form = case.tier if hybrid else "nvfp4"
         if form not in self._weights:
             self._weights[form] = make_weights(case, hybrid, self._gpu.device)
         return self._weights[form]
-
-    def _copy_count(self, weights: LayerWeights, cases: Sequence[Case]) -> int:
-        """Enough that twice the size of L2 is read between two uses of one copy."""
-        fewest_tokens = min(case.tokens for case in cases)
-        bytes_a_call = MODELS[cases[0].model].top_k * expert_bytes(weights).double().mean().item()
-        needed = 1 + math.ceil(2 * self._gpu.l2_bytes / bytes_a_call)
-        # A power of two divides the number of batches, so the rotation carries over replays.
-        return min(1 << (needed - 1).bit_length(), batch_count(fewest_tokens))
-
-    def _floors(self, case: Case) -> Floors:
-        """Reading the routed experts and the input once, and writing the output; or the MMAs."""
-        layer, batches = self._layer(case, hybrid=True), self._batches[case.batch_key]
-        sizes = expert_bytes(layer)
-        read = sum(sizes[batch.ids.cpu().unique()].sum().item() for batch in batches) / len(batches)
-        traffic = read + 2 * batches[0].x.nbytes
-        flops = 2 * 3 * case.routes * layer.hidden * layer.width
-        seconds = traffic / self._gpu.bytes_per_second, flops / self._gpu.flops_per_second
-        return Floors(case, 1e6 * seconds[0], 1e6 * seconds[1], layer.nbytes)

@@ -4,25 +4,20 @@ from __future__ import annotations
 
 import zlib
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 import torch
 
-from benchmarks.cases import MODELS, PLANNED_ROWS, TIERS, Case, Model, Tier
+from benchmarks.cases import MODELS, TIERS, Case, Model, Tier
+from sglang_laguna.bench.workload import Batch, draw_batches, uniform_routing
 from sglang_laguna.formats.encodings import NVFP4
 from sglang_laguna.formats.experts import Experts, LayerWeights, layer_of
 from sglang_laguna.formats.nvfp4 import Nvfp4Matrix
 from sglang_laguna.formats.synthetic import random_group, with_shared_vectors
 
 _POPULARITY_SPREAD = 0.75  # deviation of an expert's log-popularity under skewed routing
-
-
-@dataclass(frozen=True)
-class Batch:
-    x: torch.Tensor  # bfloat16 [rows, hidden]
-    weights: torch.Tensor  # float32 [rows, top_k]
-    ids: torch.Tensor  # int32 [rows, top_k]
 
 
 def make_weights(case: Case, hybrid: bool, device: torch.device) -> LayerWeights:
@@ -51,47 +46,21 @@ def clone_weights(layer: LayerWeights) -> LayerWeights:
     return deepcopy(layer)
 
 
-def expert_bytes(layer: LayerWeights) -> torch.Tensor:
-    """The stored size of each expert, by id, on the CPU."""
-    sizes = torch.zeros(layer.num_experts, dtype=torch.int64)
-    for group in layer.groups:
-        total = sum(tensor.nbytes for tensor in group.tensors)
-        sizes[list(group.ids)] = total // len(group.ids)
-    return sizes
-
-
-def batch_count(tokens: int) -> int:
-    """Small batches differ most in which encodings they meet, so they get the most draws."""
-    if tokens > PLANNED_ROWS:
-        return 1
-    return 32 if tokens <= 16 else 8 if tokens <= 256 else 4 if tokens <= 1024 else 2
-
-
 def make_batches(case: Case, device: torch.device) -> list[Batch]:
     model = MODELS[case.model]
     rng = torch.Generator(device).manual_seed(zlib.crc32(case.batch_key.encode()))
-    rows = batch_count(case.tokens) * case.tokens
-    x = torch.randn(rows, model.hidden, generator=rng, device=device, dtype=torch.bfloat16)
-    scores = 0.5 + torch.rand(rows, model.top_k, generator=rng, device=device)
-    weights = scores / scores.sum(1, keepdim=True)
-    ids = _draw_routes(case, rows, rng).int()
-    # Cloned so that each starts on an aligned address, as a router's outputs do.
-    pieces = ([part.clone() for part in whole.split(case.tokens)] for whole in (x, weights, ids))
-    return [Batch(*parts) for parts in zip(*pieces, strict=True)]
+    uniform = uniform_routing(model.num_experts, model.top_k)
+    routing = uniform if case.routing == "uniform" else partial(_skewed_routes, case)
+    return draw_batches(case.tokens, model.hidden, model.top_k, routing, rng)
 
 
-def _draw_routes(case: Case, rows: int, rng: torch.Generator) -> torch.Tensor:
+def _skewed_routes(case: Case, rows: int, rng: torch.Generator) -> torch.Tensor:
     model, device = MODELS[case.model], rng.device
 
-    def uniform(columns: int) -> torch.Tensor:
-        return torch.rand(rows, columns, generator=rng, device=device)
-
-    if case.routing == "uniform":
-        return uniform(model.num_experts).topk(model.top_k).indices
     # Drawing each route's side first makes the shares exact, whatever the popularities.
     skew = TIERS[case.tier].skew
     favoured_count = round(model.num_experts * skew.experts)
-    is_favoured = uniform(model.top_k) < skew.routes
+    is_favoured = torch.rand(rows, model.top_k, generator=rng, device=device) < skew.routes
     normal = torch.randn(model.num_experts, generator=torch.Generator().manual_seed(1))
     popularity = (_POPULARITY_SPREAD * normal).exp().to(device).expand(rows, -1)
     favoured, rest = (

@@ -46,8 +46,8 @@ def plan_tasks(cases: Sequence[Case], runners: Sequence[str]) -> list[Task]:
 
 def measure(tasks: Sequence[Task], fatal: Fatal, emit: Callable[[Event], None]) -> None:
     # Imported here because the supervising process must stay clear of CUDA.
-    from benchmarks.gpu import Gpu
     from benchmarks.harness import Harness
+    from sglang_laguna.bench.gpu import Gpu
 
     Harness(Gpu(), emit, fatal).run(tasks)
 

@@ -149,8 +149,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     commit = args.commit or current_commit()
     if commit is None:
         parser.error("this is not a git checkout: name the code with --commit")
-    if min(args.sparse_layers, args.turns, *args.concurrency) < 1:
-        parser.error("--sparse-layers, --turns and --concurrency must be at least 1")
+    if min(args.sparse_layers, args.turns, args.rounds, *args.concurrency) < 1:
+        parser.error("--sparse-layers, --turns, --rounds and --concurrency must be at least 1")
     needed = _DISK_GB + _DISK_GB_A_LAYER * args.sparse_layers
     if not args.scratch.is_dir() or shutil.disk_usage(args.scratch).free < needed * 1e9:
         parser.error(f"--scratch must be a folder with {needed:.0f} GB free, unlike {args.scratch}")
@@ -161,7 +161,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ.pop(_ACTIVATIONS, None)  # or the user's shell could put int8 under the plain name
     sized = replace(LAGUNA_S, sparse_layers=args.sparse_layers, device="cuda")
     model, chosen = checkpoints.in_tier(sized, args.tier), contenders(args.tier, args.stock_backend)
-    workload = Workload(tuple(sorted(set(args.concurrency))), turns=args.turns)
+    workload = Workload(tuple(sorted(set(args.concurrency))), rounds=args.rounds, turns=args.turns)
     card = torch.cuda.get_device_name()
     shared = [*server_arguments(workload), *args.server_arguments]
     data: dict[str, Any] = {
@@ -202,6 +202,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--sparse-layers", type=int, default=8)
     add("--concurrency", type=int, nargs="+", default=Workload.concurrency)
     add("--turns", type=int, default=Workload.turns)
+    add("--rounds", type=int, default=Workload.rounds, help="full batches in a turn")
     add("--stock-backend", default="auto", help="the stock server's --moe-runner-backend")
     add("--together", action="store_true", help="start all at once, and leave weight memory out")
     add("--scratch", type=Path, default=Path(tempfile.gettempdir()), help="for the checkpoints")

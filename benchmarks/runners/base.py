@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 
 from benchmarks.cases import Case
-from benchmarks.inputs import Batch
+from sglang_laguna.bench.workload import Batch
 
 # From the router's ids and weights to the bf16 output. It is called eagerly, then captured.
 Call = Callable[[Batch], torch.Tensor]

@@ -8,9 +8,9 @@ from itertools import islice
 import torch
 
 from benchmarks.cases import Case
-from benchmarks.inputs import Batch
 from benchmarks.runners.base import Variant
 from benchmarks.runners.grouped import grouped_moe
+from sglang_laguna.bench.workload import Batch
 from sglang_laguna.formats.experts import LayerWeights
 
 

@@ -12,9 +12,9 @@ from exllamav3.ext import exllamav3_ext as ext
 from exllamav3.modules import moe_batch_recon
 
 from benchmarks.cases import Case
-from benchmarks.inputs import Batch
 from benchmarks.runners.base import Call, Variant
 from benchmarks.runners.stacks import look_up, slot_list
+from sglang_laguna.bench.workload import Batch
 from sglang_laguna.formats.codebooks import MCG, MUL1
 from sglang_laguna.formats.experts import LayerWeights
 

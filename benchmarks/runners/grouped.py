@@ -8,7 +8,7 @@ import torch
 from sglang.kernels.ops.activation.activation import silu_and_mul
 from sglang.kernels.ops.moe.ep_moe_kernels import moe_permute, moe_unpermute
 
-from benchmarks.inputs import Batch
+from sglang_laguna.bench.workload import Batch
 
 # (stack "w13" or "w2", rows sorted by expert, each expert's first row and the end) -> products
 GroupedGemm = Callable[[str, torch.Tensor, torch.Tensor], torch.Tensor]

@@ -18,10 +18,10 @@ from sglang.kernels.ops.moe.moe_fused_mul_sum import moe_fused_mul_sum
 from sglang.srt.layers.moe.fused_moe_triton import moe_align_block_size
 
 from benchmarks.cases import Case
-from benchmarks.inputs import Batch
 from benchmarks.runners.base import Call, Variant
 from benchmarks.runners.grouped import grouped_moe
 from benchmarks.runners.stacks import modelopt_stacks
+from sglang_laguna.bench.workload import Batch
 from sglang_laguna.formats.experts import LayerWeights
 
 # The grouped form first copies every route's input row, which only large batches repay.

@@ -9,11 +9,11 @@ from importlib.util import find_spec
 import torch
 
 from benchmarks.cases import Case
-from benchmarks.inputs import Batch
 from benchmarks.runners.base import Call, Variant
 from benchmarks.runners.exllama import ExllamaTail
 from benchmarks.runners.marlin import MarlinExperts
 from benchmarks.runners.stacks import hot_slots, look_up
+from sglang_laguna.bench.workload import Batch
 from sglang_laguna.formats.experts import LayerWeights
 
 # Well below where Humming starts to beat Marlin.

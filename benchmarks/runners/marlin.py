@@ -10,9 +10,9 @@ from sglang.srt.layers.moe.fused_moe_triton.fused_marlin_moe import fused_marlin
 from sglang.srt.layers.quantization.marlin_utils_fp4 import prepare_moe_nvfp4_layer_for_marlin
 
 from benchmarks.cases import Case
-from benchmarks.inputs import Batch
 from benchmarks.runners.base import Variant
 from benchmarks.runners.stacks import modelopt_stacks
+from sglang_laguna.bench.workload import Batch
 from sglang_laguna.formats.experts import LayerWeights
 from sglang_laguna.formats.nvfp4 import GROUP
 

@@ -11,8 +11,8 @@ from unittest.mock import patch
 import torch
 
 from benchmarks.cases import MODELS, PLANNED_ROWS, Case
-from benchmarks.inputs import Batch
 from benchmarks.runners.base import Variant
+from sglang_laguna.bench.workload import Batch
 from sglang_laguna.formats.experts import LayerWeights
 from sglang_laguna.ops import moe
 from sglang_laguna.ops.layer import HybridLayer, prepare_layer

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from benchmarks.cases import Case
-from benchmarks.inputs import Batch
 from benchmarks.runners.base import Variant
 from benchmarks.runners.exllama import ExllamaTail
 from benchmarks.runners.marlin import MarlinExperts
 from benchmarks.runners.stacks import hot_slots, look_up
+from sglang_laguna.bench.workload import Batch
 from sglang_laguna.formats.experts import LayerWeights
 
 

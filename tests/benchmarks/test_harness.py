@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks import accuracy, cases, gpu, layer
+from benchmarks import cases, layer
 from benchmarks.cases import Case, Model
 from benchmarks.events import Timed
 from benchmarks.harness import Harness
@@ -16,6 +16,7 @@ from benchmarks.inputs import clone_weights, make_batches, make_weights
 from benchmarks.results import failures, read_results
 from benchmarks.runners import RUNNERS, Runner
 from benchmarks.runners.base import Variant
+from sglang_laguna.bench import accuracy, gpu
 from sglang_laguna.ops import moe
 from sglang_laguna.ops.reference import reference_moe
 
@@ -68,8 +69,7 @@ def hangs(weights, batch):
 @pytest.fixture
 def tiny(monkeypatch):
     monkeypatch.setitem(cases.MODELS, "laguna-s", Model(8, 2, 128, 256))
-    monkeypatch.setattr("benchmarks.inputs.batch_count", lambda tokens: 2)
-    monkeypatch.setattr("benchmarks.harness.batch_count", lambda tokens: 2)
+    monkeypatch.setattr("sglang_laguna.bench.workload.batch_count", lambda tokens: 2)
     monkeypatch.setattr(gpu, "Gpu", CpuCard)
     # OpenMP's threads do not survive the supervisor's fork.
     threads = torch.get_num_threads()

@@ -22,6 +22,16 @@ def test_the_mixed_checkpoint_holds_its_four_rates(tmp_path):
     assert counts == {"K2-mul1": 1, "K3-mul1": 9, "K4-mul1": 5, "K5-mul1": 1}
 
 
+@pytest.mark.parametrize("tier", ["mixed", "TR3"])
+def test_the_stock_model_differs_only_in_its_experts(tier):
+    ours = checkpoints.in_tier(SMALL, tier)
+    stock = checkpoints.all_hot(ours)
+    (group,) = stock.layer_weights(1).groups
+    assert str(group.encodings[0]) == "nvfp4" and len(group.ids) == SMALL.num_experts
+    assert group.gate.multiplier.equal(group.up.multiplier)
+    assert all(it.equal(ours.layer_tensors(1)[name]) for name, it in stock.layer_tensors(1).items())
+
+
 @pytest.fixture
 def history(monkeypatch):
     """Stand-ins for the servers and the client. A server of the backend `broken` never starts."""

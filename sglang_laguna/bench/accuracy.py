@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from benchmarks.inputs import Batch
+from sglang_laguna.bench.workload import Batch
 from sglang_laguna.formats.experts import LayerWeights
 from sglang_laguna.ops.options import MoeOptions
 from sglang_laguna.ops.reference import reference_moe

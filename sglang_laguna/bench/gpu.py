@@ -22,7 +22,7 @@ class Gpu:
 
     def __init__(self) -> None:
         if not torch.cuda.is_available():
-            raise LagunaError("The layer benchmark needs a CUDA GPU.")
+            raise LagunaError("There is no CUDA GPU to measure.")
         self.device = torch.device("cuda", torch.cuda.current_device())
         properties = torch.cuda.get_device_properties(self.device)
         self.name: str = properties.name

@@ -1,0 +1,1 @@
+"""Checking and timing a layer on a card, for `sglang-laguna bench` and for `benchmarks/`."""
