@@ -47,10 +47,11 @@ def all_hot(model: RandomLaguna) -> RandomLaguna:
 @contextmanager
 def writing(model: RandomLaguna, scratch: Path) -> Iterator[None]:
     """Write both in other processes, whose GPU memory is gone before a server measures its own."""
+    # Fresh copies, since a model that has cached its spec cannot be pickled.
     write_ours = write_experts_only if isinstance(model, TrellisLaguna) else write_hybrid
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         jobs = [
-            pool.submit(write_ours, model, scratch / OURS),
+            pool.submit(write_ours, replace(model), scratch / OURS),
             pool.submit(write_stock, all_hot(model), scratch / STOCK),
         ]
         yield
