@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import torch
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from sglang_laguna.checkpoint.dummy import DummyLayers
 from sglang_laguna.checkpoint.hybrid import Checkpoint
 from sglang_laguna.checkpoint.placement import Placement
 from sglang_laguna.formats.experts import LayerWeights
+from sglang_laguna.progress import progress
 
 
 class ExpertSource:
@@ -32,6 +33,4 @@ class ExpertSource:
     def _bar(self, hidden: bool) -> tqdm:
         layers = (self.checkpoint.groups(*layer) for layer in self.placements.items())
         total = sum(len(group.members) for groups in layers for group in groups if not group.is_hot)
-        return tqdm(
-            desc="Loading tail experts", total=total, unit="expert", disable=hidden or not total
-        )
+        return progress("Loading tail experts", 0 if hidden else total, "expert")

@@ -10,7 +10,6 @@ from sglang_laguna.convert.devices import compute_device
 from sglang_laguna.convert.estimate import Estimate
 from sglang_laguna.convert.options import Stage
 from sglang_laguna.convert.preflight import check_before_download, check_weights
-from sglang_laguna.convert.progress import progress
 from sglang_laguna.convert.request import Conversion, Request
 from sglang_laguna.convert.settings import conversion_id
 from sglang_laguna.convert.sources.expert import StoredExpert
@@ -26,6 +25,7 @@ from sglang_laguna.convert.work.lock import alone_in, claimed
 from sglang_laguna.convert.work.provenance import check_source, record_text
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.models.spec import PROJECTIONS
+from sglang_laguna.progress import progress
 
 __all__ = ["Request", "convert"]
 

@@ -14,7 +14,6 @@ from sglang_laguna.checkpoint.description import SLICED_KEY, is_exl3, quantizati
 from sglang_laguna.checkpoint.hybrid import Checkpoint, open_checkpoint
 from sglang_laguna.checkpoint.layouts.published.settings import Settings
 from sglang_laguna.convert.devices import compute_device
-from sglang_laguna.convert.progress import progress
 from sglang_laguna.convert.sources.expert import DenseExpert
 from sglang_laguna.convert.sources.routed import RoutedExperts
 from sglang_laguna.convert.sources.source import Source
@@ -23,6 +22,7 @@ from sglang_laguna.formats.experts import LayerWeights
 from sglang_laguna.ops.options import MoeOptions
 from sglang_laguna.ops.reference import reference_moe
 from sglang_laguna.ops.settings import wants_int8
+from sglang_laguna.progress import progress
 from sglang_laguna.storage.files import read_json
 from sglang_laguna.storage.hub import local_folder
 

@@ -11,11 +11,11 @@ from collections.abc import Collection
 import torch
 
 from sglang_laguna.convert.devices import compute_device, fast_type
-from sglang_laguna.convert.progress import progress
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.sources.stream import StreamedModel
 from sglang_laguna.convert.stages.calibrate import RecordingExperts, latest_states
 from sglang_laguna.convert.work.folder import Work
+from sglang_laguna.progress import progress
 
 
 def layers_without_gradients(work: Work, layers: Collection[int]) -> list[int]:

@@ -8,7 +8,6 @@ from contextlib import suppress
 import torch
 
 from sglang_laguna.convert.devices import compute_device
-from sglang_laguna.convert.progress import progress
 from sglang_laguna.convert.sources.routed import RoutedExperts
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.sources.stream import StreamedModel
@@ -18,6 +17,7 @@ from sglang_laguna.convert.work.folder import (
     Work,
 )
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.progress import progress
 
 
 class RecordingExperts(RoutedExperts):

@@ -10,10 +10,10 @@ from sglang_laguna.checkpoint.layouts.published.tier_map import map_name
 from sglang_laguna.checkpoint.markers import UNFINISHED_MARKER
 from sglang_laguna.convert.outputs.output import Output
 from sglang_laguna.convert.outputs.published import TAIL_FOLDER
-from sglang_laguna.convert.progress import progress
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.work.folder import remove_leftovers
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.progress import progress
 from sglang_laguna.storage.checksums import CHECKSUMS_NAME, file_digest, write_checksums
 from sglang_laguna.storage.files import errors_at, replacing, save_tensors, write_json
 from sglang_laguna.storage.hub import COMPANIONS, EXTRA_TEMPLATES

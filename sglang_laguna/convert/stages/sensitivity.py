@@ -7,12 +7,12 @@ from collections.abc import Collection
 import torch
 
 from sglang_laguna.convert.devices import compute_device
-from sglang_laguna.convert.progress import progress
 from sglang_laguna.convert.quantizers.hessian import RoutedTokens, matrix_signals, softened
 from sglang_laguna.convert.quantizers.scales import hidden_scales, intermediate_sizes
 from sglang_laguna.convert.sources.expert import Activation, DenseExpert, Side, activation_of
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.work.folder import Sensitivity, Work
+from sglang_laguna.progress import progress
 
 
 def layers_without_sensitivity(work: Work, layers: Collection[int]) -> list[int]:

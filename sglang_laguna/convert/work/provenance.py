@@ -7,10 +7,10 @@ import json
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from sglang_laguna.convert.progress import progress
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.work.folder import Work, read_record, write_record
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.progress import progress
 from sglang_laguna.storage.checksums import file_digest
 from sglang_laguna.storage.threads import in_parallel
 

@@ -1,0 +1,43 @@
+"""Progress with the time left: a bar on a terminal, and plain lines elsewhere."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+_COUNTS = "{n:.0f}/{total:.0f} {unit}s [{elapsed} so far, {remaining} left]"
+_SECONDS_A_LINE = 10
+
+
+class _Lines(tqdm):
+    _shown = ""
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        if msg is None and (line := str(self)) != self._shown:
+            self._shown = line
+            print(line, file=self.fp, flush=True)
+
+    def close(self) -> None:
+        if not self.disable:
+            self.display()
+        super().close()
+
+
+def progress(stage: str, total: int, unit: str, done: int = 0, steps_a_unit: int = 1) -> tqdm[Any]:
+    """The estimate averages over the whole run, since work finishes in large steps."""
+    on_terminal = sys.stderr.isatty()
+    look = "{l_bar}{bar}| " if on_terminal else "{desc}: {percentage:.0f}%, "
+    return (tqdm if on_terminal else _Lines)(
+        desc=stage,
+        total=total,
+        initial=done,
+        unit=unit,
+        unit_scale=1 / steps_a_unit if steps_a_unit > 1 else False,
+        bar_format=look + _COUNTS,
+        smoothing=0,
+        mininterval=0.1 if on_terminal else _SECONDS_A_LINE,
+        leave=on_terminal,
+        disable=done == total,
+    )

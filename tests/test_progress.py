@@ -1,0 +1,27 @@
+import re
+import sys
+
+from sglang_laguna.progress import progress
+
+
+def run():
+    with progress("outer", 6, "expert", steps_a_unit=3) as outer:
+        with progress("inner", 2, "layer") as inner:
+            inner.update(2)
+        outer.update(6)
+
+
+def test_off_a_terminal_progress_is_plain_lines(capsys):
+    run()
+    assert re.sub(r" \[.* so far, .* left\]", "", capsys.readouterr().err) == (
+        "outer: 0%, 0/2 experts\n"
+        "inner: 0%, 0/2 layers\n"
+        "inner: 100%, 2/2 layers\n"
+        "outer: 100%, 2/2 experts\n"
+    )
+
+
+def test_on_a_terminal_it_is_a_bar(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    run()
+    assert "\router: 100%|" in capsys.readouterr().err
