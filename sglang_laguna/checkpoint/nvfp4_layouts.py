@@ -136,11 +136,13 @@ class Quantization:
     def _matches(self, pattern: str, module: str) -> bool:
         if self.flavour == MODELOPT:
             return any(fnmatchcase(part, pattern) for part in (module, *module.split(".")))
-        if not pattern.startswith("re:"):
-            return f".{module}".endswith(f".{pattern}")
+        # Imported late, since it imports transformers.
+        from compressed_tensors.utils.match import match_name
+
         try:
-            return re.match(pattern[3:], module) is not None
-        except re.error as error:
+            # SGLang also takes the end of a name for the whole.
+            return match_name(module, pattern) or module.endswith(f".{pattern}")
+        except (re.error, OverflowError, RecursionError) as error:
             raise LagunaError(f"the ignore pattern {shown(pattern)} is bad ({error}).") from None
 
 

@@ -15,7 +15,7 @@ from sglang_laguna.models.family import MAX_LAYERS, Activation, Config, Family
 from sglang_laguna.storage.fields import as_integer, as_object, as_word, shown, wrong
 
 PROJECTIONS = ("gate", "up", "down")
-_MAX_EXPERTS = 1 << 14
+MAX_EXPERTS = 1 << 14
 _MAX_CHANNELS = 1 << 17
 _MAX_DRAFT_LAYERS = 16
 _EXPERTS_KEYS = ("num_local_experts", "n_routed_experts", "num_experts")
@@ -149,7 +149,7 @@ def model_spec(config: Config) -> ModelSpec:
         return next((key for key in keys if text.get(key)), keys[-1])
 
     num_layers = size("num_hidden_layers", MAX_LAYERS)
-    num_experts = size(experts_key := first_set(_EXPERTS_KEYS), _MAX_EXPERTS)
+    num_experts = size(experts_key := first_set(_EXPERTS_KEYS), MAX_EXPERTS)
     top_k, hidden = size("num_experts_per_tok", num_experts), size("hidden_size", _MAX_CHANNELS)
     if hidden % ROTATION:
         raise wrong("hidden_size", hidden, f"a multiple of {ROTATION}")
@@ -167,6 +167,6 @@ def model_spec(config: Config) -> ModelSpec:
         sparse_layers=tuple(family.sparse_layers(text, num_layers)),
         activation=family.activation(text),
         draft_layers=tuple(range(num_layers, num_layers + drafts)),
-        draft_experts=size(first_set((family.draft_experts_key, experts_key)), _MAX_EXPERTS),
+        draft_experts=size(first_set((family.draft_experts_key, experts_key)), MAX_EXPERTS),
         text_config=text,
     )

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import reprlib
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from sglang_laguna.errors import LagunaError
 
@@ -26,12 +26,13 @@ def wrong(name: str, value: object, expected: object) -> LagunaError:
     return LagunaError(f"{name} is {shown(value)}, but must be {expected}.")
 
 
-def as_model(model: type[Model], value: object, name: str) -> Model:
+def as_model(model: type[Model], value: object, name: str = "") -> Model:
+    """`name` is empty for a whole document."""
     try:
         return model.model_validate(as_object(value, name))
     except ValidationError as error:
         fault = error.errors()[0]
-        field = ".".join([name, *map(str, fault["loc"])])
+        field = ".".join([name, *map(str, fault["loc"])]).removeprefix(".")
         found = None if fault["type"] == "missing" else fault["input"]
         raise LagunaError(f"{field} is {shown(found)}: {fault['msg']}.") from None
 
@@ -69,7 +70,7 @@ def as_word(value: object) -> str | None:
     return value.strip().lower() if isinstance(value, str) else None
 
 
-def is_true(value: object) -> bool:
+def _is_true(value: object) -> bool:
     return value is True or as_word(value) == "true"
 
 
@@ -79,3 +80,16 @@ def _finite(value: object) -> float | None:
             number = float(value)
             return number if math.isfinite(number) else None
     return None
+
+
+def _respelled(value: object) -> object:
+    if (number := _finite(value)) is None:
+        return value
+    return int(number) if number.is_integer() else number
+
+
+# Field types. They are strict once respelled, since pydantic would take `true` for 1.
+Integer = Annotated[int, Field(strict=True), BeforeValidator(_respelled)]
+Number = Annotated[float, Field(strict=True, allow_inf_nan=False), BeforeValidator(_respelled)]
+Word = Annotated[str | None, BeforeValidator(as_word)]
+Truth = Annotated[bool, BeforeValidator(_is_true)]

@@ -54,6 +54,16 @@ def test_the_tier_chooses_between_maps(model, tmp_path, monkeypatch, refused):
         assert open_checkpoint(tmp_path, weights=False).layout.tier_map.tier == value.upper()
 
 
+def test_a_tier_that_is_not_there_names_those_that_are(model, folder, monkeypatch, refused):
+    monkeypatch.setenv(TIER, "TR2")
+    with refused("no laguna-tr2-tier-map.json", f"set {TIER} to one that is here: TR3."):
+        open_checkpoint(folder)
+    write_hybrid(replace(model, tier="TR2"), folder, compact=False)
+    shutil.rmtree(folder / "tail/tr2")
+    with refused("no tr2/ for TR2", f"set {TIER} to one that is here: TR3."):
+        open_checkpoint(folder)
+
+
 def test_the_published_launch_settings(folder, tmp_path, monkeypatch, loads):
     monkeypatch.setenv(TIER, "TR3")
     monkeypatch.setenv(TAIL_DIR, str(shutil.move(folder / "tail", tmp_path)))

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import hashlib
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
 from sglang_laguna.checkpoint.dense import DenseTrellis
+from sglang_laguna.checkpoint.layouts.published.settings import TAIL_DIR, TIER, TIER_MAP
 from sglang_laguna.checkpoint.stored import ExpertForm, StoredExpert
 from sglang_laguna.models.spec import ModelSpec
 from sglang_laguna.storage.hub import Snapshot
@@ -48,6 +50,14 @@ class Layout(ABC):
     @abstractmethod
     def other_quantization(self) -> dict[str, Any] | None:
         """The `quantization_config` of everything but the hybrid experts and `dense`."""
+
+    def ignored_settings(self) -> list[str]:
+        """A warning for each setting that asks for what such a checkpoint does not have."""
+        return [
+            f"{name} is ignored: {self.model_dir} is in the {self.name} layout, which has no tiers."
+            for name in (TIER, TAIL_DIR, TIER_MAP)
+            if os.environ.get(name, "").strip()
+        ]
 
     def may_divide_up(self, layer: int) -> bool:
         return False

@@ -18,7 +18,7 @@ from sglang_laguna.formats.codebooks import THREE_INST
 from sglang_laguna.formats.encodings import NVFP4
 from sglang_laguna.formats.exl3 import ROTATION
 from sglang_laguna.models.spec import PROJECTIONS
-from sglang_laguna.storage.fields import as_model, as_word
+from sglang_laguna.storage.fields import Word, as_model, as_word
 from sglang_laguna.storage.files import errors_at, read_json
 
 _BITMAP = "tier_bitmap.json"
@@ -27,7 +27,7 @@ _SHARED = "shared_h"  # in the place of an expert's number
 
 class _Description(BaseModel):
     format: Annotated[Literal["exl3-trellis"] | None, BeforeValidator(as_word)] = None
-    codebook: Annotated[str | None, BeforeValidator(as_word)] = None
+    codebook: Word = None
     tp: Annotated[int, Field(ge=1)] | None = None
 
 

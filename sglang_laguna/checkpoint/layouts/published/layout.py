@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,14 +11,14 @@ from sglang_laguna.checkpoint.description import quantization_config
 from sglang_laguna.checkpoint.float4 import find_nvfp4
 from sglang_laguna.checkpoint.layouts.layout import Layout
 from sglang_laguna.checkpoint.layouts.published.base import check_base
-from sglang_laguna.checkpoint.layouts.published.settings import TIER, Settings
+from sglang_laguna.checkpoint.layouts.published.settings import TIER, Settings, missing_tier
 from sglang_laguna.checkpoint.layouts.published.tail import (
     TailFile,
     open_tail_file,
     slice_count,
     tail_path,
 )
-from sglang_laguna.checkpoint.layouts.published.tier_map import map_name, read_tier_map
+from sglang_laguna.checkpoint.layouts.published.tier_map import TIERS, map_name, read_tier_map
 from sglang_laguna.checkpoint.markers import refuse_unfinished
 from sglang_laguna.checkpoint.nvfp4_layouts import read_quantization
 from sglang_laguna.checkpoint.stored import StoredExpert, StoredSlice, even_form, is_hot
@@ -76,6 +77,9 @@ class PublishedLayout(Layout):
     def fingerprint(self) -> str:
         return self.tier_map.fingerprint
 
+    def ignored_settings(self) -> list[str]:
+        return []
+
     def fetch(self, snapshot: Snapshot) -> None:
         snapshot.fetch_shards()
         if not self._settings.names_tail:
@@ -130,9 +134,16 @@ class PublishedLayout(Layout):
 
     def _check_tail(self, layer: int) -> None:
         if tail := sorted(self.tier_map.layers[layer].tail):
+            self._require_tail_folder()
             self._set_forms(layer, len(self._file(layer, tail[0]).expert))
         files = in_parallel(lambda expert: self._checked_file(layer, expert), tail)
         self.uncalibrated[layer] = sum(not file.calibrated for file in files)
+
+    def _require_tail_folder(self) -> None:
+        """A download of one tier's files may have come with every tier's map."""
+        present = [tier.lower() for tier in TIERS if os.path.isdir(self.tail_dir / tier.lower())]
+        if present and (wanted := self.tier.lower()) not in present:
+            raise missing_tier(f"{self.tail_dir}: there is no {wanted}/ for {self.tier}", present)
 
     def _file(self, layer: int, expert: int) -> TailFile:
         path, bits = (

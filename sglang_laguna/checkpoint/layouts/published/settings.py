@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sglang_laguna.checkpoint.layouts.published.tier_map import map_name, tier_name
+from sglang_laguna.checkpoint.layouts.published.tier_map import CUSTOM, map_name, tier_name
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.storage.files import errors_at, user_path
 
@@ -70,6 +71,9 @@ class Settings:
                     f"there are several tier maps ({', '.join(names)}); "
                     f"set {choice} or {TIER_MAP} to choose one."
                 )
+            if not names and (others := replace(self, tier=None).maps(folder, depth)):
+                tiers = {Path(other).name.split("-")[1] for other in others}
+                raise missing_tier(f"there is no {name}", tiers)
             if not names:
                 where = "this folder or two levels below it" if depth else "this folder"
                 raise LagunaError(
@@ -77,3 +81,8 @@ class Settings:
                     f"it, or {TIER_MAP} to the file."
                 )
         return folder / names[0]
+
+
+def missing_tier(cause: str, present: Collection[str]) -> LagunaError:
+    tiers = " or ".join(sorted(it if it == CUSTOM else it.upper() for it in present))
+    return LagunaError(f"{cause}; download that tier, or set {TIER} to one that is here: {tiers}.")

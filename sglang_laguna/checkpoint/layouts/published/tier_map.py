@@ -9,18 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from sglang_laguna.checkpoint.layouts.published import schema
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.models.spec import ModelSpec
-from sglang_laguna.storage.fields import (
-    as_integer,
-    as_list,
-    as_number,
-    as_object,
-    as_word,
-    is_true,
-    shown,
-    wrong,
-)
+from sglang_laguna.storage.fields import as_integer, as_model, as_word, shown, wrong
 from sglang_laguna.storage.files import errors_at, read_json, write_json
 
 BIT_WIDTHS = (2, 3, 4)  # of the published layout's tail
@@ -28,6 +20,7 @@ FORMAT_VERSION = 1
 CUSTOM = "custom"
 _HOT_BITS = 4  # nominal: the scales are not counted
 TAIL_BITS = {"TR2": 2, "TR3": 3}
+TIERS = (*TAIL_BITS, CUSTOM)
 _ENCODINGS = {f"trellis{bits}": bits for bits in BIT_WIDTHS}
 _AVERAGE_SLACK = 0.0051  # averages may be rounded to two decimals
 
@@ -70,7 +63,7 @@ class TierMap:
 
 def tier_name(value: object, name: str = "tier") -> str:
     """`TR2`, `TR3` or `custom`, from any letter case."""
-    for tier in (*TAIL_BITS, CUSTOM):
+    for tier in TIERS:
         if as_word(value) == tier.lower():
             return tier
     raise wrong(name, value, "TR2, TR3 or custom")
@@ -131,28 +124,26 @@ def _budget(tier_map: TierMap) -> dict[str, Any]:
     return budget | {"nominal_average_weight_bits": average, "budget_passed": True}
 
 
-def _parse(document: dict[str, Any], spec: ModelSpec) -> TierMap:
-    version = document.get("format_version", FORMAT_VERSION)
-    if as_integer(version, "format_version", 1, 1 << 30) > FORMAT_VERSION:
+def _parse(fields: dict[str, Any], spec: ModelSpec) -> TierMap:
+    if (version := as_model(schema.Version, fields).format_version) > FORMAT_VERSION:
         raise LagunaError(
             f"format_version is {shown(version)}, but this release reads up to {FORMAT_VERSION}; "
             "upgrade sglang-laguna."
         )
-    tier = tier_name(document.get("tier"))
-    gate = as_object(document.get("coverage_gate"), "coverage_gate")
-    if not is_true(gate.get("passed")):
+    document = as_model(schema.Document, fields)
+    tier = tier_name(document.tier)
+    if not document.coverage_gate.passed:
         raise LagunaError(
             "the coverage gate did not pass, so some tail experts saw too little calibration "
             "text; convert again with more."
         )
     layers: dict[int, LayerPlan] = {}
-    for key, entry in as_object(document.get("layers"), "layers").items():
+    for key, entry in document.layers.items():
         layer = _sparse_layer(key, "a key of layers", spec)
         if layer in layers:
             raise LagunaError(f"layer {layer} appears twice in layers.")
-        layers[layer] = _parse_layer(entry, f"layers.{layer}", spec.num_experts)
-    listed = as_list(document.get("kept_layers") or [], "kept_layers", spec.num_layers)
-    kept = {_sparse_layer(value, "an entry of kept_layers", spec) for value in listed}
+        layers[layer] = _layer_plan(entry, f"layers.{layer}", spec.num_experts)
+    kept = {_sparse_layer(it, "an entry of kept_layers", spec) for it in document.kept_layers}
     for layer in spec.sparse_layers:
         if layer in kept and layer in layers:
             raise LagunaError(f"layer {layer} is in both layers and kept_layers.")
@@ -162,16 +153,15 @@ def _parse(document: dict[str, Any], spec: ModelSpec) -> TierMap:
         raise LagunaError("the map has no hybrid layer.")
     if kept and tier != CUSTOM:
         raise LagunaError(f"kept_layers needs the tier custom, not {tier}.")
-    _check_budget(document.get("bit_budget"), tier, layers, spec.num_experts)
-    calibration = document.get("calibration")
+    _check_budget(document.bit_budget, tier, layers, spec.num_experts)
     return TierMap(
         tier,
         dict(sorted(layers.items())),
         tuple(sorted(kept)),
-        gate,
-        calibration if isinstance(calibration, dict) else None,
-        _optional_text(document, "base_fingerprint"),
-        _optional_text(document, "conversion_id"),
+        document.coverage_gate.model_dump(),
+        document.calibration,
+        document.base_fingerprint,
+        document.conversion_id,
     )
 
 
@@ -182,84 +172,66 @@ def _sparse_layer(value: object, name: str, spec: ModelSpec) -> int:
     return layer
 
 
-def _parse_layer(value: object, name: str, num_experts: int) -> LayerPlan:
-    entry = as_object(value, name)
-
-    def ids(key: str) -> tuple[int, ...]:
-        values = as_list(entry.get(key), f"{name}.{key}", num_experts)
-        label = f"an entry of {name}.{key}"
-        return tuple(as_integer(value, label, 0, num_experts - 1) for value in values)
-
-    hot, tail = ids("hot_experts"), ids("tail_experts")
+def _layer_plan(entry: schema.LayerEntry, name: str, num_experts: int) -> LayerPlan:
+    hot, tail = tuple(entry.hot_experts), tuple(entry.tail_experts)
     counts = Counter(hot + tail)
-    for expert in range(num_experts):
+    for expert in (*counts, *range(num_experts)):
+        if expert not in range(num_experts):
+            raise wrong(f"an expert of {name}", expert, f"from 0 to {num_experts - 1}")
         if counts[expert] != 1:
             raise LagunaError(
                 f"{name} lists expert {expert} {counts[expert]} times, but hot_experts and "
                 f"tail_experts together must hold each of the {num_experts} experts once."
             )
-    if hot and as_word(entry.get("hot_encoding")) != "nvfp4":
-        raise wrong(f"{name}.hot_encoding", entry.get("hot_encoding"), "nvfp4")
-    bits = _ENCODINGS.get(as_word(entry.get("tail_encoding")) or "")
+    if hot and entry.hot_encoding != "nvfp4":
+        raise wrong(f"{name}.hot_encoding", entry.hot_encoding, "nvfp4")
+    bits = _ENCODINGS.get(entry.tail_encoding or "")
     if tail and bits is None:
-        expected = f"one of {', '.join(_ENCODINGS)}"
-        raise wrong(f"{name}.tail_encoding", entry.get("tail_encoding"), expected)
+        raise wrong(f"{name}.tail_encoding", entry.tail_encoding, f"one of {', '.join(_ENCODINGS)}")
     saliency, routed = (
-        _record(entry.get(key), num_experts) for key in ("saliency", "routed_tokens")
+        tuple(record) if record and len(record) == num_experts else None
+        for record in (entry.saliency, entry.routed_tokens)
     )
     return LayerPlan(hot, tail, bits or _HOT_BITS, saliency, routed)
 
 
-def _record(value: object, num_experts: int) -> tuple[float, ...] | None:
-    """Serving does not use these, and other tools' maps may give the names another meaning."""
-    if not isinstance(value, list) or len(value) != num_experts:
-        return None
-    try:
-        return tuple(as_number(number, "a record") for number in value)
-    except LagunaError:
-        return None
-
-
-def _optional_text(document: dict[str, Any], key: str) -> str | None:
-    value = document.get(key)
-    if value is not None and not isinstance(value, str):
-        raise wrong(key, value, "a string")
-    return value
-
-
-def _check_budget(value: object, tier: str, layers: dict[int, LayerPlan], num_experts: int) -> None:
-    budget = as_object({} if value is None and tier == CUSTOM else value, "bit_budget")
-    if not is_true(budget.get("budget_passed", tier == CUSTOM)):
-        raise wrong("bit_budget.budget_passed", budget.get("budget_passed"), "true")
-    if tier == CUSTOM:
-        return
-    bits = TAIL_BITS[tier]
-
-    def number(key: str) -> float:
-        return as_number(budget.get(key), f"bit_budget.{key}")
-
-    for key, word in {"hot_encoding": "nvfp4", "tail_encoding": f"trellis{bits}"}.items():
-        if as_word(budget.get(key)) != word:
-            raise wrong(f"bit_budget.{key}", budget.get(key), f"{word} in {tier}")
-    for key, expected in {"hot_weight_bits": _HOT_BITS, "tail_weight_bits": bits}.items():
-        if number(key) != expected:
-            raise wrong(f"bit_budget.{key}", budget[key], f"{expected} in {tier}")
-    hot, tail = (
-        as_integer(budget.get(key), f"bit_budget.{key}", 0, num_experts)
-        for key in ("hot_experts_per_sparse_layer", "tail_experts_per_sparse_layer")
+def _check_budget(
+    fields: dict[str, Any] | None, tier: str, layers: dict[int, LayerPlan], num_experts: int
+) -> None:
+    budget = (
+        as_model(schema.CustomBudget, fields or {}, "bit_budget")
+        if tier == CUSTOM
+        else as_model(schema.TierBudget, fields, "bit_budget")
     )
+    if not budget.budget_passed:
+        raise LagunaError("bit_budget.budget_passed is not true.")
+    if isinstance(budget, schema.TierBudget):
+        _check_tier(budget, tier, layers, num_experts)
+
+
+def _check_tier(
+    budget: schema.TierBudget, tier: str, layers: dict[int, LayerPlan], num_experts: int
+) -> None:
+    bits = TAIL_BITS[tier]
+    fixed = {"hot_encoding": "nvfp4", "tail_encoding": f"trellis{bits}"}
+    for key, expected in (fixed | {"hot_weight_bits": _HOT_BITS, "tail_weight_bits": bits}).items():
+        if (found := getattr(budget, key)) != expected:
+            raise wrong(f"bit_budget.{key}", found, f"{expected} in {tier}")
+    hot, tail = budget.hot_experts_per_sparse_layer, budget.tail_experts_per_sparse_layer
     for layer, plan in layers.items():
         if (len(plan.hot), len(plan.tail)) != (hot, tail):
             raise LagunaError(
                 f"layer {layer} has {len(plan.hot)} hot and {len(plan.tail)} tail experts, "
-                f"but bit_budget says {hot} and {tail}."
+                f"but bit_budget says {shown(hot)} and {shown(tail)}."
             )
         if plan.tail and plan.bits != bits:
             name = f"layers.{layer}.tail_encoding"
             raise wrong(name, f"trellis{plan.bits}", f"trellis{bits} in {tier}")
     average = (hot * _HOT_BITS + tail * bits) / num_experts
-    nominal, target = "nominal_average_weight_bits", "target_average_weight_bits"
-    if abs(number(nominal) - average) > _AVERAGE_SLACK:
-        raise wrong(f"bit_budget.{nominal}", budget[nominal], f"{average:g} for these experts")
-    if average > number(target) + _AVERAGE_SLACK:
-        raise wrong(f"bit_budget.{target}", budget[target], f"at least the actual {average:g}")
+    nominal, target = budget.nominal_average_weight_bits, budget.target_average_weight_bits
+    if abs(nominal - average) > _AVERAGE_SLACK:
+        name = "bit_budget.nominal_average_weight_bits"
+        raise wrong(name, nominal, f"{average:g} for these experts")
+    if average > target + _AVERAGE_SLACK:
+        name = "bit_budget.target_average_weight_bits"
+        raise wrong(name, target, f"at least the actual {average:g}")
