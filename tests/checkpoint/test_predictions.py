@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from sglang_laguna.reports import predictions
 from sglang_laguna.reports.evaluate import compare
 from tests.checkpoint.packs import GOLDEN
-from tests.models import zoo
+from tests.models import writers
 
 
 @pytest.mark.parametrize("pack", ["laguna-mul1", "qwen3-mixed", "glm4-mcg"])
@@ -21,8 +21,8 @@ def test_a_stock_pack_gives_exllamav3s_answers(pack):
 
 def test_a_sliced_pack_too_large_to_keep_decoded_matches_its_twin(tmp_path, monkeypatch):
     monkeypatch.setattr(predictions, "_DECODED_BYTES", 0)
-    pack, twin, _ = zoo.write_family("mixtral", "rank-sliced", tmp_path)
-    other, _, _ = zoo.write_family("mixtral", "experts-only", tmp_path / "other")
+    pack, twin, _ = writers.write_family("mixtral", "rank-sliced", tmp_path)
+    other, _, _ = writers.write_family("mixtral", "experts-only", tmp_path / "other")
     rows = list(torch.randint(3, 490, (4, 40), generator=torch.Generator().manual_seed(0)))
     ours, unrelated, reference = (
         predictions.predict(predictions.open_source(str(it)), rows, "")

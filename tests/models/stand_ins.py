@@ -10,6 +10,10 @@ import torch
 from tests.backend.in_process import load_model, publish, resolve
 
 ARGUMENTS = "--skip-tokenizer-init --trust-remote-code --disable-radix-cache"
+# On CUDA, DeepSeek-V4.1 would otherwise need layers that share a compressed cache.
+ARGUMENTS += " --no-enable-decoder-swa-bounded-replay"
+# On CUDA it frees two matrices once it has joined them, and they could not be loaded again.
+JOIN_QKV = "sglang.srt.models.minimax_m3.MiniMaxM3Attention.maybe_build_fused_qkv_index"
 
 
 @contextmanager
@@ -18,7 +22,7 @@ def worker(folder, device, arguments=""):
     os.environ["HF_MODULES_CACHE"] = str(folder.parent)
     os.environ["SGLANG_OPT_USE_TILELANG_MHC_PRE"] = "0"
     with ExitStack() as stack:
-        for patch in cpu_patches() if device == "cpu" else ():
+        for patch in cpu_patches() if device == "cpu" else [mock.patch(JOIN_QKV)]:
             stack.enter_context(patch)
         server_args = resolve(folder, f"{ARGUMENTS} {arguments}", device=device)
         publish(server_args)

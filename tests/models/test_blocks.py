@@ -13,13 +13,13 @@ import torch
 from safetensors.torch import load_file
 
 from sglang_laguna.testing.tolerance import ROW_LIMIT
-from tests.models import zoo
+from tests.models import recipes, twins, writers
 from tests.models.stand_ins import load_draft, worker
 
 pytestmark = pytest.mark.in_sglang
 
 
-X = torch.randn(64, zoo.HIDDEN, generator=torch.Generator().manual_seed(0)).bfloat16()
+X = torch.randn(64, recipes.HIDDEN, generator=torch.Generator().manual_seed(0)).bfloat16()
 
 
 def cases(families, usual):
@@ -31,7 +31,7 @@ def cases(families, usual):
             marks=() if layout == usual(at) else pytest.mark.thorough,
         )
         for at, family in enumerate(families)
-        for layout in zoo.LAYOUTS
+        for layout in writers.LAYOUTS
     ]
 
 
@@ -52,19 +52,19 @@ def require_kernels(family, device):
 @pytest.fixture
 def target(request, device, tmp_path):
     require_kernels(request.param[0], device)
-    pack, twin, published = zoo.write_family(*request.param, tmp_path)
-    return pack, published, transformers_block(zoo.load(twin))
+    pack, twin, published = writers.write_family(*request.param, tmp_path)
+    return pack, published, transformers_block(twins.load(twin))
 
 
 @pytest.fixture
 def draft(request, device, tmp_path):
     require_kernels(request.param[0], device)
-    pack, twin, published = zoo.write_family(*request.param, tmp_path, mtp=True)
-    return pack, published, transformers_block(zoo.load_draft(twin)[0])
+    pack, twin, published = writers.write_family(*request.param, tmp_path, mtp=True)
+    return pack, published, transformers_block(twins.load_draft(twin)[0])
 
 
 @pytest.mark.parametrize(
-    "target", cases(zoo.RECIPES, lambda at: zoo.LAYOUTS[at % 3]), indirect=True
+    "target", cases(recipes.RECIPES, lambda at: writers.LAYOUTS[at % 3]), indirect=True
 )
 def test_the_block_matches_transformers(target, device):
     pack, published, expected = target
@@ -74,7 +74,7 @@ def test_the_block_matches_transformers(target, device):
 
 
 @pytest.mark.parametrize(
-    "draft", cases(zoo.WITH_MTP, lambda at: zoo.LAYOUTS[(at + 1) % 3]), indirect=True
+    "draft", cases(recipes.WITH_MTP, lambda at: writers.LAYOUTS[(at + 1) % 3]), indirect=True
 )
 def test_the_draft_gets_the_mtp_layer_and_its_own_workspace(draft, device):
     pack, published, expected = draft
@@ -89,7 +89,7 @@ def test_the_draft_gets_the_mtp_layer_and_its_own_workspace(draft, device):
 
 @pytest.fixture
 def source_mtp(tmp_path):
-    return zoo.write_family("glm4_moe", "experts-only", tmp_path, mtp="source")[0]
+    return writers.write_family("glm4_moe", "experts-only", tmp_path, mtp="source")[0]
 
 
 def test_mtp_experts_left_as_in_the_source_get_the_stock_method(source_mtp):
@@ -97,7 +97,7 @@ def test_mtp_experts_left_as_in_the_source_get_the_stock_method(source_mtp):
         experts = load_draft(runner).model.model.decoder.mlp.experts
     stored = load_file(source_mtp / "model.safetensors")
     names = (
-        f"model.layers.2.mlp.experts.{expert}.down_proj.weight" for expert in range(zoo.EXPERTS)
+        f"model.layers.2.mlp.experts.{expert}.down_proj.weight" for expert in range(recipes.EXPERTS)
     )
     assert torch.equal(experts.w2_weight, torch.stack([stored[name] for name in names]))
 

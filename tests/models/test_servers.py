@@ -7,16 +7,19 @@ import torch
 
 from sglang_laguna.testing.check import PROMPTS, TOLERANCE, Reference, ask
 from tests.backend.test_parallel import serve_two_ranks, summaries
-from tests.models import zoo
+from tests.models import recipes, twins, writers
 
 pytestmark = [pytest.mark.server, pytest.mark.thorough]
 
 ON_CPU = ("glm4_moe", "mixtral", "olmoe", "mimo_v2_flash", "mimo_v2", "minimax_m2")
-# The multimodal wrappers' servers need a published processor.
-ON_GPU = (*ON_CPU, "deepseek_v3", "qwen3_next")
+ON_GPU = (*ON_CPU, "deepseek_v3", "qwen3_next", "qwen3_5_moe", "minimax_m3_vl")
 ARGUMENTS = ("--skip-tokenizer-init", "--trust-remote-code")
+# Otherwise a multimodal wrapper's server would look for its image processor.
+TEXT_ONLY = ("--json-model-override-args", '{"language_model_only": true}')
 GPU_ARGUMENTS = {
     "qwen3_next": ("--max-mamba-cache-size", 128),
+    "qwen3_5_moe": ("--max-mamba-cache-size", 128, *TEXT_ONLY),
+    "minimax_m3_vl": TEXT_ONLY,
     # The small MiMos have no sliding layer.
     **dict.fromkeys(("mimo_v2_flash", "mimo_v2"), ("--disable-hybrid-swa-memory",)),
 }
@@ -32,10 +35,10 @@ MTP += ("--speculative-eagle-topk", 1, "--speculative-num-draft-tokens", 3)
     ],
 )
 def test_a_stock_pack_matches_transformers(family, device, serve, probe, tmp_path):
-    pack, twin, _ = zoo.write_family(family, "stock", tmp_path)
+    pack, twin, _ = writers.write_family(family, "stock", tmp_path)
     env = {"HF_MODULES_CACHE": str(tmp_path), "LAGUNA_PROBE_CPU_ATTENTION": "1"}
     server = serve(pack, device, *ARGUMENTS, *GPU_ARGUMENTS.get(family, ()), path=[probe], env=env)
-    reference = Reference(zoo.load(twin))
+    reference = Reference(twins.load(twin))
     server.wait_for()
     error = reference.median_error(ask(server))
     print(f"SERVED {family} on {device}: {error:.4f}")
@@ -43,11 +46,11 @@ def test_a_stock_pack_matches_transformers(family, device, serve, probe, tmp_pat
 
 
 def test_uneven_shares_of_three_slices(device, serve, tmp_path):
-    pack, twin, _ = zoo.write_family("glm4_moe", "rank-sliced", tmp_path)
+    pack, twin, _ = writers.write_family("glm4_moe", "rank-sliced", tmp_path)
     servers = serve_two_ranks(serve, pack, device, *ARGUMENTS)
-    error = Reference(zoo.load(twin)).median_error(ask(servers[0]))
+    error = Reference(twins.load(twin)).median_error(ask(servers[0]))
     print(f"SERVED uneven TP2 on {device}: {error:.4f}")
-    assert zoo.WIDTH == 3 * 128 and error < TOLERANCE
+    assert recipes.WIDTH == 3 * 128 and error < TOLERANCE
     first, second = summaries(*servers)
     assert first["weights"] == second["weights"]
 
@@ -63,13 +66,13 @@ def test_trellis_mtp_experts_draft_for_their_target(family, device, serve, probe
     """SGLang verifies drafts only on a GPU, so on the CPU each request ends at its first draft."""
     if device == "cuda":
         pytest.importorskip("flash_mla", reason="EAGLE imports it whatever the attention backend")
-    hidden = 512 if family == "deepseek_v3" else zoo.HIDDEN  # its fused_eh_norm needs over 256
-    pack, twin, _ = zoo.write_family(family, "stock", tmp_path, mtp=True, hidden_size=hidden)
+    hidden = 512 if family == "deepseek_v3" else recipes.HIDDEN  # its fused_eh_norm needs over 256
+    pack, twin, _ = writers.write_family(family, "stock", tmp_path, mtp=True, hidden_size=hidden)
     (drafts := tmp_path / "drafts").mkdir()
     arguments = (*ARGUMENTS, *MTP, "--disable-radix-cache", "--skip-server-warmup")
     arguments += ("--disable-overlap-schedule",) * (device == "cpu")
     server = serve(pack, device, *arguments, path=[probe], env={"LAGUNA_PROBE_DRAFTS": str(drafts)})
-    reference, draft = Reference(zoo.load(twin)), zoo.load_draft(twin)
+    reference, draft = Reference(twins.load(twin)), twins.load_draft(twin)
     server.wait_for()
     assert re.search(
         r"laguna_hybrid draft: tier=custom layers=1 .* tail_experts=8 ", server.output()
@@ -95,6 +98,8 @@ def test_trellis_mtp_experts_draft_for_their_target(family, device, serve, probe
         assert error < TOLERANCE
         # Each token is transformers' greedy one, but for ties within rounding and flipped routes.
         assert regrets.quantile(0.95) < TOLERANCE
+        body["sampling_params"] |= {"max_new_tokens": 8, "ignore_eos": True}
+        assert server.post("/generate", body).json()["meta_info"]["spec_verify_ct"] > 0
 
 
 @torch.no_grad()

@@ -16,11 +16,11 @@ from sglang_laguna.reports.verify import verify
 from tests.checkpoint.packs import GOLDEN
 from tests.convert.cases import convert
 from tests.convert.conftest import encoded_matrices, encoder, text
-from tests.models import zoo
+from tests.models import recipes, twins, writers
 
 __all__ = ["encoded_matrices", "encoder", "text"]
 
-IN_TRANSFORMERS = [family for family, recipe in zoo.RECIPES.items() if not recipe.model_class]
+IN_TRANSFORMERS = [family for family, recipe in recipes.RECIPES.items() if not recipe.model_class]
 ROWS = list(torch.randint(3, 490, (3, 40), generator=torch.Generator().manual_seed(0)))
 # What a layer needs beyond its own input: the tokens, or the positions that an earlier one chose.
 HARDER = {
@@ -31,12 +31,12 @@ HARDER = {
 }
 
 
-@pytest.mark.parametrize("family", zoo.RECIPES)
+@pytest.mark.parametrize("family", recipes.RECIPES)
 def test_a_loaded_layer_has_its_models_activation(family, tmp_path, run_command):
-    pack, twin, _ = zoo.write_family(family, "rank-sliced", tmp_path)
-    modules = dict(zoo.load(twin).named_modules())
+    pack, twin, _ = writers.write_family(family, "rank-sliced", tmp_path)
+    modules = dict(twins.load(twin).named_modules())
     (name,) = (name for name in modules if name.endswith("layers.1.mlp.experts"))
-    x, (weights, ids) = torch.randn(16, zoo.HIDDEN), torch.rand(16, zoo.EXPERTS).topk(2)
+    x, (weights, ids) = torch.randn(16, recipes.HIDDEN), torch.rand(16, recipes.EXPERTS).topk(2)
     ranks = [sglang_laguna.load_layer(pack, 1, "cpu", rank, 2) for rank in range(2)]
     out = sum(sglang_laguna.hybrid_moe(x, weights, ids, layer) for layer in ranks)
     expected = modules[name](x, ids, weights)
@@ -53,19 +53,19 @@ def test_a_loaded_layer_has_its_models_activation(family, tmp_path, run_command)
     ids=[*IN_TRANSFORMERS, *(f"harder-{it}" for it in HARDER)],
 )
 def test_one_layer_at_a_time_gives_what_the_whole_model_gives(family, changes, tmp_path):
-    pack, twin, _ = zoo.write_family(family, "stock", tmp_path, **changes)
+    pack, twin, _ = writers.write_family(family, "stock", tmp_path, **changes)
     if changes or "mimo" in family:  # its published config is the plain recipe's, or needs its code
         described = json.loads((twin / "config.json").read_text())
-        (pack / "config.json").write_text(json.dumps(described | zoo.DESCRIPTIONS["stock"]))
+        (pack / "config.json").write_text(json.dumps(described | writers.DESCRIPTIONS["stock"]))
     with torch.no_grad():
-        expected = zoo.load(twin)(torch.stack(ROWS), use_cache=False).logits.log_softmax(-1)
+        expected = twins.load(twin)(torch.stack(ROWS), use_cache=False).logits.log_softmax(-1)
     found = predict(open_source(str(pack)), ROWS, family)
     logprobs = torch.stack([found.model.logits(row) for row in found.hidden]).log_softmax(-1)
     assert (logprobs - expected).abs().median() < 0.005
 
 
 def publish(family, root):
-    source = zoo.write_family(family, "experts-only", root, mtp=family in zoo.WITH_MTP)[2]
+    source = writers.write_family(family, "experts-only", root, mtp=family in recipes.WITH_MTP)[2]
     for file in (GOLDEN / "packs/qwen3-mixed").glob("tokenizer*"):
         shutil.copy(file, source)
     return source
@@ -91,7 +91,7 @@ def test_a_conversion_is_close_and_passes_the_rest_through(family, encoder, text
             assert torch.equal(checkpoint.tensors.read(name), tensor)
 
 
-@pytest.mark.parametrize("family", sorted(zoo.RECIPES.keys() - IN_TRANSFORMERS))
+@pytest.mark.parametrize("family", sorted(recipes.RECIPES.keys() - IN_TRANSFORMERS))
 def test_a_family_that_transformers_lacks_is_refused_saying_so(family, text, tmp_path, refused):
     source = publish(family, tmp_path)
     with refused("run transformers' model", "class"):
