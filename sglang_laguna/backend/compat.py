@@ -37,6 +37,7 @@ FIND_QUANTIZATION = "sglang.srt.configs.model_config.ModelConfig._parse_quant_hf
 INITIALIZE_MOE = "sglang.srt.layers.moe.utils.initialize_moe_config"
 INITIALIZE_RUNNER = "sglang.srt.model_executor.model_runner.ModelRunner.initialize"
 BUILD_LAYER = "sglang.srt.layers.moe.fused_moe_triton.layer.FusedMoE.__init__"
+DESCRIBE_EXPERTS = "sglang.srt.eplb.expert_location.ModelConfigForExpertLocation.from_model_config"
 ITERATE_WEIGHTS = f"{_LOADER}._get_weights_iterator"
 LOAD_WEIGHTS = f"{_LOADER}.load_weights_only"
 BEGIN_UPDATE = (

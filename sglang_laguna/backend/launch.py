@@ -37,7 +37,7 @@ def resolve_arguments(original: Callable[[Any], None], server_args: Any) -> None
 def _resolve_hybrid(original: Callable[[Any], None], server_args: Any) -> None:
     # Imported late, to cost a server on another backend nothing.
     from sglang_laguna.backend.served import open_served_checkpoint
-    from sglang_laguna.checkpoint.placement import Placement
+    from sglang_laguna.checkpoint.placement import Placement, with_replicas
 
     for warning in unknown_settings():
         logging.getLogger(__name__).warning("%s: %s", NAME, warning)
@@ -54,6 +54,8 @@ def _resolve_hybrid(original: Callable[[Any], None], server_args: Any) -> None:
     _check_kernels(arguments)
     # For a hub id this is the download, done once here and not in each worker.
     checkpoint = open_served_checkpoint(arguments)
+    for warning in checkpoint.layout.ignored_settings():
+        logging.getLogger(__name__).warning("%s: %s", NAME, warning)
     if checkpoint.snapshot:
         _pin_commit(server_args, checkpoint.snapshot.commit)
 
@@ -68,7 +70,8 @@ def _resolve_hybrid(original: Callable[[Any], None], server_args: Any) -> None:
             "remove --quantization and the other MoE flags",
         )
     tp_size, ep_size = moe_tp_size_of(arguments), moe_ep_size_of(arguments)
-    checkpoint.check_placement(Placement(tp_size=tp_size, ep_size=ep_size))
+    slots = with_replicas(checkpoint.spec.num_experts, arguments.ep_num_redundant_experts)
+    checkpoint.check_placement(Placement(tp_size=tp_size, ep_size=ep_size, slots=slots))
     if choose_draft_runner and arguments.speculative_draft_model_path:
         runner = compat.stock_runner(_draft_quantization(server_args))
         declare_resolution(server_args, NAME, speculative_moe_runner_backend=runner)

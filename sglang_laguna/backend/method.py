@@ -11,6 +11,7 @@ from sglang.srt.runtime_context import get_exec
 from sglang.srt.utils import is_cuda
 
 from sglang_laguna.backend import compat
+from sglang_laguna.backend.expert_location import slots_of
 from sglang_laguna.backend.refusals import (
     WEIGHT_EXPORT_REFUSAL,
     WEIGHT_UPDATE_REFUSAL,
@@ -40,14 +41,17 @@ class HybridMoeMethod(FusedMoEMethodBase):
 
     def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
         check_layer(layer)
+        slots = slots_of(layer, self.source.checkpoint.spec.experts_in(self.index))
         self.placement = self.source.placements[self.index] = Placement(
-            layer.moe_tp_rank, layer.moe_tp_size, layer.moe_ep_rank, layer.moe_ep_size
+            layer.moe_tp_rank, layer.moe_tp_size, layer.moe_ep_rank, layer.moe_ep_size, slots
         )
-        for stack in ("w13", "w2"):
-            parameter: Any = torch.nn.Parameter(torch.empty(0, dtype=torch.uint8), False)
+        nothing = torch.empty(0, dtype=torch.uint8)
+        self.device = nothing.device
+        # Other loaders would warn that these were not loaded.
+        for stack in ("w13", "w2") if self.source.checkpoint.spec.family.counts_experts else ():
+            parameter: Any = torch.nn.Parameter(nothing, False)
             parameter.weight_loader = _ignore_placeholder
             layer.register_parameter(f"{stack}_{PLACEHOLDER}", parameter)
-        self.device = parameter.device
         # The experts are not parameters, so an update or an export would leave them out.
         compat.refuse_updates_and_exports(layer, WEIGHT_UPDATE_REFUSAL, WEIGHT_EXPORT_REFUSAL)
 

@@ -21,17 +21,20 @@ class _Rule:
     feature: str
     # The first is what to use instead, and stands in where an SGLang version lacks the field.
     accepted: tuple[object, ...] = (False, None)
+    instead: str = ""  # follows the remedy
 
 
-_EPLB = "EPLB and expert relocation"
+_FIXED_PLACEMENT = (
+    "; record with --expert-distribution-recorder-mode stat, "
+    "and restart with that file as --init-expert-location"
+)
 _OFFLOADING = "expert offloading"
 _UPDATES = "in-place weight updates"
 _RULES = (
-    _Rule("enable_eplb", _EPLB),
-    _Rule("init_expert_location", _EPLB, ("trivial",)),
-    _Rule("ep_dispatch_algorithm", _EPLB),
-    _Rule("elastic_ep_backend", _EPLB, (None, "none")),
-    _Rule("ep_num_redundant_experts", "redundant experts"),
+    # It copies rows of equal size between ranks, and experts differ in size.
+    _Rule("enable_eplb", "EPLB's moving of experts while serving", instead=_FIXED_PLACEMENT),
+    _Rule("ep_dispatch_algorithm", "this choice between replicas", (None, "static", "dynamic")),
+    _Rule("elastic_ep_backend", "elastic expert parallelism", (None, "none")),
     _Rule("moe_a2a_backend", "all-to-all dispatchers", ("none", None)),
     _Rule("dwdp_size", "prefetching other ranks' experts", (1,)),
     _Rule("enforce_shared_experts_fusion", "fused shared experts"),
@@ -76,7 +79,8 @@ def check_arguments(arguments: Any) -> None:
         default = rule.accepted[0]
         if compat.argument(arguments, rule.field, default) not in rule.accepted:
             flag = "--" + rule.field.replace("_", "-")
-            raise refusal(rule.feature, f"use {flag} {default}" if default else f"remove {flag}")
+            remedy = f"use {flag} {default}" if default else f"remove {flag}"
+            raise refusal(rule.feature, remedy + rule.instead)
     device = (arguments.device or "cuda").partition(":")[0]
     if device not in ("cuda", "cpu"):
         raise refusal("this device", "use --device cuda")
@@ -90,10 +94,15 @@ def check_arguments(arguments: Any) -> None:
         raise refusal("hybrid draft models", "remove --speculative-moe-runner-backend")
 
 
-def check_sizes(checkpoint: Checkpoint, index: int, given: Mapping[str, Any]) -> None:
+def check_sizes(
+    checkpoint: Checkpoint, index: int, given: Mapping[str, Any], replicas: int
+) -> None:
     """`given` holds the arguments with which a `FusedMoE` is being built."""
-    spec, fused = checkpoint.spec, given.get("num_fused_shared_experts", 0)
-    built = given["num_experts"] - fused, given["hidden_size"], given["intermediate_size"]
+    spec = checkpoint.spec
+    experts = given["num_experts"] - given.get("num_fused_shared_experts", 0)
+    if experts - replicas == spec.experts_in(index):  # not every class counts them
+        experts -= replicas
+    built = experts, given["hidden_size"], given["intermediate_size"]
     if built != (stored := (spec.experts_in(index), spec.hidden, spec.width)):
         raise LagunaError(
             f"{checkpoint.model_dir / 'config.json'} gives experts, hidden size and width as "

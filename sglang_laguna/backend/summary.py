@@ -1,12 +1,14 @@
-"""The fields of the line that a worker logs when its layers are ready."""
+"""What a worker says of itself when its layers are ready: in a log line, and as a metric."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
-from sglang.srt.runtime_context import get_disagg
+from sglang.srt.runtime_context import get_disagg, get_observability, get_parallel, get_serving
 
+from sglang_laguna.backend import NAME
 from sglang_laguna.checkpoint.hybrid import Checkpoint
 from sglang_laguna.ops.moe import can_use_int8
 from sglang_laguna.ops.settings import wants_int8
@@ -39,6 +41,34 @@ def log_fields(
         "up_scale": _joined(up_scales),
         "activations": "int8" if uses_int8(methods) else "16-bit",
     }
+
+
+def export_fields(fields: Mapping[str, object], is_draft: bool) -> None:
+    """As the labels of a gauge that is always 1, beside those of SGLang's own metrics."""
+    if not get_observability().enable_metrics:
+        return
+    parallel = get_parallel()
+    labels = {
+        **(get_observability().extra_metric_labels or {}),
+        "model_name": get_serving().served_model_name,
+        "worker": "draft" if is_draft else "target",
+        "tp_rank": parallel.tp_rank,
+        "pp_rank": parallel.pp_rank,
+        "moe_ep_rank": parallel.moe_ep_rank,
+        "dp_rank": parallel.dp_rank or 0,
+        **fields,
+    }
+    _info_gauge(tuple(labels)).labels(**labels).set(1)
+
+
+@cache
+def _info_gauge(labels: tuple[str, ...]) -> Any:
+    # Imported late: the client looks for SGLang's multiprocess folder once, at its import.
+    from prometheus_client import Gauge
+
+    # The client's `Info` type does not work across processes.
+    about = f"The fields of a worker's {NAME} log line."
+    return Gauge(f"sglang:{NAME}_info", about, labels, multiprocess_mode="mostrecent")
 
 
 def uses_int8(methods: Sequence[Any]) -> bool:

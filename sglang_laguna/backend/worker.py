@@ -14,11 +14,12 @@ from sglang.srt.arg_groups.overrides import resolving_view
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.utils import MoeRunnerBackend
 from sglang.srt.managers.io_struct import BeginWeightUpdateReqOutput
-from sglang.srt.runtime_context import get_flags, get_model, get_parallel, get_server_args
+from sglang.srt.runtime_context import get_exec, get_flags, get_model, get_parallel, get_server_args
 from sglang.srt.utils.model_file_verifier import verify
 
 from sglang_laguna.backend import NAME, compat
 from sglang_laguna.backend.compat import Hook, Original, lost_hook
+from sglang_laguna.backend.expert_location import ExpertLocations, placed_experts
 from sglang_laguna.backend.kv_scales import has_scaled_cache, load_kv_scales
 from sglang_laguna.backend.method import HybridMoeMethod
 from sglang_laguna.backend.refusals import (
@@ -30,7 +31,7 @@ from sglang_laguna.backend.refusals import (
 from sglang_laguna.backend.runner import register_runner
 from sglang_laguna.backend.served import open_served_checkpoint
 from sglang_laguna.backend.source import ExpertSource
-from sglang_laguna.backend.summary import log_fields, uses_int8
+from sglang_laguna.backend.summary import export_fields, log_fields, uses_int8
 from sglang_laguna.backend.unloaded import requiring_every_weight
 from sglang_laguna.backend.warmup import planned_rows, warm_up
 from sglang_laguna.backend.weights import NamedTensor, sglang_share
@@ -67,6 +68,7 @@ class Worker:
     def __init__(self, checkpoint: Checkpoint, model_path: str, dummy: bool) -> None:
         self.checkpoint, self.model_path, self.dummy = checkpoint, model_path, dummy
         self.build: Build | None = None
+        self.locations = ExpertLocations(checkpoint.spec)
         self._architectures: list[str] = []  # the target's, which is built first
 
     def hooks(self) -> dict[str, Hook]:
@@ -74,6 +76,7 @@ class Worker:
             compat.INITIALIZE_MOE: self.choose_stock_backend,
             compat.INITIALIZE_RUNNER: self.initialize,
             compat.BUILD_LAYER: self.build_layer,
+            compat.DESCRIBE_EXPERTS: self.locations.describe_model,
             compat.ITERATE_WEIGHTS: self.iterate_weights,
             compat.LOAD_WEIGHTS: self.load_weights,
             compat.BEGIN_UPDATE: self.refuse_update,
@@ -104,6 +107,7 @@ class Worker:
             original(runner, *args, **kwargs)
         finally:
             self.build = None
+        self.locations.name_layers_to_recorder(runner)
         if source:
             self._finish(build)
 
@@ -116,10 +120,15 @@ class Worker:
         if self.build.mtp and index < spec.num_layers:  # most MTP models count from zero
             index += spec.num_layers + (self.build.runner.draft_model_idx or 0)
         if self.build.source and self._is_hybrid(index):
-            check_sizes(self.checkpoint, index, given)
+            check_sizes(self.checkpoint, index, given, get_exec().moe.ep_num_redundant_experts)
             given["quant_method"] = HybridMoeMethod(self.build.source, index)
             # SGLang insists on even shares, but only the method cuts these experts.
             given["intermediate_size"] += -spec.width % get_parallel().moe_tp_size
+        if not self.build.runner.is_draft_worker:
+            slots = placed_experts(index, spec.num_experts)
+            # Several classes leave the replicas out, though their routers choose them.
+            if given["num_experts"] == spec.num_experts:
+                given["num_experts"] = len(slots)
         original(*call.args, **call.kwargs)
 
     def iterate_weights(self, original: Original, loader: Any, source: Any, **kwargs: Any) -> Any:
@@ -182,6 +191,7 @@ class Worker:
                 )
             line = " ".join(f"{key}={value}" for key, value in fields.items())
             logger.info("%s%s: %s", NAME, " draft" if runner.is_draft_worker else "", line)
+            export_fields(fields, runner.is_draft_worker)
 
     def _hybrid_layers(self, build: Build) -> list[Any]:
         runner, checkpoint = build.runner, self.checkpoint

@@ -71,7 +71,8 @@ class Placement:
         slots = self.slots or range(num_experts)
         if len(slots) % self.ep_size:
             raise LagunaError(
-                f"EP size {self.ep_size} does not divide the {len(slots)} experts; "
+                f"EP size {self.ep_size} does not divide the {len(slots)} experts"
+                f"{' and replicas' if len(slots) > num_experts else ''}; "
                 "change --ep-size."
             )
         share = len(slots) // self.ep_size
@@ -110,6 +111,11 @@ class Placement:
 
 
 WHOLE = Placement()
+
+
+def with_replicas(num_experts: int, replicas: int) -> tuple[int, ...]:
+    """SGLang's slots where no placement is given: every expert in order, then the first again."""
+    return tuple(slot % num_experts for slot in range(num_experts + replicas))
 
 
 def tp_sizes(width: int) -> range:

@@ -39,6 +39,7 @@ class Process:
     ) -> None:
         self.url = f"http://{HOST}:{port}"
         self.log = log
+        self._stopped = False
         with log.open("wb") as stream:
             self.process = subprocess.Popen(
                 [*command, "--host", HOST, "--port", str(port)],
@@ -53,8 +54,13 @@ class Process:
         return self
 
     def __exit__(self, *error: object) -> None:
-        with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
+        self.stop()
+
+    def stop(self) -> None:
+        if not self._stopped:  # by now its id may be another's
+            with suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+        self._stopped = True
         self.process.wait()
 
     def output(self) -> str:
@@ -70,10 +76,15 @@ class Process:
             time.sleep(0.25)
 
     def post(self, path: str, body: Mapping[str, Any]) -> requests.Response:
+        return self.request("POST", path, body)
+
+    def request(
+        self, method: str, path: str, body: Mapping[str, Any] | None = None
+    ) -> requests.Response:
         with requests.Session() as session:
             session.trust_env = False  # a proxy cannot reach this host's loopback
             try:
-                return session.post(self.url + path, json=body, timeout=300)
+                return session.request(method, self.url + path, json=body, timeout=300)
             except requests.RequestException as error:
                 raise self._failure(f"did not answer {path}") from error
 

@@ -51,6 +51,10 @@ def register():
         HookRegistry.register(f"{runner}.forward", record_draft, HookType.AROUND)
         if not torch.cuda.is_available():
             leave_out_later_drafts()
+    if "LAGUNA_PROBE_RECORDER" in os.environ and not torch.cuda.is_available():
+        # SGLang's recorder asks these of whatever device torch was built for.
+        module = torch.get_device_module()
+        module.is_current_stream_capturing = module.empty_cache = lambda: False
     if "LAGUNA_PROBE_CPU_TRANSFER" in os.environ:
         from sglang.srt.disaggregation.mooncake.conn import MooncakeKVSender
 

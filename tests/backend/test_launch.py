@@ -19,16 +19,15 @@ from sglang_laguna.storage.files import read_json, write_json
 from sglang_laguna.testing.writers import write_dequantized
 from tests.backend.in_process import load_model, publish, resolve
 from tests.backend.models import write_family
+from tests.checkpoint.packs import GOLDEN
 
 pytestmark = pytest.mark.in_sglang
 
 ONLINE = {"config_groups": {"R4": {"apply": [{"location": "input"}]}}}
 REFUSED = {
     "--enable-eplb": "EPLB",
-    "--init-expert-location places.json": "EPLB",
-    "--ep-dispatch-algorithm fake": "EPLB",
-    "--elastic-ep-backend mooncake": "EPLB",
-    "--ep-num-redundant-experts 2": "redundant experts",
+    "--ep-dispatch-algorithm fake": "choice between replicas",
+    "--elastic-ep-backend mooncake": "elastic",
     "--moe-a2a-backend deepep": "all-to-all",
     "--moe-a2a-backend mooncake": "all-to-all",
     "--dwdp-size 2": "other ranks' experts",
@@ -66,6 +65,18 @@ def test_unsupported_flags_are_refused_by_name(folder):
             resolve(folder, arguments)
 
 
+def test_eplbs_refusal_points_to_a_fixed_placement(folder):
+    with pytest.raises(LagunaError, match=r"recorder-mode stat.*--init-expert-location"):
+        resolve(folder, "--enable-eplb")
+
+
+def test_a_tier_setting_beside_a_pack_is_logged():
+    os.environ["LAGUNA_HYBRID_TIER"] = "TR3"
+    with mock.patch.object(logging.getLogger("sglang_laguna.backend.launch"), "warning") as warn:
+        resolve(GOLDEN / "packs/qwen3-mixed")
+    assert warn.call_args.args[-1].startswith("LAGUNA_HYBRID_TIER is ignored")
+
+
 def test_rocm_is_refused(folder):
     with (
         mock.patch.object(torch.version, "hip", "6.4"),
@@ -83,6 +94,8 @@ def test_a_tp_size_that_splits_a_rotation_is_refused(folder):
 def test_an_ep_size_that_does_not_divide_the_experts_is_refused(folder):
     with pytest.raises(LagunaError, match="change --ep-size"):
         resolve(folder, "--tp-size 3 --ep-size 3")
+    with pytest.raises(LagunaError, match="17 experts and replicas; change --ep-size"):
+        resolve(folder, "--tp-size 2 --ep-size 2 --ep-num-redundant-experts 1")
 
 
 def test_a_modelscope_id_is_not_looked_for_on_another_hub(folder):

@@ -28,18 +28,18 @@ def summaries(*servers):
     return [dict(fact.split("=") for fact in line.split()) for line in lines]
 
 
-def serve_two_ranks(serve, folder, device, *arguments):
-    arguments = (folder, device, "--tp-size", 2, *arguments)
+def serve_two_ranks(serve, folder, device, *arguments, path=(), env=None):
+    arguments, env = (folder, device, "--tp-size", 2, *arguments), env or {}
     if device == "cpu":
         cores = sorted(os.sched_getaffinity(0))
-        env = {
+        env = env | {
             "OMP_NUM_THREADS": "1",  # or the ranks' idle threads spin on each other's cores
             "SGLANG_NCCL_SO_PATH": "/nonexistent",
             "SGLANG_CPU_OMP_THREADS_BIND": f"{cores[0]}|{cores[-1]}",
         }
-        servers = [serve(*arguments, env=env)]
+        servers = [serve(*arguments, path=path, env=env)]
     elif torch.cuda.device_count() > 1:
-        servers = [serve(*arguments)]
+        servers = [serve(*arguments, path=path, env=env)]
     else:
         # NCCL refuses two ranks on one GPU of one host, so each rank poses as a host.
         arguments += ("--nnodes", 2, "--dist-init-addr", f"{HOST}:20000")
@@ -47,7 +47,8 @@ def serve_two_ranks(serve, folder, device, *arguments):
             serve(
                 *arguments,
                 *("--node-rank", rank, "--disable-custom-all-reduce"),
-                env={"NCCL_HOSTID": f"rank{rank}", "NCCL_IB_DISABLE": "1"},
+                path=path,
+                env=env | {"NCCL_HOSTID": f"rank{rank}", "NCCL_IB_DISABLE": "1"},
             )
             for rank in range(2)
         ]
@@ -73,19 +74,6 @@ def test_tp2_on_a_modelopt_base_whose_index_lists_a_removed_shard(checkpoint, se
     assert error < TOLERANCE
     first, second = summaries(*servers)
     assert first == second
-
-
-def test_ep2_with_empty_tiers_and_a_kept_layer(checkpoint, serve, device):
-    """One rank has no hot expert in layer 1, and one has no tail expert in layer 2."""
-    custom = {1: (1, 2), 2: (MODEL.num_experts - 1, 2)}
-    model = replace(MODEL, sparse_layers=3, custom=custom, kept_layers=(3,), bf16_layers=(3,))
-    if device == "cpu":  # where SGLang's stock MoE has no expert parallelism
-        model = replace(MODEL, custom=custom)
-    folder, reference = checkpoint(model)
-    servers = serve_two_ranks(serve, folder, device, "--ep-size", 2)
-    error = reference.median_error(ask(servers[0]))
-    print(error, summaries(*servers))
-    assert error < TOLERANCE
 
 
 def start_workers(serve, folder, device, bootstrap_port, *arguments, **options):
