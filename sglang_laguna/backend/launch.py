@@ -56,6 +56,7 @@ def _resolve_hybrid(original: Callable[[Any], None], server_args: Any) -> None:
     checkpoint = open_served_checkpoint(arguments)
     for warning in checkpoint.layout.ignored_settings():
         logging.getLogger(__name__).warning("%s: %s", NAME, warning)
+    _check_libraries(arguments, checkpoint)
     if checkpoint.snapshot:
         _pin_commit(server_args, checkpoint.snapshot.commit)
 
@@ -79,17 +80,37 @@ def _resolve_hybrid(original: Callable[[Any], None], server_args: Any) -> None:
 
 def _check_kernels(arguments: Any) -> None:
     """A worker would find these faults only after the download."""
-    import torch
-
     from sglang_laguna.ops import settings
-    from sglang_laguna.ops.cuda import card_arch
 
     settings.wants_portable()
     settings.wants_int8()
-    if (arguments.device or "cuda").startswith("cuda") and torch.cuda.is_available():
+    for arch in _archs(arguments):
         from sglang_laguna.ops.jit import require_compiler
 
-        require_compiler(card_arch(arguments.base_gpu_id))
+        require_compiler(arch)
+
+
+def _check_libraries(arguments: Any, checkpoint: Any) -> None:
+    """A worker would miss one only after loading the other weights."""
+    for arch in _archs(arguments):
+        from sglang_laguna.ops.jit import require_library, targets_for
+
+        for target in targets_for(arch, list(map(checkpoint.encodings_in, checkpoint.layers))):
+            require_library(target)
+
+
+def _archs(arguments: Any) -> list[int]:
+    """Of the cards that this node's workers will take."""
+    import torch
+
+    from sglang_laguna.ops.cuda import card_arch
+
+    if not ((arguments.device or "cuda").startswith("cuda") and torch.cuda.is_available()):
+        return []
+    workers = max(1, arguments.tp_size * arguments.pp_size // arguments.nnodes)
+    first = arguments.base_gpu_id
+    others = range(first, torch.cuda.device_count(), max(1, arguments.gpu_id_step))[1:workers]
+    return sorted({card_arch(card) for card in (first, *others)})
 
 
 def _pin_commit(server_args: Any, commit: str) -> None:

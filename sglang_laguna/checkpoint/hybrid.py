@@ -30,6 +30,8 @@ from sglang_laguna.storage.hub import Snapshot, local_folder
 from sglang_laguna.storage.tensor_folder import TensorFolder
 from sglang_laguna.storage.threads import in_parallel
 
+DESCRIPTIONS = ("config.json", UNFINISHED_MARKER, CHECKSUMS_NAME, *DESCRIPTION_FILES)
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -71,7 +73,10 @@ class Checkpoint:
 
     @cached_property
     def encodings(self) -> frozenset[Encoding]:
-        forms = {form for layer in self.layout.forms.values() for form in layer}
+        return frozenset().union(*map(self.encodings_in, self.layers))
+
+    def encodings_in(self, layer: int) -> frozenset[Encoding]:
+        forms = set(self.forms(layer))
         return frozenset(encoding for form in forms for part in form for encoding in part.encodings)
 
     def forms(self, layer: int) -> tuple[ExpertForm, ...]:
@@ -170,6 +175,15 @@ class Checkpoint:
                 self._up_scale(layer)
 
 
+def read_config(model_dir: Path, snapshot: Snapshot | None) -> tuple[dict[str, Any], ModelSpec]:
+    """Refuses a model or a container that no layout could read."""
+    refuse_unfinished(model_dir)
+    config = read_json(config_path := model_dir / "config.json")
+    refuse_foreign(model_dir, config, snapshot)
+    with errors_at(config_path):
+        return config, model_spec(config)
+
+
 def open_checkpoint(
     model_path: str | os.PathLike[str],
     *,
@@ -186,14 +200,9 @@ def open_checkpoint(
     forced_up_scale()
     model_dir, snapshot = local_folder(model_path), None
     if model_dir is None:
-        wanted = ["config.json", UNFINISHED_MARKER, CHECKSUMS_NAME, *DESCRIPTION_FILES]
-        snapshot = Snapshot.open(str(model_path), revision, cache_dir, wanted)
+        snapshot = Snapshot.open(str(model_path), revision, cache_dir, DESCRIPTIONS)
         model_dir = snapshot.folder
-    refuse_unfinished(model_dir)
-    config = read_json(config_path := model_dir / "config.json")
-    refuse_foreign(model_dir, config, snapshot)
-    with errors_at(config_path):
-        spec = model_spec(config)
+    config, spec = read_config(model_dir, snapshot)
     layout = choose_layout(model_dir, config)(model_dir, config, spec)
     checkpoint = Checkpoint(layout, snapshot)
     if weights:

@@ -7,6 +7,8 @@ from typing import Annotated
 
 import typer
 
+from sglang_laguna.cli.options import AsJson, Revision, check_revision
+
 
 def command(
     model: Annotated[str, typer.Argument(metavar="DIR", help="The checkpoint to judge.")],
@@ -21,12 +23,16 @@ def command(
         ),
     ] = None,
     tokens: Annotated[int, typer.Option(min=2, help="How many tokens to use.")] = 16384,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
+    revision: Revision = None,
+    reference_revision: Revision = None,
 ) -> None:
     """Measure KL divergence, top-1 agreement and perplexity against a reference model."""
     from sglang_laguna.reports.evaluate import evaluate
 
-    result = evaluate(model, reference, text, tokens)
+    check_revision(model, revision)
+    check_revision(reference, reference_revision, "--reference-revision")
+    result = evaluate(model, reference, text, tokens, revision, reference_revision)
     if result.on_calibration_text:
         typer.echo("warning: the model was calibrated on this text, which flatters it.", err=True)
     if as_json:

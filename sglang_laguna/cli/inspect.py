@@ -7,21 +7,30 @@ from typing import Annotated
 
 import typer
 
+from sglang_laguna.cli.options import AsJson, Revision, check_revision
+
 
 def command(
     model: Annotated[str, typer.Argument(metavar="DIR", help="A checkpoint's folder or hub id.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print every figure as JSON.")] = False,
+    as_json: AsJson = False,
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Draw tiers and saliency (.png, .svg).")
     ] = None,
+    revision: Revision = None,
 ) -> None:
-    """Check a checkpoint as the server would, and describe it. Needs no GPU."""
+    """Check a checkpoint as the server would, and describe it. Of a hub id, only headers."""
     from sglang_laguna.checkpoint.hybrid import open_checkpoint
+    from sglang_laguna.checkpoint.preview import preview
     from sglang_laguna.reports.plot import plot_summary
     from sglang_laguna.reports.render import render
     from sglang_laguna.reports.summary import summarize
 
-    summary = summarize(open_checkpoint(model))
-    print(json.dumps(asdict(summary)) if as_json else render(summary))
+    check_revision(model, revision)
+    with preview(model, revision) as found:
+        if found.snapshot:
+            summary = summarize(found.checkpoint(needs_shards=True), headers_only=True)
+        else:
+            summary = summarize(open_checkpoint(model))
+    print(found.shown(json.dumps(asdict(summary)) if as_json else render(summary)))
     if plot is not None:
         plot_summary(summary, plot.expanduser())

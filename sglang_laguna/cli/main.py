@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import sglang_laguna
-from sglang_laguna.cli import convert, demo, eval, inspect, verify
+from sglang_laguna.cli import bench, build, convert, demo, eval, fit, inspect, verify
 from sglang_laguna.environment import unknown_settings
 from sglang_laguna.errors import LagunaError
 
@@ -16,7 +16,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for module in (demo, convert, inspect, verify, eval):
+for module in (demo, fit, convert, inspect, build, bench, verify, eval):
     app.command(module.__name__.rpartition(".")[2])(module.command)
 
 

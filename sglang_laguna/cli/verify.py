@@ -8,6 +8,8 @@ from typing import Annotated
 
 import typer
 
+from sglang_laguna.cli.options import AsJson, Revision, check_revision
+
 
 class Dtype(StrEnum):
     bfloat16 = "bfloat16"
@@ -23,7 +25,8 @@ def command(
     device: Annotated[str, typer.Option(help="cuda, cuda:N, or cpu for the files alone.")] = "cuda",
     dtype: Annotated[Dtype, typer.Option(help="The activations' type.")] = Dtype.bfloat16,
     tp_size: Annotated[int, typer.Option(min=1, help="Run one rank's shard of this TP size.")] = 1,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the checks as JSON.")] = False,
+    as_json: AsJson = False,
+    revision: Revision = None,
 ) -> None:
     """Check the files, and the CUDA path against the reference on this GPU."""
     import torch
@@ -31,8 +34,9 @@ def command(
     from sglang_laguna.errors import LagunaError
     from sglang_laguna.reports.verify import verify
 
+    check_revision(model, revision)
     checks = []
-    for check in verify(model, layer or (), device, getattr(torch, dtype.value), tp_size):
+    for check in verify(model, layer or (), device, getattr(torch, dtype.value), tp_size, revision):
         checks.append(check)
         if not as_json:
             print(check, flush=True)

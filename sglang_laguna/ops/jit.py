@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import tvm_ffi
@@ -17,13 +18,17 @@ from tvm_ffi import libinfo
 
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats import mxfp4, nvfp4
-from sglang_laguna.formats.encodings import NVFP4, Encoding, Trellis
+from sglang_laguna.formats.encodings import ENCODINGS, NVFP4, Encoding, Trellis
+from sglang_laguna.ops.manifest import Manifest
 from sglang_laguna.ops.quant_info import CODEC_NUMBERS, is_linear
+from sglang_laguna.ops.settings import ACTIVATIONS_SETTING, wants_int8
 from sglang_laguna.ops.toolkit import check_arch, find_nvcc, nvcc_version, run_nvcc, toolkit_root
+from sglang_laguna.storage.files import user_path
 
 CACHE_SETTING = "LAGUNA_HYBRID_CACHE_DIR"
 HOPPER = 90
 CODECS_HEADER = "built_codecs.cuh"
+_MOST_SHOWN = 8  # libraries, in a message
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds the sources inside the package; a checkout, beside it.
 SOURCES = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent / "kernels"
@@ -34,6 +39,10 @@ class Target:
     arch: int  # 90 for sm_90
     encodings: frozenset[Encoding]
     int8: bool = False
+
+    def __str__(self) -> str:
+        contents = ", ".join([*sorted(map(str, self.encodings)), *["int8"] * self.int8])
+        return f"sm_{self.arch} ({contents})" if contents else f"sm_{self.arch}"
 
     @property
     def defines(self) -> list[str]:
@@ -77,39 +86,118 @@ class Target:
         return "\n".join([*lines, ""])
 
 
+def targets_for(arch: int, layers: Sequence[frozenset[Encoding]]) -> list[Target]:
+    """The libraries that a server loads, under today's settings, for layers of these encodings."""
+    int8 = {wants_int8() and any(map(is_linear, layer)) for layer in layers}
+    return [Target(arch, frozenset().union(*layers), each) for each in sorted(int8)]
+
+
 def library_for(target: Target) -> Path:
     """The built library, compiled first if the cache lacks it."""
-    stem = f"sm{target.arch}-{_digest(target)}"
-    try:
-        nvcc = find_nvcc(target.arch)
-    except LagunaError:
-        # A host without a compiler takes what any other built.
-        for library in sorted(_cache_folder().glob(f"{stem}-nvcc*.so"), reverse=True):
-            return library
-        raise
-    library = _cache_folder() / f"{stem}-nvcc{'.'.join(map(str, nvcc_version(nvcc)))}.so"
-    if library.exists():
+    library, nvcc = _locate(target)
+    if nvcc is None:
         return library
     try:
-        library.parent.mkdir(parents=True, exist_ok=True)
         # The lock dies with its process, and the library appears only when it is whole.
         with library.with_suffix(".lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not library.exists():
                 _build(nvcc, target, library)
     except OSError as error:
-        raise LagunaError(
-            f"Cannot build the kernels in {library.parent} ({error.strerror}): "
-            f"set {CACHE_SETTING} to a writable folder."
-        ) from error
+        raise LagunaError(_cannot_write(error)) from error
     return library
 
 
+def require_library(target: Target) -> None:
+    """Refuse at once a library that is not in the cache and cannot be built."""
+    _locate(target)
+
+
 def require_compiler(arch: int) -> None:
-    """Refuse at once a card that nothing could be built for, unless something already was."""
+    """The same, while only the card is known."""
     check_arch(arch)
-    if not any(_cache_folder().glob(f"sm{arch}-*-nvcc*.so")):
-        find_nvcc(arch)
+    if not _libraries(f"sm{arch}-*-nvcc*.so"):
+        try:
+            find_nvcc(arch)
+        except LagunaError as error:
+            raise _miss(Target(arch, frozenset()), str(error)) from None
+
+
+def _locate(target: Target) -> tuple[Path, Path | None]:
+    """The library to load, and the nvcc that must build it first, if one must."""
+    folder = _cache_folder()
+    try:
+        nvcc = find_nvcc(target.arch)
+        library = folder / f"{_stem(target)}-nvcc{'.'.join(map(str, nvcc_version(nvcc)))}.so"
+        if os.access(library, os.R_OK):
+            return library, None
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+        return library, nvcc
+    except LagunaError as error:
+        obstacle = str(error)
+    except OSError as error:
+        obstacle = _cannot_write(error)
+    # Where nothing can be built, any nvcc's library will do, and so will one with more in it.
+    same = reversed(_libraries(f"{_stem(target)}-nvcc*.so"))
+    wider = (library for library in _libraries("sm*.so") if not _faults(library, target))
+    for library in chain(same, wider):
+        if os.access(library, os.R_OK):
+            return library, None
+    raise _miss(target, obstacle)
+
+
+def _libraries(pattern: str) -> list[Path]:
+    folder = _cache_folder()
+    return sorted(folder.glob(pattern)) if os.access(folder, os.R_OK | os.X_OK) else []
+
+
+def _faults(library: Path, wanted: Target) -> list[str]:
+    """Why a library in the cache cannot stand for the wanted one."""
+    if not os.access(library, os.R_OK):
+        return ["this user may not read it"]
+    if (manifest := Manifest.read(library)) is None:
+        return ["no manifest says what it holds"]
+    faults = manifest.differences(_manifest(wanted))
+    # The digest decides. The manifest's versions only explain it.
+    known = frozenset(ENCODINGS[name] for name in manifest.encodings if name in ENCODINGS)
+    if not library.name.startswith(_stem(Target(manifest.arch, known, manifest.int8))):
+        faults += manifest.other_tools(_manifest(wanted))
+    return faults
+
+
+def _miss(wanted: Target, obstacle: str) -> LagunaError:
+    folder = _cache_folder()
+    faults = {library.name: _faults(library, wanted) for library in _libraries("sm*.so")}
+    nearest = sorted(faults, key=lambda name: len(faults[name]))[:_MOST_SHOWN]
+    lines = [f"  {name}: {'; '.join(faults[name])}" for name in nearest]
+    if left := len(faults) - len(nearest):
+        lines.append(f"  and {left} more")
+    if os.path.isdir(folder) and not os.access(folder, os.R_OK | os.X_OK):
+        held = f"This user may not read {folder}."
+    else:
+        held = "\n".join([f"{folder} holds:", *lines]) if lines else f"{folder} holds none."
+    setting = f"{ACTIVATIONS_SETTING}=int8 " * wanted.int8
+    return LagunaError(
+        f"The kernels for {wanted} are not built. {held}\n{obstacle}\n"
+        f"Or run `{setting}sglang-laguna build MODEL --arch {wanted.arch}` on a host with nvcc, "
+        f"and set {CACHE_SETTING} to a copy of its cache."
+    )
+
+
+def _cannot_write(error: OSError) -> str:
+    return (
+        f"Cannot build the kernels in {_cache_folder()} ({error.strerror}): "
+        f"set {CACHE_SETTING} to a writable folder."
+    )
+
+
+def _manifest(target: Target) -> Manifest:
+    return Manifest.here(target.arch, sorted(map(str, target.encodings)), target.int8)
+
+
+def _stem(target: Target) -> str:
+    return f"sm{target.arch}-{_digest(target)}"
 
 
 def include_flags() -> list[str]:
@@ -143,12 +231,14 @@ def _build(nvcc: Path, target: Target, library: Path) -> None:
         folders = (Path(libinfo.find_libtvm_ffi()).parent, toolkit_root(nvcc) / "lib")
         libraries = [*(f"-L{path}" for path in folders), "-ltvm_ffi"]
         run_nvcc([nvcc, *target.flags, "-shared", *objects, *libraries, "-o", "whole.so"], folder)
+        _manifest(target).write(library)
         os.replace(Path(folder, "whole.so"), library)
 
 
 def _cache_folder() -> Path:
     caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.environ.get(CACHE_SETTING) or f"{caches}/sglang-laguna").expanduser().absolute()
+    # Unlike `Path.expanduser`, this does not raise for a user who has no home.
+    return user_path(os.environ.get(CACHE_SETTING) or f"{caches}/sglang-laguna")
 
 
 def _digest(target: Target) -> str:

@@ -14,7 +14,7 @@ from sglang_laguna.errors import LagunaError
 _OLDEST_RELEASE = (12, 8)
 
 
-def check_arch(arch: int, card: str = "The GPU") -> None:
+def check_arch(arch: int, card: str = "The card") -> None:
     if arch < 80:
         raise LagunaError(f"{card} is sm_{arch}, and the kernels need sm_80 or later.")
 
@@ -71,4 +71,10 @@ def _fault(nvcc: Path, arch: int) -> str | None:
         known = run_nvcc([nvcc, "--list-gpu-arch"]).split()
     except (LagunaError, OSError):
         return "does not run"
-    return None if f"compute_{arch}" in known else f"{release}, which does not know the card"
+    if f"compute_{arch}" not in known:
+        return f"{release}, which does not know the card"
+    try:
+        toolkit_root(nvcc)  # which tries the host's compiler
+    except LagunaError:
+        return "finds no g++ that runs"
+    return None

@@ -34,12 +34,20 @@ class Evaluation:
     on_calibration_text: bool = False
 
 
-def evaluate(model: str, reference: str, text: Path | None, tokens: int) -> Evaluation:
+def evaluate(
+    model: str,
+    reference: str,
+    text: Path | None,
+    tokens: int,
+    revision: str | None = None,
+    reference_revision: str | None = None,
+) -> Evaluation:
     if text:
         documents = read_documents(user_path(text), lambda note: print(note, file=sys.stderr))
     else:
         documents = default_documents(held_out=True)
-    source, original = open_source(model), Source(fetch_model(reference))
+    source = open_source(model, revision)
+    original = Source(fetch_model(reference, reference_revision))
     original.require_every_expert()
     if len({it.spec.text_config.get("vocab_size") for it in (source, original)}) > 1:
         raise LagunaError(f"{model} and {reference} have different vocabularies")

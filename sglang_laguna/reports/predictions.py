@@ -10,9 +10,8 @@ from typing import Any
 import torch
 
 from sglang_laguna.checkpoint.dense import replaced_names
-from sglang_laguna.checkpoint.description import SLICED_KEY, is_exl3, quantization_config, setting
 from sglang_laguna.checkpoint.hybrid import Checkpoint, open_checkpoint
-from sglang_laguna.checkpoint.layouts.published.settings import Settings
+from sglang_laguna.checkpoint.layouts import is_hybrid
 from sglang_laguna.convert.devices import compute_device
 from sglang_laguna.convert.sources.expert import DenseExpert
 from sglang_laguna.convert.sources.routed import RoutedExperts
@@ -75,16 +74,14 @@ class HybridSource(Source):
         return matrix.decode(device, torch.float32)
 
 
-def open_source(model: str) -> Source:
+def open_source(model: str, revision: str | None = None) -> Source:
     """A checkpoint with trellis experts, or a folder with an ordinary one to set beside it."""
-    if (folder := local_folder(model)) is not None:
-        config, settings = read_json(folder / "config.json"), Settings.from_environment()
-        is_pack = is_exl3(quantization_config(config)) or setting(config, SLICED_KEY)
-        if not (is_pack or settings.names_tail or Settings().maps(folder)):
-            source = Source(folder)
-            source.require_every_expert()
-            return source
-    return HybridSource(open_checkpoint(model))
+    folder = local_folder(model)
+    if folder is None or is_hybrid(folder, read_json(folder / "config.json")):
+        return HybridSource(open_checkpoint(model, revision=revision))
+    source = Source(folder)
+    source.require_every_expert()
+    return source
 
 
 def predict(source: Source, rows: list[torch.Tensor], label: str) -> Predictions:

@@ -42,14 +42,16 @@ def _overview(summary: Summary) -> Iterator[str]:
             f"Decoded   {summary.decoded_matrices} trellis matrices outside the experts, "
             f"which adds {summary.decoding_adds_bytes / _GIB:.3f} GiB"
         )
-    if divided := [layer.layer for layer in summary.layers if layer.up_scale != 1]:
+    if divided := [layer.layer for layer in summary.layers if layer.up_scale not in (1, None)]:
         yield f"Up        stored divided by 128 in layers {_listed(divided)}"
     if summary.kept_layers:
         yield f"Kept      layers {_listed(summary.kept_layers)}"
     if summary.mtp_layers:
         yield f"MTP       layers {_listed(summary.mtp_layers)}, loaded only for speculation"
-    if uncalibrated := sum(layer.uncalibrated_experts for layer in summary.layers):
+    if uncalibrated := sum(layer.uncalibrated_experts or 0 for layer in summary.layers):
         yield f"Warning   tail experts encoded without calibration: {uncalibrated}"
+    if summary.headers_only:
+        yield "Checked   only the shards' headers; `verify` downloads the weights and reads them"
 
 
 def _layer_line(layer: LayerSummary) -> str:

@@ -24,12 +24,12 @@ class LayerSummary:
     tail_experts: list[int]
     tail_bits: float | None  # the mean, where they differ
     bits_per_weight: float
-    uncalibrated_experts: int
+    uncalibrated_experts: int | None  # `None`, here and below: the headers do not say
     saliency: tuple[float, ...] | None
     routed_tokens: tuple[float, ...] | None
     expert_bits: list[float]  # nominal, by expert
     encodings: dict[str, int]  # how many matrices have each
-    up_scale: int
+    up_scale: int | None
 
 
 @dataclass(frozen=True)
@@ -60,15 +60,19 @@ class Summary:
     mtp_layers: list[int]  # among `layers`; they take memory only under speculative decoding
     decoded_matrices: int  # trellises outside the routed experts
     decoding_adds_bytes: int  # over all ranks; `other_bytes` includes it
+    headers_only: bool
 
 
-def summarize(checkpoint: Checkpoint) -> Summary:
-    """Also refuses the bad scales that the server would meet only while loading."""
+def summarize(checkpoint: Checkpoint, headers_only: bool = False) -> Summary:
+    """Unless told not to, also refuses the bad scales that the server would meet while loading."""
     spec, layout = checkpoint.spec, checkpoint.layout
     checkpoint.check_placement(WHOLE)
-    for matrix in layout.dense.values():
-        matrix.check_values()
-    layers = [_layer_summary(checkpoint, layer) for layer in checkpoint.layers]
+    if not headers_only:
+        for matrix in layout.dense.values():
+            matrix.check_values()
+        for layer in checkpoint.layers:
+            checkpoint.check_scales(layer)
+    layers = [_layer_summary(checkpoint, layer, headers_only) for layer in checkpoint.layers]
     published = layout if isinstance(layout, PublishedLayout) else None
     other_bytes = _other_bytes(checkpoint)
     return Summary(
@@ -89,18 +93,18 @@ def summarize(checkpoint: Checkpoint) -> Summary:
         memory=[
             RankMemory(tp, checkpoint.expert_bytes(Placement(0, tp)), other_bytes // tp)
             for tp in tp_sizes(spec.width)
-            if _attention_splits(spec.text_config, tp)
+            if attention_splits(spec.text_config, tp)
         ],
         layers=layers,
         layout=layout.name,
         mtp_layers=[layer for layer in checkpoint.layers if layer in spec.draft_layers],
         decoded_matrices=len(layout.dense),
         decoding_adds_bytes=sum(it.added_bytes for it in layout.dense.values()),
+        headers_only=headers_only,
     )
 
 
-def _layer_summary(checkpoint: Checkpoint, layer: int) -> LayerSummary:
-    checkpoint.check_scales(layer)
+def _layer_summary(checkpoint: Checkpoint, layer: int, headers_only: bool) -> LayerSummary:
     spec, layout, forms = checkpoint.spec, checkpoint.layout, checkpoint.forms(layer)
     published = layout if isinstance(layout, PublishedLayout) else None
     plan = published.tier_map.layers[layer] if published else None
@@ -115,12 +119,14 @@ def _layer_summary(checkpoint: Checkpoint, layer: int) -> LayerSummary:
         tail_experts=tail,
         tail_bits=int(mean) if mean and mean.is_integer() else mean,
         bits_per_weight=8 * checkpoint.layer_bytes(layer) / weights,
-        uncalibrated_experts=published.uncalibrated[layer] if published else 0,
+        uncalibrated_experts=published.uncalibrated.get(layer) if published else 0,
         saliency=plan.saliency if plan else None,
         routed_tokens=plan.routed_tokens if plan else None,
         expert_bits=bits,
         encodings=dict(sorted(encodings.items())),
-        up_scale=checkpoint.up_scales.get(layer, 1),
+        up_scale=None
+        if headers_only and layout.may_divide_up(layer)
+        else checkpoint.up_scales.get(layer, 1),
     )
 
 
@@ -137,7 +143,7 @@ def _other_bytes(checkpoint: Checkpoint) -> int:
     return decoded + sum(checkpoint.tensors.info(name).nbytes for name in layout.other_names)
 
 
-def _attention_splits(config: Config, tp: int) -> bool:
+def attention_splits(config: Config, tp: int) -> bool:
     """SGLang deals out query heads evenly, and deals out or repeats KV heads."""
     per_layer, kv = config.get("num_attention_heads_per_layer"), config.get("num_key_value_heads")
     heads = per_layer if isinstance(per_layer, list) else [config.get("num_attention_heads")]

@@ -48,10 +48,11 @@ def verify(
     device: str = "cuda",
     dtype: torch.dtype = torch.bfloat16,
     tp_size: int = 1,
+    revision: str | None = None,
 ) -> Iterator[Check]:
     """On the CPU there are no kernels to check."""
     target, placement = _device(device), Placement(tp_size - 1, tp_size)
-    checkpoint = open_checkpoint(model)
+    checkpoint = open_checkpoint(model, revision=revision)
     chosen = list(dict.fromkeys(layers)) or default_layers(checkpoint)
     for layer in chosen:
         checkpoint.groups(layer, placement)  # refuses a bad layer or TP size before any work
@@ -72,12 +73,7 @@ def verify(
 def default_layers(checkpoint: Checkpoint) -> list[int]:
     """The first, a middle and the last layer, and others until every encoding is among them."""
     layers = checkpoint.layers
-    encodings = {
-        layer: {
-            it for form in set(checkpoint.forms(layer)) for part in form for it in part.encodings
-        }
-        for layer in layers
-    }
+    encodings = {layer: checkpoint.encodings_in(layer) for layer in layers}
     chosen = {layers[0], layers[len(layers) // 2], layers[-1]}
     for layer in layers:
         if encodings[layer].difference(*(encodings[at] for at in chosen)):

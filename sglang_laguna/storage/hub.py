@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import glob
+import io
 import os
 import re
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from tqdm import tqdm
 
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.storage.files import user_path
@@ -16,6 +21,7 @@ from sglang_laguna.storage.files import user_path
 # What a model keeps beside its weights.
 COMPANIONS = ("*.json", "*.jinja", "*.py", "*.txt", "*.model", "*.tiktoken", "LICENSE*", "NOTICE*")
 EXTRA_TEMPLATES = "additional_chat_templates/*.jinja"
+_SECONDS_A_LINE = 10
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -76,6 +82,21 @@ def fetch_model(model_path: str | os.PathLike[str], revision: str | None = None)
     return snapshot.folder
 
 
+class _ProgressLines(tqdm):
+    """In the place of the client's bars, which it redraws for every file."""
+
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        self._shown_at = 0.0
+        super().__init__(*arguments, **settings | {"file": io.StringIO()})  # for cursor movements
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        elapsed = self.format_dict["elapsed"]
+        if msg is None and elapsed >= self._shown_at + _SECONDS_A_LINE:
+            self._shown_at = elapsed
+            counts = {"bar_format": "{desc}: {n_fmt}/{total_fmt} [{elapsed} so far]"}
+            print(self.format_meter(**self.format_dict | counts), file=sys.stderr, flush=True)
+
+
 def _ask_hub(
     repo: str,
     revision: str | None,
@@ -86,7 +107,7 @@ def _ask_hub(
 ) -> Any:
     from huggingface_hub import is_offline_mode, snapshot_download
 
-    try:
+    with hub_errors(repo):
         return snapshot_download(
             repo,
             revision=revision,
@@ -96,7 +117,14 @@ def _ask_hub(
             # Unless told, the client asks the hub for a commit's file list, which old caches lack.
             local_files_only=is_offline_mode(),
             dry_run=dry_run,
+            tqdm_class=None if sys.stderr.isatty() and not dry_run else _ProgressLines,
         )
+
+
+@contextmanager
+def hub_errors(repo: str) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # the client passes on the errors of its HTTP and Xet libraries
         cause = " ".join(str(error).split()) or type(error).__name__
         raise LagunaError(

@@ -22,8 +22,8 @@ from sglang_laguna.errors import LagunaError
 from sglang_laguna.storage.fields import shown
 from sglang_laguna.storage.files import errors_at, regular_size
 
-_LENGTH_BYTES = 8
-_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+LENGTH_BYTES = 8
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _MAX_BUFFERS = 1024  # Linux's limit for one call
 _DTYPES = {
     "BOOL": torch.bool,
@@ -88,11 +88,11 @@ class TensorFile:
 
     def header(self) -> tuple[dict[str, TensorInfo], dict[str, object]]:
         """The tensors, which are known to fill the file exactly, and the metadata."""
-        prefix = os.pread(self._descriptor, _LENGTH_BYTES, 0)
+        prefix = os.pread(self._descriptor, LENGTH_BYTES, 0)
         length = int.from_bytes(prefix, "little")
-        if length > _MAX_HEADER_BYTES:
+        if length > MAX_HEADER_BYTES:
             raise LagunaError("this is not a safetensors file (is it a Git LFS pointer?).")
-        start = _LENGTH_BYTES + length
+        start = LENGTH_BYTES + length
         if start > self._size:
             raise LagunaError(f"the file is truncated: its {self._size} bytes end in the header.")
         tensors = {}

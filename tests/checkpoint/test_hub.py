@@ -5,6 +5,7 @@ import json
 import shutil
 import socket
 import threading
+from collections import Counter
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -15,6 +16,8 @@ from huggingface_hub import constants
 
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
 from sglang_laguna.checkpoint.layouts.published.settings import TAIL_DIR, TIER
+from sglang_laguna.checkpoint.preview import preview
+from sglang_laguna.cli import inspect, verify
 from sglang_laguna.storage.hub import fetch_model
 from sglang_laguna.testing.writers import write_hybrid
 from tests.checkpoint import packs
@@ -38,7 +41,12 @@ class Handler(BaseHTTPRequestHandler):
             if self.command == "GET":
                 hub.downloads.append((commit, rest[2]))
             headers = {"X-Repo-Commit": commit, "ETag": f'"{digest(files[rest[2]])}"'}
-            return self.reply(files[rest[2]], 200, headers)
+            data, status = files[rest[2]], 200
+            if (wanted := self.headers["Range"]) and not getattr(hub, "ignores_ranges", False):
+                data, status = data[: int(wanted.removeprefix("bytes=0-")) + 1], 206
+            if self.command == "GET":
+                vars(hub).setdefault("sent", Counter())[rest[2]] += len(data)
+            return self.reply(data, status, headers)
         if rest[:1] == ["tree"]:
             answer = [
                 {"type": "file", "path": file, "size": len(data), "oid": digest(data)}
@@ -197,3 +205,72 @@ def test_an_unknown_model_is_refused_before_any_weights_are_fetched(hub, tmp_pat
     with refused("'gpt_oss'", "glm5_next", "olmoe"):
         open_checkpoint(REPO)
     assert downloaded(hub, "safetensors") == []
+
+
+def publish_pack(hub, name):
+    folder = packs.GOLDEN / "packs" / name
+    hub.commits = {**hub.commits, NEW: {path.name: path.read_bytes() for path in folder.iterdir()}}
+    return folder
+
+
+@pytest.mark.parametrize("ignores_ranges", [False, True])
+def test_inspect_reads_only_the_headers_of_a_revision(hub, run_command, tmp_path, ignores_ranges):
+    folder, hub.ignores_ranges = publish_pack(hub, "qwen3-mixed"), ignores_ranges
+    result = run_command(inspect.command, REPO, "--json", "--revision", NEW)
+    whole = json.loads(run_command(inspect.command, folder, "--json").stdout)
+    assert json.loads(result.stdout) == whole | {"headers_only": True}
+    assert "\r" not in result.stderr
+    header = 8 + int.from_bytes(hub.commits[NEW]["model.safetensors"][:8], "little")
+    assert ignores_ranges or hub.sent["model.safetensors"] == 8 + header
+    assert not list((tmp_path / "cache").rglob("*.safetensors"))
+
+
+def test_inspect_leaves_open_what_only_the_values_tell(hub, run_command):
+    publish_pack(hub, "laguna-mul1")
+    report = json.loads(run_command(inspect.command, REPO, "--json", "--revision", NEW).stdout)
+    assert {layer["up_scale"] for layer in report["layers"]} == {None}
+
+
+def test_a_published_checkpoint_is_inspected_without_its_tail(hub, pristine, run_command):
+    text = run_command(inspect.command, REPO).stdout
+    assert f"{REPO}/tail/laguna-tr3-tier-map.json" in text and "only the shards' headers" in text
+    assert downloaded(hub, "expert-") == []
+    memory = [
+        json.loads(run_command(inspect.command, it, "--json").stdout)["memory"]
+        for it in (REPO, pristine)
+    ]
+    assert memory[0] == memory[1]
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda data: data[:-1], "truncated"),
+        (lambda data: data[:100], "truncated"),
+        (lambda data: b"", "truncated"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1", "not a safetensors file"),
+    ],
+)
+def test_a_bad_shard_on_the_hub_is_refused_by_its_name_there(hub, refused, damage, cause):
+    publish_pack(hub, "qwen3-mixed")
+    hub.commits[NEW]["model.safetensors"] = damage(hub.commits[NEW]["model.safetensors"])
+    with refused(f"{REPO}/model.safetensors: ", cause), preview(REPO, NEW) as found:
+        found.checkpoint()
+    assert not found.folder.exists()
+
+
+def test_headers_come_from_the_cache_where_it_has_them(hub, monkeypatch):
+    expected = open_checkpoint(REPO).expert_bytes()
+    hub.downloads.clear()
+    for offline in (False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        with preview(REPO) as found:
+            assert found.checkpoint(needs_shards=True).expert_bytes() == expected
+    assert hub.downloads == []
+
+
+def test_verify_takes_a_revision_but_not_for_a_folder(hub, pristine, run_command, refused):
+    result = run_command(verify.command, REPO, "--device", "cpu", "--layer", 1, "--revision", NEW)
+    assert result.exit_code == 0 and {commit for commit, _ in hub.downloads} == {NEW}
+    with refused("--revision is for a hub id"):
+        run_command(verify.command, pristine, "--revision", NEW)

@@ -1,14 +1,18 @@
+import errno
 import os
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 import tvm_ffi
+from typer.testing import CliRunner
 
+from sglang_laguna.cli.main import app
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.encodings import ENCODINGS
 from sglang_laguna.ops import cuda, jit, toolkit
@@ -24,7 +28,7 @@ BUILD = "from tests.ops.test_jit import TARGET, jit; print(jit.library_for(TARGE
 FAKE_NVCC = """#!/bin/bash
 here=$(dirname "$0"); output=${@: -1}
 case "$*" in
-    *--dryrun*) exit;;
+    *--dryrun*) [ ! -e "$here/no-gcc" ]; exit;;
     --version) echo "Cuda compilation tools, release, V$(cat "$here/version")"; exit;;
     --list-gpu-arch) echo compute_80 compute_90 compute_120; exit;;
 esac
@@ -98,7 +102,7 @@ def test_a_killed_build_leaves_nothing_that_loads(fake_toolkit, cache):
     build.communicate()
     (fake_toolkit / "pause").unlink()
     assert jit.library_for(TARGET).read_text() == "whole"
-    assert sorted(path.suffix for path in cache.iterdir()) == [".lock", ".so"]
+    assert sorted(path.suffix for path in cache.iterdir()) == [".json", ".lock", ".so"]
 
 
 def test_two_ranks_build_once_and_a_warm_start_builds_nothing(fake_toolkit):
@@ -142,6 +146,82 @@ def test_another_nvcc_builds_anew_and_none_takes_what_is_there(fake_toolkit, mon
     monkeypatch.setattr(toolkit.shutil, "which", lambda *args, **named: None)
     jit.require_compiler(80)
     assert jit.library_for(TARGET) == second
+
+
+PACK = str(Path(__file__).parents[1] / "golden/packs/qwen3-mixed")
+PACKS_RATES = ("K2-mul1", "K2.5-mul1", "K3.5-mul1", "K5-mul1")
+
+
+def build(*arguments, **env):
+    return CliRunner().invoke(app, ["build", PACK, *arguments], env=env, catch_exceptions=False)
+
+
+@pytest.fixture(params=["no nvcc", "no g++", "read-only, with another nvcc"])
+def lose_the_means_to_build(request, fake_toolkit, monkeypatch):
+    def read_only(**_):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    def lose():
+        found = [] if request.param == "no nvcc" else [fake_toolkit / "nvcc"]
+        monkeypatch.setattr(toolkit, "_candidates", lambda: found)
+        (fake_toolkit / "version").write_text("13.0.1")
+        if request.param == "no g++":
+            (fake_toolkit / "no-gcc").touch()
+        elif found:
+            monkeypatch.setattr(jit.tempfile, "TemporaryFile", read_only)
+
+    return lose
+
+
+def test_build_makes_what_a_server_will_ask_for(lose_the_means_to_build):
+    built = build("--arch", "sm_120", "--arch", "9.0").stdout.splitlines()
+    lose_the_means_to_build()
+    assert built == [str(jit.library_for(target(arch, *PACKS_RATES))) for arch in (90, 120)]
+
+
+def test_a_library_with_more_in_it_stands_in_where_none_can_be_built(lose_the_means_to_build):
+    built = build("--arch", "90", LAGUNA_HYBRID_ACTIVATIONS="int8").stdout.strip()
+    lose_the_means_to_build()
+    for wanted in (target(90, *PACKS_RATES, int8=True), target(90, "K5-mul1")):
+        assert str(jit.library_for(wanted)) == built
+
+
+def test_a_miss_says_what_was_wanted_what_is_there_and_how_they_differ(
+    lose_the_means_to_build, monkeypatch
+):
+    wanted = target(90, "K3-mul1", "nvfp4", int8=True)
+    there = {
+        "it is for sm_120": jit.library_for(target(120, "K3-mul1", "nvfp4", int8=True)),
+        "it has K3-mul1, but not nvfp4": jit.library_for(target(90, "K3-mul1", int8=True)),
+        "it has no int8 kernels": jit.library_for(target(90, "K3-mul1", "nvfp4")),
+    }
+    with monkeypatch.context() as older:
+        older.setattr(tvm_ffi, "__version__", "0.0.1")
+        there["it was built with apache-tvm-ffi 0.0.1, not "] = jit.library_for(wanted)
+    with monkeypatch.context() as edited:
+        edited.setattr(jit, "_digest", lambda target: "0" * 16)
+        there["it was built from other sources"] = jit.library_for(wanted)
+    lose_the_means_to_build()
+    with pytest.raises(LagunaError) as caught:
+        jit.require_library(wanted)
+    message = str(caught.value)
+    assert message.startswith("The kernels for sm_90 (K3-mul1, nvfp4, int8) are not built.")
+    assert "`LAGUNA_HYBRID_ACTIVATIONS=int8 sglang-laguna build MODEL --arch 90`" in message
+    for difference, library in there.items():
+        assert f"{library.name}: {difference}" in message
+
+
+def test_a_cache_for_another_card_is_told_before_any_download(fake_toolkit, monkeypatch):
+    library = jit.library_for(TARGET)
+    monkeypatch.setattr(toolkit, "_candidates", list)
+    with pytest.raises(LagunaError, match=rf"(?s)for sm_120 .*{library.name}: it is for sm_80"):
+        jit.require_compiler(120)
+
+
+@pytest.mark.parametrize(("arch", "cause"), [("hopper", "compute capability"), ("75", "sm_80")])
+def test_build_refuses_a_bad_arch(arch, cause, fake_toolkit):
+    with pytest.raises(LagunaError, match=cause):
+        build("--arch", arch)
 
 
 def test_an_old_card_is_refused(monkeypatch):

@@ -43,6 +43,10 @@ class Layout(ABC):
     def open(self, layers: Collection[int] | None) -> None:
         """Read and check the headers: those of `layers`, at least."""
 
+    def open_headers(self) -> None:
+        """As much of `open` as the headers of the folder's own shards allow."""
+        self.open(None)
+
     @abstractmethod
     def find(self, layer: int, expert: int) -> StoredExpert: ...
 
@@ -58,6 +62,11 @@ class Layout(ABC):
             for name in (TIER, TAIL_DIR, TIER_MAP)
             if os.environ.get(name, "").strip()
         ]
+
+    @property
+    def shares_vectors(self) -> bool:
+        """Whether a layer's experts are known to have equal hidden-side vectors, unread."""
+        return False
 
     def may_divide_up(self, layer: int) -> bool:
         return False

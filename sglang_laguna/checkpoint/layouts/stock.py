@@ -82,6 +82,10 @@ class StockLayout(Layout):
     def other_quantization(self) -> dict[str, Any] | None:
         return self._rest
 
+    @property
+    def shares_vectors(self) -> bool:
+        return self._is_ours
+
     def may_divide_up(self, layer: int) -> bool:
         return self.spec.family.may_divide_up(layer) and not self._is_ours
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,12 @@ from sglang_laguna.checkpoint.layouts.published.tail import (
     slice_count,
     tail_path,
 )
-from sglang_laguna.checkpoint.layouts.published.tier_map import TIERS, map_name, read_tier_map
+from sglang_laguna.checkpoint.layouts.published.tier_map import (
+    TIERS,
+    TierMap,
+    map_name,
+    read_tier_map,
+)
 from sglang_laguna.checkpoint.markers import refuse_unfinished
 from sglang_laguna.checkpoint.nvfp4_layouts import read_quantization
 from sglang_laguna.checkpoint.stored import StoredExpert, StoredSlice, even_form, is_hot
@@ -86,18 +92,24 @@ class PublishedLayout(Layout):
             snapshot.fetch_folder(self.tail_dir / self.tier.lower())
 
     def open(self, layers: Collection[int] | None) -> None:
-        plans = self.tier_map.layers
-        chosen = [layer for layer in plans if layers is None or layer in layers]
+        chosen = [layer for layer in self.tier_map.layers if layers is None or layer in layers]
+        self._open_base(self.tier_map, chosen)
+        for layer in chosen:
+            self._check_tail(layer)
+
+    def open_headers(self) -> None:
+        """The tail has thousands of files, and the tier map already gives their sizes."""
+        self._open_base(replace(self.tier_map, base_fingerprint=None), self.tier_map.layers)
+
+    def _open_base(self, tier_map: TierMap, layers: Collection[int]) -> None:
         self.tensors = TensorFolder(self.model_dir)
         spec = self.spec = self.spec.named_as(self.tensors)
-        check_base(self.tensors, spec, self.flavour, self.tier_map, chosen)
+        check_base(self.tensors, spec, self.flavour, tier_map, layers)
         self.other_names = [
             name
             for name in self.tensors.names
-            if (tensor := spec.parse(name)) is None or tensor.layer not in plans
+            if (tensor := spec.parse(name)) is None or tensor.layer not in tier_map.layers
         ]
-        for layer in chosen:
-            self._check_tail(layer)
 
     def find(self, layer: int, expert: int) -> StoredExpert:
         if not is_hot(self.forms[layer][expert]):

@@ -1,0 +1,66 @@
+"""`sglang-laguna build`."""
+
+import re
+from typing import Annotated
+
+import typer
+
+from sglang_laguna.cli.options import Revision, check_revision
+from sglang_laguna.errors import LagunaError
+
+_ARCH = re.compile(r"(?:sm_?|compute_)?([0-9]{1,2})\.?([0-9])[af]?")
+
+
+def command(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A checkpoint's folder or hub id.")],
+    arch: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="SM", help="As in 90 or 120; repeat for more. Default: the cards that are here."
+        ),
+    ] = None,
+    revision: Revision = None,
+) -> None:
+    """Compile the kernels that a checkpoint needs into the cache. Needs no GPU and no weights."""
+    from sglang_laguna.checkpoint.layouts.published.layout import PublishedLayout
+    from sglang_laguna.checkpoint.preview import preview
+    from sglang_laguna.ops import jit
+
+    check_revision(model, revision)
+    archs = sorted(set(_parse_archs(arch) if arch else _archs_here()))
+    for each in archs:
+        jit.require_compiler(each)
+    with preview(model, revision) as found:
+        checkpoint = found.checkpoint()
+        if not found.has_shards and not isinstance(checkpoint.layout, PublishedLayout):
+            typer.echo(
+                f"warning: {model} has no shards, so this builds what --load-format dummy needs. "
+                "The real weights may have other encodings: give their folder or hub id.",
+                err=True,
+            )
+    layers = list(map(checkpoint.encodings_in, checkpoint.layers))
+    for target in (target for each in archs for target in jit.targets_for(each, layers)):
+        typer.echo(f"Building the kernels for {target}, unless they are in the cache.", err=True)
+        typer.echo(jit.library_for(target))
+
+
+def _parse_archs(texts: list[str]) -> list[int]:
+    archs = []
+    for word in re.split(r"[,; ]+", " ".join(texts).lower().strip(",; ")):
+        if not (match := _ARCH.fullmatch(word)):
+            raise LagunaError(f"--arch is {word!r}, but must be a compute capability, such as 120.")
+        archs.append(int(match[1] + match[2]))
+    return archs
+
+
+def _archs_here() -> list[int]:
+    import torch
+
+    from sglang_laguna.ops.cuda import card_arch
+
+    if not torch.cuda.is_available():
+        raise LagunaError(
+            "There is no CUDA GPU here, so give --arch: 80 for an A100, 86 for an RTX 3090, "
+            "89 for an RTX 4090, 90 for an H100, 100 for a B200, 120 for an RTX 5090."
+        )
+    return [card_arch(card) for card in range(torch.cuda.device_count())]

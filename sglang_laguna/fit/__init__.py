@@ -1,0 +1,1 @@
+"""Whether a model fits some cards, from its descriptions and tensor headers alone."""

@@ -1,0 +1,100 @@
+"""What one rank of a model needs on its card, converted or not."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from math import floor
+
+from sglang_laguna.checkpoint.hybrid import Checkpoint, read_config
+from sglang_laguna.checkpoint.layouts import is_hybrid
+from sglang_laguna.checkpoint.placement import Placement
+from sglang_laguna.checkpoint.preview import Preview
+from sglang_laguna.convert.options import LEAST_BPW, MOST_BPW
+from sglang_laguna.convert.sources.source import Source
+from sglang_laguna.errors import LagunaError
+from sglang_laguna.fit import others
+from sglang_laguna.fit.workspace import workspace_bound
+from sglang_laguna.models.spec import PROJECTIONS, ModelSpec
+from sglang_laguna.reports.summary import attention_splits
+
+_STEPS_A_BIT = 20
+
+
+@dataclass(frozen=True)
+class Model:
+    config: dict[str, object]
+    spec: ModelSpec
+    others: list[others.Weight]
+    checkpoint: Checkpoint | None  # `None` if it is not yet converted
+    most_bpw: float = MOST_BPW  # converting makes no expert larger than it is
+
+    @classmethod
+    def of(cls, found: Preview) -> Model:
+        config, spec = read_config(found.folder, None)
+        if is_hybrid(found.folder, config):
+            checkpoint = found.checkpoint()
+            weights: Iterable[others.Weight] = (
+                others.checkpoint_weights(checkpoint)
+                if found.has_shards
+                else others.described_weights(config, spec, checkpoint.layers)
+            )
+            return cls(config, checkpoint.spec, list(weights), checkpoint)
+        if not spec.sparse_layers:
+            raise LagunaError(f"{found.folder}: config.json gives no layer routed experts.")
+        if not found.has_shards:
+            weights = others.described_weights(config, spec, spec.sparse_layers)
+            return cls(config, spec, list(weights), None)
+        source = Source(found.folder)
+        source.require_every_expert()
+        names = [name for name in source.base.names if source.expert_layer(name) is None]
+        stored_bpw = 8 * sum(source.expert_bytes().values()) / _expert_weights(spec, spec.width)
+        weights = others.stored_weights(source.base, names)
+        return cls(config, source.spec, list(weights), None, min(stored_bpw, MOST_BPW))
+
+    @property
+    def rates(self) -> list[float]:
+        """The values of `--bpw` to choose from."""
+        steps = range(round(LEAST_BPW * _STEPS_A_BIT), floor(self.most_bpw * _STEPS_A_BIT) + 1)
+        return [step / _STEPS_A_BIT for step in steps]
+
+    def placement(self, tp_size: int, ep_size: int) -> Placement:
+        """The first rank's. Sizes that the server would refuse are refused."""
+        if tp_size % ep_size:
+            raise LagunaError(f"--ep-size {ep_size} does not divide --tp-size {tp_size}.")
+        if not attention_splits(self.spec.text_config, tp_size):
+            raise LagunaError(f"The attention heads cannot be dealt out to {tp_size} ranks.")
+        placement = Placement(tp_size=tp_size // ep_size, ep_size=ep_size)
+        placement.channels(self.spec.width)
+        placement.experts(self.spec.num_experts)
+        if self.checkpoint:
+            self.checkpoint.check_placement(placement)
+        return placement
+
+    def expert_bytes(self, placement: Placement) -> int:
+        """On the fullest rank of a checkpoint."""
+        checkpoint = self.checkpoint
+        assert checkpoint
+        layers = [layer for layer in checkpoint.layers if layer not in self.spec.draft_layers]
+        ranks = (replace(placement, ep_rank=rank) for rank in range(placement.ep_size))
+        return max(sum(checkpoint.layer_bytes(layer, rank) for layer in layers) for rank in ranks)
+
+    def converted_bytes(self, placement: Placement, bpw: float) -> int:
+        """Of one rank's experts, after `convert --bpw`."""
+        spec = self.spec
+        matrices = len(spec.sparse_layers) * spec.num_experts * len(PROJECTIONS)
+        vectors = matrices * 2 * (spec.hidden + spec.padded_width)
+        return int((bpw / 8 * _expert_weights(spec, spec.width) + vectors) / placement.ranks)
+
+    def workspace_bytes(self, placement: Placement, rows: int) -> int:
+        spec, checkpoint, slices = self.spec, self.checkpoint, 1
+        if checkpoint:
+            groups = (it for at in checkpoint.layers for it in checkpoint.groups(at, placement))
+            slices = max((group.pieces for group in groups), default=1)
+        shared = checkpoint is None or checkpoint.layout.shares_vectors
+        width = len(placement.channels(spec.width))
+        return workspace_bound(rows, spec.top_k, spec.hidden, width, slices, shared)
+
+
+def _expert_weights(spec: ModelSpec, width: int) -> int:
+    return len(spec.sparse_layers) * spec.num_experts * len(PROJECTIONS) * spec.hidden * width

@@ -1,0 +1,98 @@
+"""One rank's share of the weights outside the routed experts, as SGLang holds them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Iterator
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+
+from sglang_laguna.checkpoint.hybrid import Checkpoint
+from sglang_laguna.errors import LagunaError
+from sglang_laguna.models.family import Config
+from sglang_laguna.models.spec import ModelSpec
+from sglang_laguna.storage.tensor_folder import TensorFolder
+
+_HALF = 2
+# Every rank has these whole: routers, MLA's first projections, indexers and hyper-connections.
+_REPLICATED = re.compile(
+    r"\.(gate|router|q_a_proj|kv_a_proj_with_mqa|[fg]_a_proj|wq_a|wkv|indexer|compressor)\."
+    r"|(^|[._])hc[._]|input_mix_weight"
+)
+_KEYS_AND_VALUES = re.compile(r"self_attn\.[kv]_proj\.")
+_LAYER = re.compile(r"layers\.([0-9]+)\.")
+
+
+class Weight(NamedTuple):
+    name: str
+    nbytes: int
+    dimensions: int
+
+
+def stored_weights(tensors: TensorFolder, names: Iterable[str]) -> Iterator[Weight]:
+    for name in names:
+        dtype, shape, nbytes, _ = tensors.info(name)
+        is_narrowed = dtype == torch.float32 and name.endswith(".weight")
+        yield Weight(name, nbytes // 2 if is_narrowed else nbytes, len(shape))
+
+
+def checkpoint_weights(checkpoint: Checkpoint) -> Iterator[Weight]:
+    yield from stored_weights(checkpoint.tensors, checkpoint.layout.other_names)
+    for module, matrix in checkpoint.layout.dense.items():
+        yield Weight(f"{module}.weight", matrix.decoded_bytes, 2)
+
+
+def described_weights(config: Config, spec: ModelSpec, hybrid: Collection[int]) -> Iterator[Weight]:
+    """For a model without shards: those of transformers' class, at 16 bits."""
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+    settings = {key: it for key, it in config.items() if key not in ("auto_map", "model_type")}
+    maker: Any = AutoModelForImageTextToText if "text_config" in config else AutoModelForCausalLM
+    try:
+        with torch.device("meta"):
+            model = maker.from_config(AutoConfig.for_model(config["model_type"], **settings))
+    except Exception as error:  # a model's own code there may raise anything
+        cause = " ".join(str(error).split())[:200]
+        raise LagunaError(
+            "There are no shards whose headers would give the other weights' sizes, "
+            f"and transformers cannot build the model from its config ({cause})."
+        ) from error
+    for name, parameter in model.named_parameters():
+        is_experts = parameter.dim() == 3 and len(parameter) == spec.num_experts
+        if not (is_experts and (layer := _LAYER.search(name)) and int(layer[1]) in hybrid):
+            yield Weight(name, _HALF * prod(parameter.shape), parameter.dim())
+
+
+def rank_bytes(weights: Iterable[Weight], spec: ModelSpec, tp_size: int) -> int:
+    """MTP layers are left out, since only speculative decoding loads them."""
+    key_heads = spec.text_config.get("num_key_value_heads")
+    total = float(_rope_bytes(spec))
+    for name, nbytes, dimensions in weights:
+        if spec.is_draft(name):
+            continue
+        if dimensions < 2 or _REPLICATED.search(name):
+            total += nbytes
+        elif _KEYS_AND_VALUES.search(name) and isinstance(key_heads, int) and key_heads > 0:
+            total += nbytes / min(tp_size, key_heads)
+        else:
+            # MLA keeps this matrix a second time, cut into its keys' and its values' halves.
+            total += nbytes / tp_size * (2 if ".kv_b_proj." in name else 1)
+    return int(total)
+
+
+def _rope_bytes(spec: ModelSpec) -> int:
+    """SGLang keeps a table of cosines and sines in fp32 for each kind of layer."""
+    config = spec.text_config
+    rope = config.get("rope_parameters")
+    kinds = [it for it in rope.values() if isinstance(it, dict)] if isinstance(rope, dict) else []
+    try:
+        size = config.get("head_dim") or spec.hidden // config["num_attention_heads"]
+        channels = config.get("qk_rope_head_dim") or sum(
+            size * ({**config, **kind}.get("partial_rotary_factor") or 1)
+            for kind in kinds or [rope or {}]
+        )
+        return int(4 * float(config["max_position_embeddings"]) * float(channels))
+    except (ArithmeticError, LookupError, TypeError, ValueError):
+        return 0  # SGLang has defaults of its own, or refuses the config

@@ -1,0 +1,69 @@
+"""The text that `sglang-laguna fit` prints."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from sglang_laguna.fit.report import GIB, Cache, Fit
+
+
+def render(fit: Fit) -> str:
+    return "\n".join([*_memory(fit), "", *_caches(fit), *_notes(fit)])
+
+
+def refusal(fit: Fit) -> str:
+    what = "The weights leave" if fit.converted else f"Even --bpw {fit.caches[0].bpw:g} leaves"
+    room = "a KV cache" if fit.context == 1 else f"{fit.context:,} KV tokens"
+    taken = fit.caches[0].expert_bytes + fit.other_bytes + fit.workspace_bytes + fit.overhead_bytes
+    remedy = "It takes more cards, or larger ones."
+    if fit.usable_bytes and (least := fit.mem_fraction_static * taken / fit.usable_bytes) < 1:
+        remedy = (
+            "Try more cards, or raise --mem-fraction-static, of which the weights take "
+            f"{least:.2f}; what lies above it is for activations and CUDA graphs."
+        )
+    return f"{what} no room for {room}. {remedy}"
+
+
+def _memory(fit: Fit) -> Iterator[str]:
+    flags = f"--tp-size {fit.tp_size}" + f" --ep-size {fit.ep_size}" * (fit.ep_size > 1)
+    yield f"Model  {fit.model_type}{'' if fit.converted else ', not yet converted'}"
+    yield (
+        f"Cards  {fit.tp_size} of {fit.gpu_bytes / GIB:.1f} GiB, with {flags} "
+        f"--mem-fraction-static {fit.mem_fraction_static:g}"
+    )
+    rows = {"Usable": fit.usable_bytes}
+    if fit.converted:
+        rows["Experts"] = fit.caches[0].expert_bytes
+    rows |= {"Other weights": fit.other_bytes, "Workspace": fit.workspace_bytes}
+    rows["Overhead"] = fit.overhead_bytes
+    left = "Left for the KV cache" if fit.converted else "Left for experts and KV"
+    rows[left] = 2 * fit.usable_bytes - sum(rows.values())
+    yield ""
+    yield f"{'On each rank':24}{'GiB':>9}"
+    yield from (f"{name:24}{nbytes / GIB:9.2f}" for name, nbytes in rows.items())
+
+
+def _caches(fit: Fit) -> Iterator[str]:
+    def tokens(cache: Cache) -> str:
+        return "not known" if cache.kv_tokens is None else f"{cache.kv_tokens:,}"
+
+    if fit.converted:
+        yield f"{'KV cache':12}{'Tokens':>21}"
+        yield from (f"{cache.kv_cache_dtype:12}{tokens(cache):>21}" for cache in fit.caches)
+        return
+    yield f"{'KV cache':12}{'Largest --bpw':>14}{'Experts, GiB':>15}{'Tokens':>14}"
+    for cache in fit.caches:
+        figures = f"{cache.bpw:14g}{cache.expert_bytes / GIB:15.2f}{tokens(cache):>14}"
+        yield f"{cache.kv_cache_dtype:12}" + (figures if cache.fits else f"{'none':>14}")
+    if not fit.unknown_cache:
+        yield f"Each must leave {fit.context:,} tokens (--context)."
+
+
+def _notes(fit: Fit) -> Iterator[str]:
+    if fit.unknown_cache:
+        yield (
+            "The size of this model's KV cache is not known, so only the weights are counted. "
+            f"SGLang said: {fit.unknown_cache}"
+        )
+    if fit.from_config:
+        yield "There are no shards, so sizes come from the config, with other weights at 16 bits."

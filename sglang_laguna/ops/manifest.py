@@ -1,0 +1,63 @@
+"""What a built library holds and was built from. It lies beside the library, as JSON."""
+
+from __future__ import annotations
+
+import os
+from importlib import metadata
+from pathlib import Path
+
+import tvm_ffi
+from pydantic import BaseModel, ValidationError
+
+
+class Manifest(BaseModel):
+    arch: int
+    encodings: list[str]
+    int8: bool
+    release: str
+    tvm_ffi: str
+    machine: str
+
+    @classmethod
+    def here(cls, arch: int, encodings: list[str], int8: bool) -> Manifest:
+        # A checkout on the path need not be installed.
+        releases = (found.version for found in metadata.distributions(name="sglang-laguna"))
+        return cls(
+            arch=arch,
+            encodings=encodings,
+            int8=int8,
+            release=next(releases, "unknown"),
+            tvm_ffi=tvm_ffi.__version__,
+            machine=os.uname().machine,
+        )
+
+    @classmethod
+    def read(cls, library: Path) -> Manifest | None:
+        try:
+            return cls.model_validate_json(library.with_suffix(".json").read_bytes())
+        except (OSError, ValidationError):
+            return None
+
+    def write(self, library: Path) -> None:
+        library.with_suffix(".json").write_text(self.model_dump_json() + "\n")
+
+    def differences(self, wanted: Manifest) -> list[str]:
+        """What its library lacks of the `wanted` one."""
+        found = []
+        if self.arch != wanted.arch:
+            found.append(f"it is for sm_{self.arch}")
+        if missing := [name for name in wanted.encodings if name not in self.encodings]:
+            found.append(f"it has {', '.join(self.encodings)}, but not {', '.join(missing)}")
+        if wanted.int8 and not self.int8:
+            found.append("it has no int8 kernels")
+        return found
+
+    def other_tools(self, wanted: Manifest) -> list[str]:
+        """Why its library is not the one that this installation would build for its contents."""
+        pairs = {
+            "by sglang-laguna": (self.release, wanted.release),
+            "with apache-tvm-ffi": (self.tvm_ffi, wanted.tvm_ffi),
+            "on": (self.machine, wanted.machine),
+        }
+        found = [f"it was built {how} {a}, not {b}" for how, (a, b) in pairs.items() if a != b]
+        return found or ["it was built from other sources of the kernels"]

@@ -1,0 +1,143 @@
+"""`sglang-laguna fit`, and the launcher's check of the kernel cache."""
+
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+from safetensors.torch import load_file
+from typer.testing import CliRunner
+
+from sglang_laguna.cli.main import app
+from sglang_laguna.demo.run import MODEL
+from sglang_laguna.errors import LagunaError
+from sglang_laguna.storage.files import read_json, write_json
+from sglang_laguna.testing.random_model import LAGUNA_S
+from sglang_laguna.testing.writers import write_config, write_hybrid, write_stock
+from tests.backend.in_process import resolve
+
+pytestmark = pytest.mark.in_sglang
+
+PACKS = Path(__file__).parents[1] / "golden/packs"
+GIB = 2**30
+
+
+def run(model, flags):
+    return CliRunner().invoke(app, ["fit", str(model), *flags.split()])
+
+
+def fit(model, flags):
+    result = run(model, f"{flags} --json")
+    assert result.stdout, repr(result.exception)
+    report = json.loads(result.stdout)
+    assert result.exit_code == (0 if report["fits"] else 1)
+    return report | {cache["kv_cache_dtype"]: cache for cache in report["caches"]}
+
+
+def left(report, cache):
+    taken = sum(report[f"{part}_bytes"] for part in ("other", "workspace", "overhead"))
+    return report["usable_bytes"] - taken - report[cache]["expert_bytes"]
+
+
+def test_laguna_s_gets_the_tokens_that_real_servers_reported(tmp_path):
+    write_hybrid(LAGUNA_S, tmp_path, weights=False)
+    for gib, logged in [(79.65, 217_294), (140.4, 918_398)]:  # an H100 and an H200
+        report = fit(tmp_path, f"--gpu-gib {gib} --mem-fraction-static 0.9")
+        assert report["fp8_e4m3"]["kv_tokens"] == pytest.approx(logged, rel=0.01)
+        assert report["bfloat16"]["kv_tokens"] == pytest.approx(logged / 2, rel=0.01)
+    assert not fit(tmp_path, "--gpu-gib 32")["fits"]
+    assert not fit(tmp_path, "--gpu-gib 80 --context 1000000")["fits"]
+    result = run(tmp_path, "--gpu-gib 32 --tp-size 2")
+    assert "no room" in str(result.exception) and "the weights take 0.9" in str(result.exception)
+    assert fit(tmp_path, "--gpu-gib 32 --tp-size 2 --mem-fraction-static 0.93")["fits"]
+
+
+def test_the_largest_bpw_leaves_the_context_and_the_next_would_not(tmp_path):
+    write_config(LAGUNA_S, tmp_path, {})
+    report = fit(tmp_path, "--gpu-gib 32 --tp-size 2 --context 50000")
+    assert not report["converted"] and report["bfloat16"]["bpw"] < report["fp8_e4m3"]["bpw"]
+    cache, step = report["fp8_e4m3"], 0.05 / 8 * 47 * 256 * 3 * 3072 * 1024 / 2
+    bytes_a_token = left(report, "fp8_e4m3") / cache["kv_tokens"]
+    assert cache["kv_tokens"] - step / bytes_a_token < 50000 <= cache["kv_tokens"]
+    assert cache["expert_bytes"] == pytest.approx(cache["bpw"] / 0.05 * step, rel=0.01)
+    assert "Even --bpw 1.5" in str(run(tmp_path, "--gpu-gib 24").exception)
+
+
+def test_a_source_is_sized_by_its_headers_and_never_grows(tmp_path):
+    write_stock(MODEL, tmp_path)
+    report = fit(tmp_path, "--gpu-gib 24")
+    assert report["bfloat16"]["bpw"] == 4.5 and not report["from_config"]
+    tensors = [it for path in tmp_path.glob("*.safetensors") for it in load_file(path).items()]
+    others = sum(it.nbytes for name, it in tensors if not (".experts." in name and "_proj" in name))
+    rope = 4 * MODEL.max_positions * MODEL.head_dim * 1.5
+    assert report["other_bytes"] == pytest.approx(others + rope, rel=0.001)
+
+
+def test_mla_is_sized_by_its_latents_on_every_rank(tmp_path):
+    config = {
+        "architectures": ["DeepseekV3ForCausalLM"],
+        "model_type": "deepseek_v3",
+        "num_hidden_layers": 5,
+        "first_k_dense_replace": 3,
+        "hidden_size": 7168,
+        "moe_intermediate_size": 2048,
+        "n_routed_experts": 256,
+        "num_experts_per_tok": 8,
+        "dtype": "bfloat16",
+    }
+    write_json(tmp_path / "config.json", config)
+    for tp_size in (1, 4):
+        report = fit(tmp_path, f"--gpu-gib 80 --tp-size {tp_size}")
+        tokens = left(report, "bfloat16") / (5 * (512 + 64) * 2)
+        assert report["bfloat16"]["kv_tokens"] == pytest.approx(tokens, rel=0.001)
+
+
+def test_a_cache_that_sglang_cannot_size_is_said_to_be_unknown(tmp_path):
+    write_hybrid(MODEL, tmp_path)
+    write_json(tmp_path / "config.json", read_json(tmp_path / "config.json") | {"dtype": "other"})
+    report = fit(tmp_path, "--gpu-gib 24")
+    assert report["unknown_cache"] and [cache["kv_tokens"] for cache in report["caches"]] == [None]
+    assert "is not known" in run(tmp_path, "--gpu-gib 24").stdout
+
+
+def test_it_takes_as_many_of_the_cards_here_as_the_model_can_use(tmp_path):
+    write_hybrid(replace(LAGUNA_S, sparse_layers=2), tmp_path, weights=False)
+    cards = [SimpleNamespace(total_memory=gib * GIB, major=12, minor=0) for gib in (31, 23, 11)]
+    fit(tmp_path, "--gpu-gib 24")  # SGLang's imports must see the real machine
+    with (
+        mock.patch("sglang_laguna.fit.report.torch.cuda.is_available", return_value=True),
+        mock.patch("torch.cuda.device_count", return_value=3),
+        mock.patch("torch.cuda.get_device_properties", cards.__getitem__),
+    ):
+        report = fit(tmp_path, "")
+    assert report["tp_size"] == 2 and 23 * GIB < report["gpu_bytes"] < 24 * GIB
+
+
+def test_bad_input_is_refused_and_a_tiny_card_fits_nothing():
+    pack = PACKS / "qwen3-mixed"
+    for flags, cause in {
+        "": "--gpu-gib",
+        "--gpu-gib 0": "one card's GiB",
+        "--gpu-gib nan": "one card's GiB",
+        "--gpu-gib 24 --mem-fraction-static 90": "0 to 1",
+        "--gpu-gib 24 --tp-size 3": "attention heads",
+        "--gpu-gib 24 --tp-size 2 --ep-size 4": "does not divide",
+        "--gpu-gib 1": "no room",
+    }.items():
+        error = run(pack, flags).exception
+        assert isinstance(error, LagunaError) and cause in str(error), flags
+
+
+def test_a_missing_library_stops_the_launcher(tmp_path):
+    os.environ["LAGUNA_HYBRID_CACHE_DIR"] = str(tmp_path)
+    (tmp_path / "sm90-0123-nvcc13.0.1.so").touch()
+    with (
+        mock.patch("sglang_laguna.ops.toolkit._candidates", list),
+        mock.patch("torch.cuda.is_available", return_value=True),
+        mock.patch("sglang_laguna.ops.cuda.card_arch", return_value=90),
+        pytest.raises(LagunaError, match=r"(?s)sm_90 \(K3-mul1\) are not built.*sm90-0123"),
+    ):
+        resolve(PACKS / "laguna-mul1", device="cuda")

@@ -1,0 +1,29 @@
+"""`fit` cannot ask the kernels for the workspace's size, so its bound is held against them here."""
+
+import pytest
+
+from sglang_laguna.fit.workspace import workspace_bound
+from sglang_laguna.ops.workspace import Workspace
+from tests.ops.cases import layer_with
+
+
+@pytest.mark.parametrize(
+    ("hidden", "width", "top_k", "slices", "shared"),
+    [
+        (3072, 1024, 10, 1, True),
+        (3072, 1024, 10, 1, False),
+        (3072, 1024, 10, 2, False),
+        (3072, 512, 10, 1, False),
+        (7168, 256, 8, 1, True),
+        (4096, 2048, 8, 1, True),
+        (2048, 512, 8, 4, False),
+    ],
+)
+def test_the_bound_is_above_the_workspace_and_near_it(
+    scheduled_path, hidden, width, top_k, slices, shared
+):
+    weights = layer_with(([0, 1], "K4-mul1", width, slices), hidden=hidden, shared=shared)
+    layer = scheduled_path.prepare(weights)
+    for rows in (2048, 4096, 8192):  # SGLang's default prefill chunks
+        real = Workspace([layer], rows, top_k).nbytes
+        assert real <= workspace_bound(rows, top_k, hidden, width, slices, shared) <= 1.1 * real
