@@ -20,6 +20,7 @@ from sglang_laguna.convert.quantizers.scales import hidden_scales
 from sglang_laguna.convert.settings import CalibrationSettings, PlanOptions
 from sglang_laguna.convert.sources.expert import Side, StoredExpert
 from sglang_laguna.convert.stages.encode import encode_layer
+from sglang_laguna.convert.stages.sensitivity import summarise
 from sglang_laguna.convert.work.folder import (
     LayerSplit,
     RoutedInputs,
@@ -30,6 +31,7 @@ from sglang_laguna.convert.work.folder import (
 from sglang_laguna.formats.synthetic import random_nvfp4
 from sglang_laguna.storage.files import write_json
 
+PLANS = ("bpw", "tier")
 LAGUNA_S = {
     "model_type": "laguna",
     "num_hidden_layers": 2,
@@ -48,7 +50,7 @@ def write_calibration(work: Work, config: dict[str, Any], tokens: int) -> None:
     x, gradients = torch.randn(2, tokens, spec.hidden, device=device, dtype=torch.bfloat16)
     weights, ids = torch.rand(tokens, spec.num_experts, device=device).topk(spec.top_k)
     files.write_inputs(RoutedInputs(x, ids.short(), weights / spec.top_k))
-    files.write_gradients(gradients)
+    files.write_gradient_summary(summarise(gradients))
     shared = (hidden_scales([x[:256].float()], torch.Generator()) for _ in Side)
     sides = (Sensitivity(torch.ones(spec.num_experts), vector) for vector in shared)
     files.write_sensitivity(dict(zip(Side, sides, strict=True)))
@@ -71,10 +73,22 @@ def seconds_an_expert(work: Work, ids: list[int], bits: int, as_bpw: bool) -> fl
     return (time.perf_counter() - start) / len(ids)
 
 
+def warm_up(bits: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        work = Work(Path(folder))
+        write_calibration(
+            work, LAGUNA_S | {"hidden_size": 512, "moe_intermediate_size": 256}, 16384
+        )
+        seconds_an_expert(work, [0, 1], bits, as_bpw=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bits", type=int, choices=(2, 3, 4), default=3)
     parser.add_argument("--experts", type=int, default=18)
+    parser.add_argument("--plans", nargs="+", choices=PLANS, default=PLANS)
+    parser.add_argument("--hidden", type=int, default=LAGUNA_S["hidden_size"])
+    parser.add_argument("--width", type=int, default=LAGUNA_S["moe_intermediate_size"])
     args, on_gpu = parser.parse_args(), torch.cuda.is_available()
     report: dict[str, Any] = {
         "card": torch.cuda.get_device_name() if on_gpu else "cpu",
@@ -82,15 +96,18 @@ def main() -> None:
         "versions": versions(),
         "bits": args.bits,
         "experts": args.experts,
+        "hidden": args.hidden,
+        "width": args.width,
     }
     with tempfile.TemporaryDirectory() as folder:
         work = Work(Path(folder))
-        write_calibration(work, LAGUNA_S, DEFAULT_TOKENS)
+        sizes = {"hidden_size": args.hidden, "moe_intermediate_size": args.width}
+        write_calibration(work, LAGUNA_S | sizes, DEFAULT_TOKENS)
         if on_gpu:  # start CUDA's libraries, which a conversion does once
-            seconds_an_expert(work, [0], args.bits, as_bpw=True)
+            warm_up(args.bits)
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
-        for name in ("bpw", "tier"):
+        for name in args.plans:
             seconds = seconds_an_expert(work, list(range(args.experts)), args.bits, name == "bpw")
             report[f"seconds_an_expert_{name}"] = seconds
     if on_gpu:

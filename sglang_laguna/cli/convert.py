@@ -24,6 +24,9 @@ def _option(panel: str, text: str, metavar: str | None = None, *names: str) -> A
 def command(
     source: Annotated[str, typer.Argument(metavar="SRC", help="A model folder or a hub id.")],
     out: Annotated[Path, typer.Argument(metavar="OUT", help="A new or unfinished folder.")],
+    revision: Annotated[
+        str | None, typer.Option(metavar="REF", help="The branch, tag or commit of a hub id.")
+    ] = None,
     bpw: Annotated[
         float | None,
         _option(
@@ -143,6 +146,7 @@ def command(
         work,
         keep_work,
         dry_run,
+        revision,
     )
     if convert(request, typer.echo):
         path = shlex.quote(str(out))

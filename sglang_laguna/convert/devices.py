@@ -26,6 +26,14 @@ def compute_devices() -> list[torch.device]:
     return gpus if torch.cuda.is_available() else [torch.device("cpu")]
 
 
+def has_room(device: torch.device, nbytes: int) -> bool:
+    """Whether data that could stay in RAM may be kept on a GPU instead."""
+    if device.type != "cuda":
+        return False
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return nbytes < (torch.cuda.mem_get_info(device)[0] + cached) // 3
+
+
 def on_every_device(
     work: Callable[[Item, torch.device], Result], items: Iterable[Item]
 ) -> Iterator[Result]:

@@ -17,12 +17,12 @@ from sglang_laguna.convert.stages.backward import layers_without_gradients
 from sglang_laguna.convert.stages.calibrate import pending_layers
 from sglang_laguna.convert.stages.plan_rates import layer_weights
 from sglang_laguna.convert.stages.plan_tiers import hot_total
-from sglang_laguna.convert.work.disk import GIB
+from sglang_laguna.convert.work.disk import in_gib
 from sglang_laguna.formats.encodings import NVFP4
 from sglang_laguna.models.spec import PROJECTIONS
 
 # Measured on one H200 and on one core of an AMD EPYC; the two slower CPU forms by their search.
-_SECONDS_A_WEIGHT = {"cuda": 0.09e-6, "avx512_vbmi": 2.7e-6, "avx2": 5e-6, "plain": 50e-6}
+_SECONDS_A_WEIGHT = {"cuda": 0.09e-6, "avx512_vbmi": 2.3e-6, "avx2": 4.2e-6, "plain": 50e-6}
 _OPERATIONS_A_SECOND = {"cuda": 30e12, "cpu": 80e9}
 _BACKWARD_PASSES = 4.5  # against one forward pass, with the sensitivities
 
@@ -43,13 +43,13 @@ class Estimate:
 
     def summary(self) -> str:
         experts = self._kept + self._hot_layers + sum(self._split_bytes())
-        size = f"The routed experts will take {_gib(experts)}"
+        size = f"The routed experts will take {in_gib(experts)}"
         if self._source:
-            size += f", and the whole model {_gib(experts + self._others)}"
+            size += f", and the whole model {in_gib(experts + self._others)}"
         devices = compute_devices()
         cores = _counted(torch.get_num_threads(), "core")
         where = _counted(len(devices), "GPU") if devices[0].type == "cuda" else cores
-        disk = _gib(sum(nbytes for _, nbytes in self.disk_needs()))
+        disk = in_gib(sum(nbytes for _, nbytes in self.disk_needs()))
         rest = (
             ""
             if self._source or not self._run.needs_source
@@ -150,10 +150,6 @@ class Estimate:
 
 def _size(paths: Iterable[Path]) -> int:
     return sum(path.stat().st_size for path in paths)
-
-
-def _gib(nbytes: float) -> str:
-    return f"{nbytes / GIB:,.0f} GiB" if nbytes >= 100 * GIB else f"{nbytes / GIB:.3g} GiB"
 
 
 def _duration(seconds: float) -> str:

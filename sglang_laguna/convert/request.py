@@ -13,6 +13,7 @@ from sglang_laguna.convert.data.records import Document
 from sglang_laguna.convert.data.text import default_documents, read_documents
 from sglang_laguna.convert.data.tokens import token_rows, tokens_digest
 from sglang_laguna.convert.options import DEFAULT_TOKENS, Stage
+from sglang_laguna.convert.outputs.companions import LEGAL_FILES, WEIGHT_FILES
 from sglang_laguna.convert.outputs.experts_only import ExpertsOnlyOutput
 from sglang_laguna.convert.outputs.output import Output
 from sglang_laguna.convert.outputs.published import PublishedOutput
@@ -46,6 +47,7 @@ class Request:
     work: Path | None = None
     keep_work: bool = False
     dry_run: bool = False
+    revision: str | None = None  # of a hub id
 
 
 class Conversion:
@@ -66,14 +68,27 @@ class Conversion:
         return Path(self.request.source).expanduser().is_dir()
 
     @cached_property
-    def description(self) -> Description:
+    def snapshot(self) -> Snapshot | None:
         name, wanted = self.request.source, ["config.json", "hf_quant_config.json"]
-        return Description(local_folder(name) or Snapshot.open(name, None, None, wanted).folder)
+        if not local_folder(name):
+            return Snapshot.open(name, self.request.revision, None, wanted)
+        if self.request.revision:
+            raise LagunaError(f"--revision goes with a hub id, and {name} is a folder")
+        return None
+
+    @cached_property
+    def description(self) -> Description:
+        return Description(
+            self.snapshot.folder if self.snapshot else user_path(self.request.source)
+        )
 
     @cached_property
     def source(self) -> Source:
-        # A snapshot's folder is named after its commit.
-        source = Source(fetch_model(self.request.source, self.description.folder.name))
+        source = Source(
+            fetch_model(self.request.source, self.snapshot.commit if self.snapshot else None)
+        )
+        if self.snapshot:
+            self.snapshot.fetch(LEGAL_FILES, unwanted=WEIGHT_FILES)
         guards.refuse_overlap(source.folder, self.out, self.work)
         source.require_every_expert()
         return source

@@ -10,7 +10,7 @@ from sglang_laguna.convert.quantizers import hessian
 from sglang_laguna.convert.sources.expert import DenseExpert, Side
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.sources.stream import StreamedModel
-from sglang_laguna.convert.stages import backward
+from sglang_laguna.convert.stages import backward, sensitivity
 from sglang_laguna.convert.work.folder import Work
 from tests.convert.cases import TOKENS, convert, relative, whole_model
 
@@ -19,7 +19,7 @@ CPU = torch.device("cpu")
 
 @pytest.fixture
 def in_fp32(monkeypatch):
-    for module in (backward, hessian):
+    for module in (backward, hessian, sensitivity):
         monkeypatch.setattr(module, "fast_type", lambda device: torch.float32)
 
 

@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,13 +11,14 @@ from sglang_laguna.convert.quantizers.hessian import (
     Hessians,
     RoutedTokens,
     fisher_hessians,
+    gradient_hessian,
     plain_hessians,
     routed_hessians,
 )
 from sglang_laguna.convert.quantizers.ldlq import feedback, ldlq
 from sglang_laguna.convert.quantizers.nvfp4 import compensate_experts, round_expert
 from sglang_laguna.convert.quantizers.scales import hidden_scales
-from sglang_laguna.convert.quantizers.search import DISTORTION, load_search
+from sglang_laguna.convert.quantizers.search import DISTORTION, load_search, unbiased_distortion
 from sglang_laguna.convert.sources.expert import DenseExpert, Side, swiglu
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.codebooks import MUL1
@@ -80,6 +82,26 @@ def test_ldlq_leaves_the_loss_that_its_factors_predict():
             assert (pivots * (1 - on_diagonal)).abs().max() < 1e-3
 
 
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (1, 9), (9, 1), (8, 24), (24, 16)])
+@pytest.mark.parametrize("wave", [2, 7, 16, 1000])
+def test_filling_waves_changes_no_tile(rows, columns, wave):
+    torch.manual_seed(0)
+    inner, sizes = torch.randn(3, 16 * rows, 16 * columns).double(), []
+    sides = [[feedback(moments(correlated(500, n), 0.1)) for _ in inner] for n in inner.shape[1:]]
+    sides = [[replace(it, weights=it.weights.double()) for it in side] for side in sides]
+
+    def to_integers(tiles):
+        sizes.append(len(tiles))
+        return tiles.round(), tiles.round().flatten(1).int()
+
+    expected, unfilled = ldlq(inner, *sides, to_integers), sizes.copy()
+    sizes.clear()
+    assert torch.equal(ldlq(inner, *sides, to_integers, wave), expected)
+    assert sum(sizes) == sum(unfilled)
+    if wave == 16 and min(rows, columns) > 8:  # but for the corners, which have too few tiles
+        assert max(-n % wave for n in sizes[8:-8]) < len(inner) < max(-n % wave for n in unfilled)
+
+
 @pytest.mark.parametrize(("side", "bits"), [(Side.FRONT, 2), (Side.DOWN, 3), (Side.FRONT, 5)])
 def test_uneven_channels_cost_nothing_and_the_reported_error_is_true(expert, side, bits):
     weight = expert.weight(side)
@@ -87,7 +109,26 @@ def test_uneven_channels_cost_nothing_and_the_reported_error_is_true(expert, sid
     result = encoded(weight, side=side, bits=bits)
     halves = (matrix.chunk(side.matrices) for matrix in (result.matrix.dequantize(), weight))
     assert result.error == pytest.approx(max(map(relative, *halves)), rel=1e-3)
-    assert result.error**2 < DISTORTION[bits]
+    assert result.error**2 < unbiased_distortion(bits)
+
+
+@pytest.mark.parametrize("bits", [1, 2, 3])
+@pytest.mark.parametrize("with_hessian", [False, True])
+def test_coded_weights_are_no_weaker_than_the_source(expert, bits, with_hessian):
+    weight, hessians = expert.weight(Side.FRONT), Hessians(moments(correlated(4096), 0.3))
+    coded = encoded(weight, hessians if with_hessian else None, Side.FRONT, bits).matrix
+    slope = (coded.dequantize() * weight).sum() / weight.square().sum()
+    assert slope.item() == pytest.approx(1, abs=DISTORTION[bits] / 5)
+
+
+def test_the_product_form_is_near_the_moments_of_the_true_gradients(expert):
+    x, gradients = correlated(16384), correlated(16384)
+    pull_back = torch.func.vjp(swiglu, *expert.project(x))[1]
+    true = moments(torch.cat(pull_back(gradients @ expert.down), 1), 0)
+    tokens = RoutedTokens(x, gradients.norm(dim=1))
+    found = fisher_hessians(expert, swiglu, tokens, Side.FRONT, gradient_hessian(gradients, CPU))
+    pair = torch.stack([m.triu(1).flatten() for m in (found.outputs, true)])
+    assert torch.corrcoef(pair)[0, 1] > 0.9
 
 
 def test_each_hessian_lowers_the_loss_on_new_tokens(expert):
@@ -105,8 +146,9 @@ def test_a_few_massive_tokens_are_spared_and_the_rest_lose_little(expert):
     x[:4] = 30 * torch.randn(128)
 
     def errors(rows):
-        tokens = RoutedTokens(x[rows], torch.ones(4096)[rows], gradients[rows])
-        hessians = fisher_hessians(expert, swiglu, tokens, Side.DOWN)
+        tokens = RoutedTokens(x[rows], gradients[rows].norm(dim=1))
+        of_gradients = gradient_hessian(gradients[rows], CPU)
+        hessians = fisher_hessians(expert, swiglu, tokens, Side.DOWN, of_gradients)
         error = encoded(expert.down, hessians).matrix.dequantize() - expert.down
         found = swiglu(*expert.project(x)) @ error.mT @ gradients[:512].mT
         return found[:4].norm(), found[4:].norm()

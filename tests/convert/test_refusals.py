@@ -59,6 +59,11 @@ def test_a_hub_model_is_refused_from_its_config(hub, text, out, config, options,
     assert not out.exists()
 
 
+def test_a_folder_has_no_revisions(sources, text, out):
+    with pytest.raises(LagunaError, match="--revision goes with a hub id"):
+        convert(sources("qwen"), out, text, revision="v2")
+
+
 def test_a_dry_run_fetches_no_weights(hub, text, out, capsys):
     assert not convert(hub(), out, text, bpw=3, dry_run=True)
     assert "The routed experts will take" in capsys.readouterr().out and not out.exists()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,7 +12,7 @@ import torch
 from sglang_laguna.convert.devices import fast_type
 from sglang_laguna.convert.sources.expert import Activation, DenseExpert, Side
 
-_ROWS_AT_ONCE = 16384
+_ROWS_AT_ONCE = 4096
 _COLUMNS_AT_ONCE = 256
 # Each product is rounded to its type, so few tokens go into one: the error stays under the damping.
 _ROWS_A_PRODUCT = 2048
@@ -19,6 +20,8 @@ _ROWS_A_PRODUCT = 2048
 # channel those are an accident of the sample, and new text fares worse than with no Hessian at all.
 # So damping grows with channels over tokens, and faster for the heavy-tailed activations.
 _DAMPING = {Side.FRONT: 1.0, Side.DOWN: 4.0}
+# For the inputs and the outputs under `--bpw`, where tokens are counted by their weights.
+_FISHER_DAMPING = {Side.FRONT: (1.0, 0.5), Side.DOWN: (2.5, 3.0)}
 _LEAST_DAMPING = 0.01
 # With gradients a few tokens would be nearly the whole sum, so none counts more than this quantile.
 _HEAVIEST = 0.95
@@ -39,14 +42,15 @@ class RoutedTokens:
     """The calibration tokens of one expert, on any device."""
 
     x: torch.Tensor  # [tokens, hidden]
-    weights: torch.Tensor  # [tokens], the router's
+    weights: torch.Tensor  # [tokens]: what an error in the expert's output is multiplied by
     gradients: torch.Tensor | None = None  # [tokens, hidden], at the layer's output
 
     def chunks(self, device: torch.device) -> Iterator[RoutedTokens]:
-        for start in range(0, len(self.x), _ROWS_AT_ONCE):
-            rows = slice(start, start + _ROWS_AT_ONCE)
-            gradients = None if self.gradients is None else self.gradients[rows].to(device)
-            yield RoutedTokens(self.x[rows].to(device), self.weights[rows].to(device), gradients)
+        """Of nearly equal sizes, since each has its own quantiles."""
+        count = math.ceil(len(self.x) / _ROWS_AT_ONCE)
+        given = (t for t in (self.x, self.weights, self.gradients) if t is not None)
+        for parts in zip(*(t.tensor_split(count) if count else () for t in given), strict=True):
+            yield RoutedTokens(*(part.to(device) for part in parts))
 
 
 def plain_hessians(weight: torch.Tensor) -> Hessians:
@@ -67,22 +71,48 @@ def routed_hessians(
     return Hessians(hessian)
 
 
+def gradient_hessian(gradients: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Of a whole layer. An expert's own tokens are too few to tell its gradients from these."""
+    moments = _Moments(fast_type(device))
+    for some in gradients.tensor_split(math.ceil(len(gradients) / _ROWS_AT_ONCE)):
+        rows = some.to(device)
+        moments.add_tempered(rows, row_norms(rows).sqrt())
+    return moments.shrunk(_FISHER_DAMPING[Side.DOWN][1])
+
+
 def fisher_hessians(
-    expert: DenseExpert, activation: Activation, tokens: RoutedTokens, side: Side
+    expert: DenseExpert,
+    activation: Activation,
+    tokens: RoutedTokens,
+    side: Side,
+    of_gradients: torch.Tensor,
 ) -> Hessians:
-    """For the model's KL, whose Hessian for one matrix is nearly the Kronecker product of these."""
-    both = [_Moments(fast_type(expert.gate.device)) for _ in range(2)]
-    for signals in matrix_signals(expert, activation, tokens, [side]):
-        pair = signals[side]
-        sizes = [rows.norm(dim=1) for rows in pair]
-        for moments, rows, size, other in zip(both, pair, sizes, sizes[::-1], strict=True):
-            # A token matters as far as the other side is large. The root is a hedge against noise.
-            wanted = size * other.sqrt()
-            cap = wanted.quantile(_HEAVIEST)
-            moments.add(rows * (wanted.clamp(max=cap) / size).nan_to_num(0)[:, None])
-            far = wanted > _OUTLYING * cap
-            moments.outliers.append(rows[far] * ((wanted * cap).sqrt() / size)[far, None])
-    return Hessians(*(moments.shrunk() for moments in both))
+    """For the model's KL, whose Hessian for one matrix is nearly the Kronecker product of these.
+
+    The tokens' weights include their gradients' norms, and `of_gradients` is the layer's
+    `gradient_hessian`. A token matters on one side as far as the other side is large; the roots
+    are a hedge against noise.
+    """
+    device, damping = expert.gate.device, _FISHER_DAMPING[side]
+    fast = DenseExpert(*(matrix.to(fast_type(device)) for matrix in expert))
+    inputs, slopes = _Moments(fast_type(device)), _Moments(fast_type(device))
+    reach = expert.down.norm(dim=0).repeat(2)
+    for chunk in tokens.chunks(device):
+        activated, pull_back = torch.func.vjp(activation, *fast.project(chunk.x))[:2]
+        if side == Side.DOWN:
+            inputs.add_tempered(activated, row_norms(activated) * chunk.weights.sqrt())
+            continue
+        rows = torch.cat(pull_back(torch.ones_like(activated)), 1)
+        sizes = row_norms(rows * reach.to(rows))
+        inputs.add_tempered(chunk.x, row_norms(chunk.x) * (sizes * chunk.weights).sqrt())
+        slopes.add_tempered(rows, row_norms(rows) * chunk.weights.sqrt())
+    if side == Side.DOWN:
+        return Hessians(inputs.shrunk(damping[0]), of_gradients)
+    # A gradient at gate or up is one at the activation times a slope. The product of their two
+    # moments is far less noisy than the moment of the product.
+    at_activation = expert.down.mT @ of_gradients @ expert.down
+    outputs = slopes.shrunk(damping[1]) * at_activation.repeat(2, 2)
+    return Hessians(inputs.shrunk(damping[0]), outputs / _unit(outputs))
 
 
 def softened(sizes: torch.Tensor) -> torch.Tensor:
@@ -90,23 +120,8 @@ def softened(sizes: torch.Tensor) -> torch.Tensor:
     return sizes.minimum((sizes * _OUTLYING * sizes.quantile(_HEAVIEST)).sqrt())
 
 
-def matrix_signals(
-    expert: DenseExpert, activation: Activation, tokens: RoutedTokens, sides: list[Side]
-) -> Iterator[dict[Side, tuple[torch.Tensor, torch.Tensor]]]:
-    """For some tokens at a time: each matrix's inputs, and the gradients at its outputs."""
-    device = expert.gate.device
-    expert = DenseExpert(*(matrix.to(fast_type(device)) for matrix in expert))
-    for chunk in tokens.chunks(device):
-        assert chunk.gradients is not None
-        gradients = chunk.gradients * chunk.weights[:, None]
-        activated, pull_back = torch.func.vjp(activation, *expert.project(chunk.x))[:2]
-        signals = {}
-        if Side.FRONT in sides:
-            for_front = torch.cat(pull_back(gradients.to(expert.down) @ expert.down), 1)
-            signals[Side.FRONT] = chunk.x.float(), for_front.float()
-        if Side.DOWN in sides:
-            signals[Side.DOWN] = activated.float(), gradients
-        yield signals
+def row_norms(rows: torch.Tensor) -> torch.Tensor:
+    return torch.linalg.vector_norm(rows, dim=1, dtype=torch.float32)
 
 
 class _Moments:
@@ -116,33 +131,41 @@ class _Moments:
         self._product_type = product_type
         self._upper = torch.empty(0)
         self._masses: list[torch.Tensor] = []
-        self.outliers: list[torch.Tensor] = []  # rows that have no say in the damping
+        self._outliers: list[torch.Tensor] = []  # rows that have no say in the damping
 
     def add(self, rows: torch.Tensor) -> None:
         size = rows.shape[1]
         if not self._masses:
-            self._upper = rows.new_zeros(size, size)
+            self._upper = rows.new_zeros(size, size, dtype=torch.float32)
         step = size if rows.is_cuda else _COLUMNS_AT_ONCE
         for some in rows.to(self._product_type).split(_ROWS_A_PRODUCT):
             for start in range(0, size, step):
                 product = some[:, start : start + step].mT @ some[:, start:]
                 self._upper[start : start + step, start:] += product
-        self._masses.append(rows.norm(dim=1).double().square())
+        self._masses.append(row_norms(rows).double().square())
+
+    def add_tempered(self, rows: torch.Tensor, wanted: torch.Tensor) -> None:
+        """Scale each row to the norm that is wanted, but for the heaviest."""
+        sizes, cap = row_norms(rows), wanted.quantile(_HEAVIEST)
+        self.add(rows * (wanted.clamp(max=cap) / sizes).nan_to_num(0)[:, None].to(rows))
+        (far,) = torch.nonzero(wanted > _OUTLYING * cap, as_tuple=True)
+        self._outliers.append(rows[far] * ((wanted * cap).sqrt() / sizes)[far, None])
 
     def normalised(self) -> torch.Tensor:
         """With a mean diagonal of one, unless it is zero."""
         hessian = self._upper.triu() + self._upper.triu(1).mT
-        return hessian.div_(self._unit())
+        return hessian.div_(_unit(self._upper))
 
-    def shrunk(self) -> torch.Tensor:
+    def shrunk(self, strength: float) -> torch.Tensor:
         """Damped by how many tokens it really rests on, towards both its diagonal and its mean."""
         hessian, masses = self.normalised(), torch.cat(self._masses)
         effective = (masses.sum().square() / masses.square().sum()).nan_to_num(1)
-        damping = (len(hessian) / effective).clamp(min=_LEAST_DAMPING).float()
+        damping = (strength * len(hessian) / effective).clamp(min=_LEAST_DAMPING).float()
         hessian.diagonal().add_(damping * (1 + hessian.diagonal()) / 2)
-        outliers = torch.cat(self.outliers) / self._unit().sqrt()
+        outliers = torch.cat(self._outliers) / _unit(self._upper).sqrt()
         return hessian.addmm_(outliers.mT, outliers)
 
-    def _unit(self) -> torch.Tensor:
-        mean = self._upper.diagonal().mean()
-        return torch.where(mean == 0, 1, mean)
+
+def _unit(hessian: torch.Tensor) -> torch.Tensor:
+    mean = hessian.diagonal().mean()
+    return torch.where(mean == 0, 1, mean)

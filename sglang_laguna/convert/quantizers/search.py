@@ -46,6 +46,11 @@ def best_deviation(encoding: Trellis) -> float:
     return encoding.codebook.values().float().std().item() / _HEADROOM[int(encoding.bits)]
 
 
+def unbiased_distortion(bits: int) -> float:
+    """That of coded values that are scaled up until they no longer fall short on average."""
+    return DISTORTION[bits] / (1 - DISTORTION[bits])
+
+
 def require_search(device: torch.device) -> None:
     """Fail now if the search would, without the minutes that exllamav3's first import takes."""
     if device.type != "cuda":
@@ -62,6 +67,21 @@ def require_search(device: torch.device) -> None:
 
 def load_search(device: torch.device) -> TileSearch:
     return _exllamav3_search() if device.type == "cuda" else cpu_search
+
+
+def wave_size(device: torch.device, encoding: Trellis) -> int:
+    """How many tiles a GPU searches in one launch, which takes as long when it is not full."""
+    if device.type != "cuda":
+        return 1
+    from exllamav3.ext import exllamav3_ext
+    from exllamav3.modules.quant.exl3_lib.quantize import get_temp_buffers
+
+    bits, name = int(encoding.bits), encoding.codebook.name
+    number = ("3inst", "mcg", "mul1").index(name)
+    resident = exllamav3_ext.quantize_tiles_scratch(
+        device.index, bits, number == 1, number == 2, 256
+    )
+    return min(resident[1], len(get_temp_buffers(device, bits, 256, number)[1]))
 
 
 def cpu_search(tiles: torch.Tensor, encoding: Trellis, machine: str = "native") -> torch.Tensor:

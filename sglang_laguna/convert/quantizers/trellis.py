@@ -10,7 +10,12 @@ import torch
 from sglang_laguna.convert.quantizers.hessian import Hessians
 from sglang_laguna.convert.quantizers.ldlq import Feedback, feedback, ldlq
 from sglang_laguna.convert.quantizers.scales import divided, hidden_scales, intermediate_scales
-from sglang_laguna.convert.quantizers.search import DISTORTION, TileSearch, best_deviation
+from sglang_laguna.convert.quantizers.search import (
+    TileSearch,
+    best_deviation,
+    unbiased_distortion,
+    wave_size,
+)
 from sglang_laguna.convert.sources.expert import Side
 from sglang_laguna.formats.encodings import Trellis
 from sglang_laguna.formats.exl3 import TILE, Exl3Matrix, rotate
@@ -41,10 +46,10 @@ def encode_matrices(tasks: Sequence[Task], encoding: Trellis, search: TileSearch
     prepared = [_Prepared.of(task, encoding) for task in tasks]
     device = tasks[0].weight.device
     values, cells = encoding.codebook.values(device).float(), ring_cells(device)
-    positions = cells.argsort()
+    positions, gain = cells.argsort(), _gain(encoding)
 
     def quantize(tiles: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        states = search(tiles.flatten(1)[:, cells], encoding)
+        states = search(tiles.flatten(1)[:, cells] * gain, encoding)
         return values[states][:, positions], states
 
     states = ldlq(
@@ -52,6 +57,7 @@ def encode_matrices(tasks: Sequence[Task], encoding: Trellis, search: TileSearch
         [matrix.inputs for matrix in prepared],
         [matrix.outputs for matrix in prepared if matrix.outputs],
         quantize,
+        wave_size(device, encoding),
     )
     results = []
     for task, matrix, found in zip(tasks, prepared, states, strict=True):
@@ -118,16 +124,25 @@ class _Prepared:
         rng, weight = torch.Generator().manual_seed(task.seed), task.side.by_hidden(task.weight)
         hidden = hidden_scales([weight], rng) if task.shared is None else task.shared
         hidden = hidden.to(weight.device)
-        own = intermediate_scales(weight, hidden, best_deviation(encoding), rng)
+        own = intermediate_scales(weight, hidden, best_deviation(encoding) / _gain(encoding), rng)
         suh, svh = task.side.inputs_and_outputs(hidden, own)
         inputs = _feedback(task.hessians.inputs, suh)
         outputs = None if task.hessians.outputs is None else _feedback(task.hessians.outputs, svh)
         # What the search sees is wider than the weights, by the errors that are fed back into it.
         growth = inputs.growth * (outputs.growth if outputs else 1)
-        own = own * (1 + DISTORTION[int(encoding.bits)] * (growth - 1)) ** 0.5
+        own = own * (1 + unbiased_distortion(int(encoding.bits)) * (growth - 1)) ** 0.5
         suh, svh = task.side.inputs_and_outputs(hidden, own)
         scaled = divided(divided(task.weight, suh.float()).mT, svh.float())
         return cls(rotate(rotate(scaled.mT).mT), suh, svh, inputs, outputs)
+
+
+def _gain(encoding: Trellis) -> float:
+    """The nearest code is shorter than its tile, by the share that it leaves as error.
+
+    That would weaken every expert alike, and such errors add up over a model where noise does
+    not. So the search aims too far by this factor, and the error keeps no trace of the weights.
+    """
+    return 1 + unbiased_distortion(int(encoding.bits))
 
 
 def _feedback(hessian: torch.Tensor, scales: torch.Tensor) -> Feedback:

@@ -28,10 +28,11 @@ constexpr float kGain = float(kDead) / (kReach * kReach);
 constexpr int kWindowStride = kCodes - kSpan;
 // A step whose best path costs more than this has lost too many others, and is redone in floats.
 constexpr int kStrained = 128;
-// The steps on each side of the ring's seam that decide its node.
-constexpr int kLead = BITS <= 3 ? std::min(144 / BITS, kRing / 2) : 52;
+// The steps before the ring's seam that have a say in its node.
+constexpr int kLead = BITS <= 3 ? 96 / BITS : 52;
+static_assert(kLead % 2 == 0, "the run-up must end in the first of its two buffers");
 // The last steps, whose bits that node dictates. Paths with other bits would crowd it out.
-constexpr int kClosing = (16 - BITS) / BITS;
+constexpr int kClosing = (16 - BITS) / BITS, kOpen = kRing - kClosing;
 
 struct alignas(64) Costs {
   uint8_t of[kNodes];
@@ -48,6 +49,12 @@ int state_read_at(int place) {
   return oldest * kNodes + middle * kBranches + newest;
 }
 
+uint8_t least_of(const Costs& costs) {
+  uint8_t least = kDead;
+  for (uint8_t cost : costs.of) least = std::min(least, cost);
+  return least;
+}
+
 // Returns the least of the new costs, which are less by `floor` than their sums.
 uint8_t step(const Costs& last, Costs& next, const Window& window, CostTable table, uint8_t floor) {
   const Lanes lowering = Lanes::all(floor);
@@ -55,7 +62,7 @@ uint8_t step(const Costs& last, Costs& next, const Window& window, CostTable tab
   Lanes least = Lanes::all(kDead);
   auto cheapest = [&](auto cost_before) {
     Lanes best[2];  // two chains, to hide latency
-#pragma GCC unroll 16
+#pragma GCC unroll 32
     for (int oldest = 0; oldest < kBranches; ++oldest, codes += Lanes::kCount) {
       const Lanes cost = cost_before(oldest).plus(table[Lanes::load(codes)]);
       best[oldest % 2] = oldest < 2 ? cost : best[oldest % 2].least(cost);
@@ -110,40 +117,63 @@ class Codebook {
   }
 
   void search_ring(const float* tile, uint16_t* states, Costs* history) const {
-    float targets[kRing], seam[2 * kLead];
+    float targets[kRing];
     for (int t = 0; t < kRing; ++t) targets[t] = std::isfinite(tile[t]) ? tile[t] / unit_ : 0;
-    for (int t = 0; t < 2 * kLead; ++t) seam[t] = targets[(kRing - kLead + t) % kRing];
-    search_path(seam, 2 * kLead, -1, states, history);
-    search_path(targets, kRing, states[kLead - 1] % kNodes, states, history);
+    // A run-up over the ring's end favours the nodes at which a path can close cheaply.
+    std::fill_n(history[0].of, kNodes, 0);
+    uint8_t floor = 0;
+    for (int t = 0; t < kLead; ++t)
+      floor = advance(history[t % 2], history[1 - t % 2], targets[kRing - kLead + t], floor);
+    run_open(targets, history, floor);
+    const uint8_t* ends = history[kOpen].of;
+    const int best = std::find(ends, ends + kNodes, least_of(history[kOpen])) - ends;
+    const int junction = trace_back(targets, best, history, states);
+    // The path that ends there nearly always joins that one. If not, it is made to.
+    if (close(targets, junction, history, states) != junction) {
+      std::fill_n(history[0].of, kNodes, kDead);
+      history[0].of[junction] = 0;
+      run_open(targets, history, 0);
+      close(targets, junction, history, states);
+    }
     // Should the ring not have closed, report the states that its bits do decode to.
     for (int t = 0; t < 16; ++t)
       states[t] = states[(t + kRing - 1) % kRing] << BITS | states[t] % kBranches;
   }
 
  private:
-  // The cheapest path that starts and ends at `junction`, or anywhere if that is negative.
-  void search_path(const float* targets, int length, int junction, uint16_t* states,
-                   Costs* history) const {
-    std::fill_n(history[0].of, kNodes, junction < 0 ? 0 : kDead);
-    if (junction >= 0) history[0].of[junction] = 0;
-    uint8_t floor = 0;
-    const int open = junction < 0 ? length : length - kClosing;
-    for (int t = 0; t < open; ++t) floor = advance(history[t], history[t + 1], targets[t], floor);
-    for (int t = open; t < length; ++t) {
-      const int newest = (junction >> (length - 1 - t) * BITS) % kBranches;
-      step_exactly<1>(history[t], history[t + 1], targets[t], newest);
-    }
-    const uint8_t* ends = history[length].of;
-    int node = junction < 0 ? std::min_element(ends, ends + kNodes) - ends : junction;
-    for (int t = length - 1; t >= 0; --t) {
+  void run_open(const float* targets, Costs* history, uint8_t floor) const {
+    for (int t = 0; t < kOpen; ++t) floor = advance(history[t], history[t + 1], targets[t], floor);
+  }
+
+  // Finds the cheapest path that ends at `junction`, and returns the node that it starts at.
+  int close(const float* targets, int junction, const Costs* history, uint16_t* states) const {
+    // A way there is the bits that come before the junction's. Each step back adds a branch's.
+    auto bits_of = [&](int way, int steps) { return (way * kNodes + junction) >> steps * BITS; };
+    float to_go[kNodes] = {};
+    int ways = 1;
+    for (int steps = 0; steps < kClosing; ++steps, ways *= kBranches)
+      for (int branch = kBranches - 1; branch >= 0; --branch)
+        for (int way = 0; way < ways; ++way)
+          to_go[branch * ways + way] =
+              to_go[way] + cost_of(bits_of(branch * ways + way, steps), targets[kRing - 1 - steps]);
+    for (int way = 0; way < ways; ++way)
+      to_go[way] += cost_of(history[kOpen].of[bits_of(way, kClosing)]);
+    const int best = std::min_element(to_go, to_go + ways) - to_go;
+    for (int steps = 0; steps < kClosing; ++steps) states[kRing - 1 - steps] = bits_of(best, steps);
+    return trace_back(targets, bits_of(best, kClosing), history, states);
+  }
+
+  int trace_back(const float* targets, int node, const Costs* history, uint16_t* states) const {
+    for (int t = kOpen - 1; t >= 0; --t) {
       float best = std::numeric_limits<float>::infinity();
       states[t] = node;
       for (int state = node; state < kStates; state += kNodes) {
-        const float cost = exact(history[t].of[state >> BITS], state, targets[t]);
+        const float cost = cost_of(history[t].of[state >> BITS]) + cost_of(state, targets[t]);
         if (cost < best) best = cost, states[t] = state;
       }
       node = states[t] >> BITS;
     }
+    return node;
   }
 
   uint8_t advance(const Costs& last, Costs& next, float target, uint8_t floor) const {
@@ -159,20 +189,22 @@ class Codebook {
       const uint8_t least = step(last, next, windows_[level / kWindowStride], {costs, first}, floor);
       if (least + floor <= kStrained) return least;
     }
-    step_exactly<kBranches>(last, next, target, 0);
+    step_exactly(last, next, target);
     return 0;
   }
 
-  // Only `kChoices` values of the newest bits are tried, from `first` on.
-  template <int kChoices>
-  void step_exactly(const Costs& last, Costs& next, float target, int first) const {
+  void step_exactly(const Costs& last, Costs& next, float target) const {
     float best[kNodes];
     std::fill_n(best, kNodes, std::numeric_limits<float>::max());
     for (int from = 0; from < kNodes; ++from) {
       if (last.of[from] == kDead) continue;
       float* to = best + from % kMiddles * kBranches;
-      for (int newest = first; newest < first + kChoices; ++newest)
-        to[newest] = std::min(to[newest], exact(last.of[from], from * kBranches + newest, target));
+      const float before = last.of[from];
+#pragma omp simd
+      for (int newest = 0; newest < kBranches; ++newest) {
+        const float cost = before + cost_of(from * kBranches + newest, target);
+        to[newest] = cost < to[newest] ? cost : to[newest];
+      }
     }
     float least = best[0];
 #pragma omp simd reduction(min : least)
@@ -183,9 +215,11 @@ class Codebook {
     }
   }
 
-  float exact(uint8_t before, int state, float target) const {
+  static float cost_of(uint8_t path) { return path + (path == kDead) * 3 * kDead; }
+
+  float cost_of(int state, float target) const {
     const float error = values_[state] - target;
-    return (before == kDead ? 4 * kDead : before) + kGain * error * error;
+    return kGain * error * error;
   }
 
   std::vector<float> values_;  // by state, in units
@@ -207,7 +241,7 @@ void* create_search(const float* values, float unit) { return new Search{{values
 // One call at a time for each search.
 void search_tiles(void* handle, const float* tiles, uint16_t* states, int64_t count, int threads) {
   auto& [codebook, histories] = *static_cast<Search*>(handle);
-  while (int(histories.size()) < threads) histories.emplace_back(kRing + 1);
+  while (int(histories.size()) < threads) histories.emplace_back(kOpen + 1);
   std::atomic<int64_t> next = 0;
   auto work = [&, &codebook = codebook](Costs* history) {
     for (int64_t tile; (tile = next++) < count;)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.functional import pad, silu
 
+from sglang_laguna.convert.devices import has_room
 from sglang_laguna.convert.sources.fp8 import Fp8Matrix
 from sglang_laguna.formats.exl3 import ROTATION
 from sglang_laguna.formats.mxfp4 import Mxfp4Matrix
@@ -89,7 +90,7 @@ class DecodedExperts(Sequence[DenseExpert]):
         self, stored: list[StoredExpert], device: torch.device, dtype: torch.dtype = torch.float32
     ) -> None:
         size = sum(stored_bytes(matrix) for expert in stored for matrix in expert.values())
-        if device.type == "cuda" and size < torch.cuda.mem_get_info(device)[0] // 3:
+        if has_room(device, size):
             stored = [{name: m.to(device) for name, m in expert.items()} for expert in stored]
         self._stored, self._device, self._dtype = stored, device, dtype
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache
 from itertools import groupby
 from typing import NamedTuple
 
@@ -95,12 +97,15 @@ class LayerEncoder:
         with_gradients: bool,
     ) -> None:
         files = work.layer(layer)
-        self._spec, self._read_expert, self._inputs = work.spec(), read_expert, files.inputs()
+        self._spec, self._read_expert, inputs = work.spec(), read_expert, files.inputs()
         self._search = load_search(compute_device())
-        self._gradients = files.gradients() if with_gradients else None
-        self._hessians = fisher_hessians if with_gradients else routed_hessians
-        sides = files.sensitivity() if with_gradients else {}
-        self._shared = {side: found.shared for side, found in sides.items()}
+        self._of_gradients, self._shared = None, {}
+        if with_gradients:
+            summary = files.gradient_summary()
+            inputs = replace(inputs, weights=inputs.weights * summary.norms[:, None])
+            self._of_gradients = cache(summary.hessian.to)
+            self._shared = {side: found.shared for side, found in files.sensitivity().items()}
+        self._inputs = cache(inputs.near)
 
     def batches(self, jobs: list[Job]) -> Iterator[list[Job]]:
         def kind(job: Job) -> tuple[tuple[Side, ...], float]:
@@ -127,8 +132,12 @@ class LayerEncoder:
         expert = DenseExpert.of(self._read_expert(job.expert), device).padded()
         weight = expert.weight(side)
         if job.calibrated:
-            tokens = self._inputs.tokens_of(job.expert, self._gradients)
-            hessians = self._hessians(expert, activation_of(self._spec), tokens, side)
+            tokens = self._inputs(device).tokens_of(job.expert)
+            given = expert, activation_of(self._spec), tokens, side
+            if self._of_gradients:
+                hessians = fisher_hessians(*given, self._of_gradients(device))
+            else:
+                hessians = routed_hessians(*given)
         else:
             hessians = plain_hessians(weight)
         seed = 2 * (job.layer * _SEEDS_A_LAYER + job.expert) + list(Side).index(side)

@@ -2,33 +2,23 @@
 
 from __future__ import annotations
 
-import shutil
 from collections.abc import Collection
 from pathlib import Path
 
-from sglang_laguna.checkpoint.layouts.published.tier_map import map_name
 from sglang_laguna.checkpoint.markers import UNFINISHED_MARKER
+from sglang_laguna.convert.outputs.card import write_card
+from sglang_laguna.convert.outputs.companions import copy_companions
 from sglang_laguna.convert.outputs.output import Output
 from sglang_laguna.convert.outputs.published import TAIL_FOLDER
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.work.folder import remove_leftovers
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.progress import progress
-from sglang_laguna.storage.checksums import CHECKSUMS_NAME, file_digest, write_checksums
-from sglang_laguna.storage.files import errors_at, replacing, save_tensors, write_json
-from sglang_laguna.storage.hub import COMPANIONS, EXTRA_TEMPLATES
+from sglang_laguna.storage.checksums import file_digest, write_checksums
+from sglang_laguna.storage.files import errors_at, save_tensors, write_json
 from sglang_laguna.storage.tensor_file import TensorFile
 from sglang_laguna.storage.tensor_folder import INDEX_NAME, write_index
 from sglang_laguna.storage.threads import in_parallel
-
-_NOT_COMPANIONS = (
-    "config.json",
-    "hf_quant_config.json",
-    "*.index.json",
-    map_name("*"),
-    CHECKSUMS_NAME,
-    ".*",
-)
 
 
 def pack(source: Source, output: Output, layers: Collection[int]) -> str | None:
@@ -73,20 +63,13 @@ def _finish(source: Source, output: Output, shards: list[Path]) -> None:
     remove_leftovers(out)
     write_index(out)
     files = output.describe(source)
-    _copy_companions(source.folder, out)
+    copy_companions(source.folder, out)
     # Users edit configs and templates, so only what holds or finds weights has a checksum.
     tail = (path for path in (out / TAIL_FOLDER).rglob("[!.]*") if path.is_file())
     paths = [*shards, out / INDEX_NAME, *tail]
     write_checksums(out, dict(zip(paths, in_parallel(file_digest, paths), strict=True)))
+    write_card(source, output, sum(path.stat().st_size for path in paths))
     # config.json comes last, so that no engine at all can load the folder before it is whole.
     for name, content in files.items():
         write_json(out / name, content)
     (out / UNFINISHED_MARKER).unlink(missing_ok=True)
-
-
-def _copy_companions(folder: Path, out: Path) -> None:
-    patterns = (*COMPANIONS, EXTRA_TEMPLATES)
-    for path in {path for pattern in patterns for path in folder.glob(pattern)}:
-        if path.is_file() and not any(path.match(pattern) for pattern in _NOT_COMPANIONS):
-            with replacing(out / path.relative_to(folder)) as partial:
-                shutil.copyfile(path, partial)

@@ -13,7 +13,7 @@ from itertools import product
 import torch
 
 from sglang_laguna.convert.quantizers.allocation import allocate
-from sglang_laguna.convert.quantizers.search import DISTORTION
+from sglang_laguna.convert.quantizers.search import DISTORTION, unbiased_distortion
 from sglang_laguna.convert.settings import PlanSettings
 from sglang_laguna.convert.sources.expert import Side
 from sglang_laguna.convert.sources.source import Source
@@ -24,6 +24,9 @@ from sglang_laguna.models.spec import PROJECTIONS, ModelSpec
 
 _MATRICES = len(PROJECTIONS)
 _RATE_COUNT = 4  # each is a kernel to build, and a fifth gains next to nothing
+# The share of the loss that LDLQ leaves on new text. Hidden states favour some directions much more
+# than activations do, so there is more to gain in gate and up.
+_AFTER_LDLQ = {Side.FRONT: 0.54, Side.DOWN: 0.77}
 _ROUNDING = 1e-9
 
 
@@ -92,7 +95,13 @@ def _options(
     # Other text may use an expert that this one hardly did, so it counts as a typical one.
     starved = files.stats().starved(range(spec.num_experts), settings.min_routed_tokens)
     sensitivity[starved] = sensitivity[starved].maximum(sensitivity.median(0).values)
-    distortion = [[DISTORTION[rate] for rate in pair] for pair in pairs] + [[0.0] * len(Side)]
+    distortion = [
+        [
+            _AFTER_LDLQ[side] * unbiased_distortion(rate)
+            for side, rate in zip(Side, pair, strict=True)
+        ]
+        for pair in pairs
+    ] + [[0.0] * len(Side)]
     padding, float4 = spec.padded_width / spec.width, source.float4(layer)
     sizes = [
         padding * sum(side.matrices * rate for side, rate in zip(Side, pair, strict=True))

@@ -12,6 +12,10 @@ GIB = 1 << 30
 _MARGIN = 1.02  # headers, JSON and partly filled blocks
 
 
+def in_gib(nbytes: float) -> str:
+    return f"{nbytes / GIB:,.0f} GiB" if nbytes >= 100 * GIB else f"{nbytes / GIB:.3g} GiB"
+
+
 def require_space(needs: list[tuple[Path, int]]) -> None:
     """Folders need not exist yet. Those on one file system share its free space."""
     totals: Counter[int] = Counter()
@@ -22,7 +26,7 @@ def require_space(needs: list[tuple[Path, int]]) -> None:
         free = shutil.disk_usage(existing).free
         if totals[device] > free:
             raise LagunaError(
-                f"the disk that holds {folder} has {free / GIB:.3g} GiB free, and this needs at "
-                f"least {totals[device] / GIB:.3g} GiB; free some, or put the scratch files "
+                f"the disk that holds {folder} has {in_gib(free)} free, and this needs at "
+                f"least {in_gib(totals[device])}; free some, or put the scratch files "
                 "elsewhere with --work"
             )

@@ -16,6 +16,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
+from sglang_laguna.convert.devices import has_room
 from sglang_laguna.convert.quantizers.hessian import RoutedTokens
 from sglang_laguna.convert.settings import (
     CalibrationSettings,
@@ -74,6 +75,20 @@ class RoutedInputs:
         chosen = None if gradients is None else gradients[row]
         return RoutedTokens(self.x[row], self.weights[row, choice], chosen)
 
+    def near(self, device: torch.device) -> RoutedInputs:
+        """On `device` if there is room, since gathering an expert's rows on the CPU is slow."""
+        if not has_room(device, self.x.nbytes):
+            return self
+        return RoutedInputs(*(tensor.to(device) for tensor in vars(self).values()))
+
+
+@dataclass(frozen=True)
+class GradientSummary:
+    """All that encoding needs of a layer's gradients."""
+
+    norms: torch.Tensor  # float32 [tokens]
+    hessian: torch.Tensor  # float32 [hidden, hidden]
+
 
 @dataclass(frozen=True)
 class Sensitivity:
@@ -92,6 +107,7 @@ class LayerWork:
         self.split_path = folder / "split.json"
         self.inputs_path = folder / "inputs.safetensors"
         self.gradients_path = folder / "gradients.safetensors"
+        self.gradient_summary_path = folder / "gradient-summary.safetensors"
         self.sensitivity_path = folder / "sensitivity.safetensors"
         self.encoded_folder = folder / "encoded"
         self.weights_path = folder / "tail-weights.safetensors"
@@ -122,6 +138,13 @@ class LayerWork:
 
     def write_gradients(self, gradients: torch.Tensor) -> None:
         write_tensors(self.gradients_path, {"gradients": gradients}, self._work.calibration_id())
+
+    def gradient_summary(self) -> GradientSummary:
+        origin = self._work.calibration_id()
+        return GradientSummary(**read_tensors(self.gradient_summary_path, "calibrate", origin))
+
+    def write_gradient_summary(self, summary: GradientSummary) -> None:
+        write_tensors(self.gradient_summary_path, vars(summary), self._work.calibration_id())
 
     def sensitivity(self) -> dict[Side, Sensitivity]:
         saved = read_tensors(self.sensitivity_path, "calibrate", self._work.calibration_id())
