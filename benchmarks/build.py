@@ -15,26 +15,17 @@ import torch
 from benchmarks.provenance import RESULTS, current_commit, file_stem, versions, write_json
 from benchmarks.tables import build_line
 from sglang_laguna.formats.encodings import ENCODINGS
-from sglang_laguna.formats.experts import layer_of
-from sglang_laguna.formats.synthetic import random_group
-from sglang_laguna.ops.jit import CACHE_SETTING
-from sglang_laguna.ops.layer import prepare_layer
-from sglang_laguna.ops.moe import build_kernels
+from sglang_laguna.ops.cuda import card_arch
+from sglang_laguna.ops.jit import CACHE_SETTING, Target, library_for
 
 _FIVE = ("K2-mul1", "K2.5-mul1", "K3-mul1", "K4-mul1", "K5-mul1")
-_SIZE = 256  # a library serves every size
 
 
 def cold_build_seconds(encodings: Sequence[str]) -> float:
-    rng = torch.Generator("cuda")
-    groups = [
-        random_group([expert], ENCODINGS[name], _SIZE, _SIZE, rng)
-        for expert, name in enumerate(encodings)
-    ]
-    weights = layer_of(len(groups), _SIZE, groups)
+    target = Target(card_arch(0), frozenset(ENCODINGS[name] for name in encodings))
     with tempfile.TemporaryDirectory() as cache, patch.dict(os.environ, {CACHE_SETTING: cache}):
         began = time.monotonic()
-        build_kernels(prepare_layer(weights, "cuda"), torch.bfloat16)
+        library_for(target)
         return time.monotonic() - began
 
 

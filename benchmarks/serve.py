@@ -31,6 +31,7 @@ from benchmarks.client import (
 from benchmarks.provenance import RESULTS, current_commit, file_stem, versions, write_json
 from benchmarks.tables import serve_table
 from sglang_laguna.backend import NAME
+from sglang_laguna.ops.settings import ACTIVATIONS_SETTING
 from sglang_laguna.testing.network import HOST, loopback_only
 from sglang_laguna.testing.random_model import LAGUNA_S, RandomLaguna
 from sglang_laguna.testing.server import Process, start_server
@@ -38,7 +39,6 @@ from sglang_laguna.testing.server import Process, start_server
 # Both checkpoints of Laguna-S together, rounded up.
 _DISK_GB, _DISK_GB_A_LAYER = 4, 2.8
 _KV_TOKENS = 32768
-_ACTIVATIONS = "LAGUNA_HYBRID_ACTIVATIONS"
 _BEGAN = time.monotonic()
 
 
@@ -53,7 +53,9 @@ class Contender:
 def contenders(tier: str, stock_backend: str) -> dict[str, Contender]:
     chosen = {"ours": Contender(checkpoints.OURS, NAME)}
     if TIERS[tier].has_mul1:  # int8 changes only large batches
-        chosen["ours_int8"] = replace(chosen["ours"], env={_ACTIVATIONS: "int8"}, decodes=False)
+        chosen["ours_int8"] = replace(
+            chosen["ours"], env={ACTIVATIONS_SETTING: "int8"}, decodes=False
+        )
     return chosen | {"stock": Contender(checkpoints.STOCK, stock_backend)}
 
 
@@ -158,7 +160,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("this benchmark needs a CUDA GPU")
 
     os.environ["no_proxy"] = HOST  # for the client
-    os.environ.pop(_ACTIVATIONS, None)  # or the user's shell could put int8 under the plain name
+    # Or the user's shell could put int8 under the plain name.
+    os.environ.pop(ACTIVATIONS_SETTING, None)
     sized = replace(LAGUNA_S, sparse_layers=args.sparse_layers, device="cuda")
     model, chosen = checkpoints.in_tier(sized, args.tier), contenders(args.tier, args.stock_backend)
     workload = Workload(tuple(sorted(set(args.concurrency))), rounds=args.rounds, turns=args.turns)

@@ -21,6 +21,12 @@ def test_the_version_is_the_projects():
     assert CliRunner().invoke(app, ["--version"]).stdout == f"sglang-laguna {version}\n"
 
 
+def test_a_wheel_would_hold_every_package():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    folders = {path.parent.relative_to(ROOT) for path in (ROOT / "sglang_laguna").rglob("*.py")}
+    assert {".".join(folder.parts) for folder in folders} == set(listed) - {"sglang_laguna.kernels"}
+
+
 def test_the_shell_completes_commands():
     typed = {
         "_SGLANG_LAGUNA_COMPLETE": "complete_bash",
@@ -49,6 +55,13 @@ def test_a_mistyped_setting_gets_a_warning_with_the_nearest(name, nearest):
         f"warning: {name} is not a setting, and is ignored. "
         f"The nearest is LAGUNA_HYBRID_{nearest}.\n"
     )
+
+
+@pytest.mark.parametrize("command", [command.name for command in app.registered_commands])
+def test_every_command_warns_and_all_but_the_demo_take_a_revision(command):
+    result = CliRunner().invoke(app, [command, "--help"], env={"LAGUNA_HYBRID_TEIR": "1"})
+    assert "The nearest is LAGUNA_HYBRID_TIER." in result.stderr
+    assert ("--revision" in result.stdout) == (command != "demo")
 
 
 def test_the_known_settings_are_those_that_are_read_and_documented():

@@ -46,12 +46,18 @@ def check(outputs: Sequence[torch.Tensor], expected: torch.Tensor, tolerance: fl
         raise WrongOutput("the output is not bfloat16")
     if not torch.stack([out.isfinite().all() for out in outputs]).all():
         raise WrongOutput("the output is not finite")
-    difference = torch.cat([_sample(out) for out in outputs]).float() - expected
-    overall = (difference.norm() / expected.norm()).item()
-    worst_row = (difference.norm(dim=1) / expected.norm(dim=1)).max().item()
+    overall, worst_row = relative_errors(torch.cat([_sample(out) for out in outputs]), expected)
     if not (overall <= tolerance and worst_row <= 2 * tolerance):
         raise WrongOutput(f"relative error {overall:.2g} overall, {worst_row:.2g} in the worst row")
     return overall
+
+
+def relative_errors(out: torch.Tensor, expected: torch.Tensor) -> tuple[float, float]:
+    """In the L2 norm: overall, and of the worst row."""
+    errors, norms = (out.double() - expected).norm(dim=-1), expected.double().norm(dim=-1)
+    tiny = torch.finfo(torch.float64).tiny
+    overall = errors.norm() / norms.norm().clamp(min=tiny)
+    return overall.item(), (errors / norms.clamp(min=tiny)).max().item()
 
 
 def _sample(rows: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,7 @@ from pathlib import Path
 from sglang_laguna.checkpoint.hybrid import DESCRIPTIONS, Checkpoint, open_checkpoint, read_config
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.storage.hollow import write_hollow_shards
-from sglang_laguna.storage.hub import Snapshot, local_folder
+from sglang_laguna.storage.hub import Snapshot, commit_of, local_folder
 from sglang_laguna.storage.tensor_folder import INDEX_NAME
 
 
@@ -43,7 +43,8 @@ def preview(model: str | os.PathLike[str], revision: str | None = None) -> Itera
     if folder := local_folder(model):
         yield Preview(folder)
         return
-    snapshot = Snapshot.open(str(model), revision, None, DESCRIPTIONS)
+    # Offline servers would lose their weights if the cached branch moved to a commit without any.
+    snapshot = Snapshot.open(str(model), commit_of(str(model), revision), None, DESCRIPTIONS)
     read_config(snapshot.folder, snapshot)  # an unknown model costs no more requests
     snapshot.fetch([INDEX_NAME])
     with tempfile.TemporaryDirectory(prefix="sglang-laguna-") as scratch:

@@ -48,7 +48,7 @@ class Model:
         source = Source(found.folder)
         source.require_every_expert()
         names = [name for name in source.base.names if source.expert_layer(name) is None]
-        stored_bpw = 8 * sum(source.expert_bytes().values()) / _expert_weights(spec, spec.width)
+        stored_bpw = 8 * sum(source.expert_bytes().values()) / _expert_weights(spec)
         weights = others.stored_weights(source.base, names)
         return cls(config, source.spec, list(weights), None, min(stored_bpw, MOST_BPW))
 
@@ -84,7 +84,7 @@ class Model:
         spec = self.spec
         matrices = len(spec.sparse_layers) * spec.num_experts * len(PROJECTIONS)
         vectors = matrices * 2 * (spec.hidden + spec.padded_width)
-        return int((bpw / 8 * _expert_weights(spec, spec.width) + vectors) / placement.ranks)
+        return int((bpw / 8 * _expert_weights(spec) + vectors) / placement.ranks)
 
     def workspace_bytes(self, placement: Placement, rows: int) -> int:
         spec, checkpoint, slices = self.spec, self.checkpoint, 1
@@ -96,5 +96,5 @@ class Model:
         return workspace_bound(rows, spec.top_k, spec.hidden, width, slices, shared)
 
 
-def _expert_weights(spec: ModelSpec, width: int) -> int:
-    return len(spec.sparse_layers) * spec.num_experts * len(PROJECTIONS) * spec.hidden * width
+def _expert_weights(spec: ModelSpec) -> int:
+    return len(spec.sparse_layers) * spec.num_experts * len(PROJECTIONS) * spec.hidden * spec.width

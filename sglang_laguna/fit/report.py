@@ -26,7 +26,7 @@ _DRIVER_BYTES, _CONTEXT_BYTES = int(0.47 * GIB), int(0.6 * GIB)
 _NCCL_BYTES = int(0.75 * GIB)  # an allowance: it has not been measured
 # What loading costs beyond the tensors: the allocator rounds them up, and kernels have code.
 _OVERHEAD_BYTES = GIB // 4
-_MOST_PLANNED_ROWS = 8192
+_MOST_PLANNED_ROWS = 8192  # as in `backend/warmup.py`
 _AMPLE_BYTES = 1024 * GIB
 _USUAL_MEM_FRACTION = 0.8  # where SGLang cannot be asked
 

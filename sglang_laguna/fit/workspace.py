@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from sglang_laguna.ops.schedule import REUSED_BYTES, most_pass_rows
+from sglang_laguna.ops.schedule import REUSED_BYTES, Problem, largest_batches, most_pass_rows
 
 _HALF = 2
 # For the plan, the rows' sums and factors, and alignment.
@@ -23,4 +23,8 @@ def workspace_bound(
     gate_up = rows * hidden * _HALF + min(routes * (2 * width + staged) * _HALF, REUSED_BYTES)
     down = min(routes * slices * hidden * _HALF, REUSED_BYTES)
     activated = routes * width * _HALF
-    return int((activated + max(gate_up, down)) * (1 + _SHARE_MORE)) + _BYTES_MORE
+    # Streaming takes few rows, but all at once, and keeps gate's and up's results in fp32.
+    batches = largest_batches(Problem(rows, top_k, top_k, shared_vectors, True))
+    few = max((count for count, schedule in batches if schedule.method == "stream"), default=0)
+    streamed = few * (hidden + top_k * (staged + 5 * width)) * _HALF
+    return int(max(activated + max(gate_up, down), streamed) * (1 + _SHARE_MORE)) + _BYTES_MORE

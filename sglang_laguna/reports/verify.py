@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from sglang_laguna.bench.accuracy import relative_errors
 from sglang_laguna.checkpoint.float4 import read_float4
 from sglang_laguna.checkpoint.hybrid import Checkpoint, open_checkpoint
 from sglang_laguna.checkpoint.layouts.published.layout import PublishedLayout
@@ -96,10 +97,7 @@ def _check_files(checkpoint: Checkpoint) -> Iterator[Check]:
 
 
 def compare(layer: int, subject: str, out: torch.Tensor, expected: torch.Tensor) -> Check:
-    errors, norms = (out.double() - expected).norm(dim=-1), expected.double().norm(dim=-1)
-    tiny = torch.finfo(torch.float64).tiny
-    overall = (errors.norm() / norms.norm().clamp(min=tiny)).item()
-    worst = (errors / norms.clamp(min=tiny)).max().item()
+    overall, worst = relative_errors(out, expected)
     detail = (
         f"error {overall:.1e} (limit {OVERALL_LIMIT:.0e}), "
         f"worst row {worst:.1e} (limit {ROW_LIMIT:.0e})"

@@ -63,6 +63,14 @@ class Snapshot:
         self.fetch([f"{glob.escape(folder.relative_to(self.folder).as_posix())}/*.safetensors"])
 
 
+def commit_of(repo: str, revision: str | None) -> str | None:
+    """Unlike a download, this leaves the cache's branches where they are. Offline it cannot ask."""
+    from huggingface_hub import HfApi, is_offline_mode
+
+    with hub_errors(repo):
+        return revision if is_offline_mode() else HfApi().model_info(repo, revision=revision).sha
+
+
 def local_folder(model_path: str | os.PathLike[str]) -> Path | None:
     """The folder that `model_path` names, or `None` if it is a hub id."""
     folder = user_path(model_path)
@@ -87,7 +95,8 @@ class _ProgressLines(tqdm):
 
     def __init__(self, *arguments: Any, **settings: Any) -> None:
         self._shown_at = 0.0
-        super().__init__(*arguments, **settings | {"file": io.StringIO()})  # for cursor movements
+        # tqdm's own writes only move the cursor.
+        super().__init__(*arguments, **settings | {"file": io.StringIO(), "leave": False})
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         elapsed = self.format_dict["elapsed"]

@@ -269,6 +269,15 @@ def test_headers_come_from_the_cache_where_it_has_them(hub, monkeypatch):
     assert hub.downloads == []
 
 
+def test_a_look_at_a_newer_commit_leaves_an_offline_server_its_weights(hub, monkeypatch):
+    open_checkpoint(REPO)
+    hub.main = NEW
+    with preview(REPO) as found:
+        assert found.snapshot.commit == NEW
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert open_checkpoint(REPO).model_dir.name == OLD
+
+
 def test_verify_takes_a_revision_but_not_for_a_folder(hub, pristine, run_command, refused):
     result = run_command(verify.command, REPO, "--device", "cpu", "--layer", 1, "--revision", NEW)
     assert result.exit_code == 0 and {commit for commit, _ in hub.downloads} == {NEW}

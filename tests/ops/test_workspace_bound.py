@@ -17,6 +17,7 @@ from tests.ops.cases import layer_with
         (7168, 256, 8, 1, True),
         (4096, 2048, 8, 1, True),
         (2048, 512, 8, 4, False),
+        (1024, 3584, 2, 1, False),
     ],
 )
 def test_the_bound_is_above_the_workspace_and_near_it(
