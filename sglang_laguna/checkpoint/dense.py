@@ -21,7 +21,9 @@ from sglang_laguna.checkpoint.values import check_matrix, check_trellis
 from sglang_laguna.formats.encodings import Trellis
 from sglang_laguna.formats.exl3 import ROTATION, TILE, Exl3Matrix
 from sglang_laguna.models.dense_sizes import is_in_vision_tower, true_shape
-from sglang_laguna.models.spec import ModelSpec
+from sglang_laguna.models.family import Altered
+from sglang_laguna.models.spec import ModelSpec, padded
+from sglang_laguna.storage.files import errors_at
 from sglang_laguna.storage.tensor_file import StoredTensor
 from sglang_laguna.storage.tensor_folder import TensorFolder
 
@@ -29,7 +31,6 @@ from sglang_laguna.storage.tensor_folder import TensorFolder
 _WEIGHTS_AT_ONCE = 1 << 23
 _DECODED_BYTES = 2  # a weight
 _SLICE = re.compile(r"(.+)\.slice\.[0-9]{1,4}")
-_QKV = ("q_proj", "k_proj", "v_proj")
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class DensePart:
     stored: StoredMatrix
     shape: tuple[int, int]  # `(out, in)` without the padding
     bias: StoredTensor | None
+    altered: Altered
 
     def decode(self, device: torch.device | str, dtype: torch.dtype) -> torch.Tensor:
         assert isinstance(self.stored.encoding, Trellis)
@@ -47,13 +49,22 @@ class DensePart:
         check_trellis(codes, np.asarray(trellis))
         suh, svh = (read_vector(vector).to(device) for vector in vectors)
         trellis, (outputs, inputs) = trellis.to(device), self.shape
-        weight = torch.empty(self.shape, dtype=dtype, device=device)
+        if heads := self.altered.heads:
+            outputs = heads[0] * heads[2]
+        weight = torch.empty(outputs, inputs, dtype=dtype, device=device)
         step = max(1, _WEIGHTS_AT_ONCE // (len(suh) * ROTATION)) * ROTATION
         for first in range(0, outputs, step):
             rows, tiles = slice(first, first + step), slice(first // TILE, (first + step) // TILE)
             part = Exl3Matrix(trellis[:, tiles], suh, svh[rows], self.stored.encoding.codebook)
-            weight[rows] = part.dequantize()[: outputs - first, :inputs]
-        return weight
+            weight[rows] = part.dequantize()[: outputs - first, :inputs] / self.altered.factor
+        return self._without_padding(weight)
+
+    def read_bias(self) -> torch.Tensor | None:
+        return self._without_padding(self.bias.read()) / self.altered.factor if self.bias else None
+
+    def _without_padding(self, outputs: torch.Tensor) -> torch.Tensor:
+        count, real, stored = self.altered.heads or (1, self.shape[0], self.shape[0])
+        return outputs[: count * stored].unflatten(0, (count, stored))[:, :real].flatten(0, 1)
 
 
 @dataclass(frozen=True)
@@ -82,7 +93,7 @@ class DenseTrellis:
         return torch.cat(weights, self.axis) if len(weights) > 1 else weights[0]
 
     def bias(self) -> torch.Tensor | None:
-        biases = [part.bias.read()[: part.shape[0]] for part in self.parts if part.bias]
+        biases = [bias for part in self.parts if (bias := part.read_bias()) is not None]
         if not biases:
             return None
         return torch.cat(biases) if self.axis == 0 else torch.stack(biases).sum(0)
@@ -92,7 +103,7 @@ def find_dense(
     tensors: TensorFolder, spec: ModelSpec, names: Iterable[str]
 ) -> dict[str, DenseTrellis]:
     """By the source's module, the trellis matrices that any of `names` belongs to."""
-    stored: dict[str, set[str]] = defaultdict(set)
+    modules: dict[str, set[str]] = defaultdict(set)
     for name in names:
         module, _, suffix = name.rpartition(".")
         # A vector without its trellis is a fault too.
@@ -104,18 +115,14 @@ def find_dense(
                     "is an embedding in exllamav3's row format, which is not supported; "
                     "use a pack whose embeddings and n-gram tables are not quantized."
                 )
-            stored[_whole(spec, module)].add(module)
-
-    def part(module: str) -> DensePart:
-        matrix = find_trellis(tensors, module)
-        shape = true_shape(spec, module, stored_shape(matrix))
-        return DensePart(module, matrix, shape, tensors.get(f"{module}.bias"))
+            modules[_whole(spec, module)].add(module)
 
     return {
         whole: DenseTrellis(
-            tuple(map(part, _parts(whole, found))), int(whole.endswith("down_proj"))
+            tuple(_find_part(tensors, spec, part) for part in _parts(spec, whole, found)),
+            int(whole.endswith("down_proj")),
         )
-        for whole, found in stored.items()
+        for whole, found in modules.items()
     }
 
 
@@ -127,19 +134,41 @@ def replaced_names(dense: dict[str, DenseTrellis]) -> Iterator[str]:
             yield from (f"{part.module}.{suffix}" for suffix in (*TRELLIS_SUFFIXES, "bias"))
 
 
+def _find_part(tensors: TensorFolder, spec: ModelSpec, module: str) -> DensePart:
+    matrix = find_trellis(tensors, module)
+    stored_outputs = stored_shape(matrix)[0]
+    outputs, inputs = true_shape(spec, module, stored_shape(matrix))
+    with errors_at(tensors.model_dir / "config.json"):
+        altered = spec.family.altered(spec.text_config, module)
+    if altered.heads:
+        count, real, wide = altered.heads
+        outputs = count * real
+        if stored_outputs != padded(count * wide):
+            altered = altered._replace(heads=None)
+            if stored_outputs != padded(outputs):
+                raise matrix.tensors[0].fault(f"does not have config.json's {count} heads.")
+    bias = tensors.get(f"{module}.bias")
+    least = altered.heads[0] * altered.heads[2] if altered.heads else outputs
+    if bias and not (len(bias.info.shape) == 1 and least <= bias.info.shape[0] <= stored_outputs):
+        raise bias.fault(f"must have one value for each of {least} outputs.")
+    return DensePart(module, matrix, (outputs, inputs), bias, altered)
+
+
 def _whole(spec: ModelSpec, module: str) -> str:
     if match := _SLICE.fullmatch(module):
         return match[1]
-    attention, _, leaf = module.rpartition(".")
-    if spec.family.vision_qkv and leaf in _QKV and is_in_vision_tower(module):
-        return f"{attention}.{spec.family.vision_qkv}"
+    block, _, leaf = module.rpartition(".")
+    for fused, parts in spec.family.vision_parts:
+        if leaf in parts and is_in_vision_tower(module):
+            return f"{block}.{fused}"
     return module
 
 
-def _parts(whole: str, found: set[str]) -> list[str]:
+def _parts(spec: ModelSpec, whole: str, found: set[str]) -> list[str]:
     """All that there must be, in order, so that a missing one is refused by its name."""
     if whole in found:
         return [whole]
     if _SLICE.fullmatch(min(found)):
         return [f"{whole}.slice.{number}" for number in range(len(found))]
-    return [f"{whole.rpartition('.')[0]}.{leaf}" for leaf in _QKV]
+    block, _, fused = whole.rpartition(".")
+    return [f"{block}.{leaf}" for leaf in dict(spec.family.vision_parts)[fused]]

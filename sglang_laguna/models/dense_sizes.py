@@ -74,6 +74,7 @@ _VISION: dict[str, tuple[_Size, _Size]] = {
     **dict.fromkeys(("mlp.linear_fc1", "mlp.fc1"), (_WIDTH, None)),
     **dict.fromkeys(("mlp.linear_fc2", "mlp.fc2"), (None, _WIDTH)),
     **_mlp_sizes("mlp", _WIDTH),
+    "patch_embed.proj": (None, lambda c: 3 * c["patch_size"] ** 2),
 }
 _VISION_TOWERS = {"visual", "vision", "vision_tower"}
 
@@ -85,8 +86,8 @@ def is_in_vision_tower(module: str) -> bool:
 def true_shape(spec: ModelSpec, module: str, stored: tuple[int, int]) -> tuple[int, int]:
     """`(out, in)` without the padding.
 
-    A size that the config does not explain is left as stored: the loader that gets the tensor
-    compares it with its own layer.
+    A size that the config does not explain is left as stored. SGLang's parallel layers then take
+    the channels that they need, which come before the padding, and its others refuse the shape.
     """
     in_tower = is_in_vision_tower(module)
     table = _VISION if in_tower else _TEXT

@@ -10,6 +10,7 @@ from sglang_laguna.storage.fields import as_integer, as_list, as_number
 
 Config = Mapping[str, Any]
 MAX_LAYERS = 1 << 10
+QKV = ("q_proj", "k_proj", "v_proj")
 
 
 class Activation(NamedTuple):
@@ -18,6 +19,21 @@ class Activation(NamedTuple):
     limit: float | None = None  # gate only from above
     sharpness: float = 1.0
     offset: float = 0.0
+
+
+class Altered(NamedTuple):
+    """What exllamav3 did to a matrix outside the routed experts, before it encoded it."""
+
+    factor: float = 1.0  # multiplies it
+    # The count of heads in its outputs, and each one's rows in the source and in the trellis.
+    heads: tuple[int, int, int] | None = None
+
+
+def layer_numbers(config: Config, key: str) -> list[int]:
+    """A list of flags or of layers, which is empty if the config lacks it."""
+    values = as_list(config.get(key) or [], key, MAX_LAYERS)
+    whole = (int(value) if isinstance(value, bool) else value for value in values)
+    return [as_integer(value, f"an entry of {key}", -MAX_LAYERS, MAX_LAYERS) for value in whole]
 
 
 def every_layer(config: Config, count: int) -> list[int]:
@@ -30,7 +46,7 @@ def by_layer_types(config: Config, count: int) -> list[int]:
 
 
 def by_sparse_step(config: Config, count: int) -> list[int]:
-    dense = as_list(config.get("mlp_only_layers") or [], "mlp_only_layers", MAX_LAYERS)
+    dense = layer_numbers(config, "mlp_only_layers")
     step = as_integer(config.get("decoder_sparse_step", 1), "decoder_sparse_step", 1, MAX_LAYERS)
     return [layer for layer in range(count) if layer not in dense and (layer + 1) % step == 0]
 
@@ -47,7 +63,7 @@ def by_layer_flags(config: Config, count: int) -> list[int]:
     """Published configs have a flag for each layer, which transformers saves as a type."""
     if config.get("moe_layer_freq") is None:
         return (by_layer_types if config.get("mlp_layer_types") else every_layer)(config, count)
-    flags = as_list(config["moe_layer_freq"], "moe_layer_freq", MAX_LAYERS)[:count]
+    flags = layer_numbers(config, "moe_layer_freq")[:count]
     return [layer for layer, flag in enumerate(flags) if flag]
 
 
@@ -75,8 +91,10 @@ class Family:
     draft_block: str | None = None
     # Gives the MTP layers' expert count, in a config where that is not the model's own.
     draft_experts_key: str = ""
-    # The vision tower's fused projection, which exllamav3 stores as `q_proj`, `k_proj`, `v_proj`.
-    vision_qkv: str | None = None
+    # The vision tower's fused projections, each with the parts in which exllamav3 stores it.
+    vision_parts: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    # Given the config and a module's name.
+    altered: Callable[[Config, str], Altered] = lambda config, module: Altered()
     # Modules that exllamav3 stores as one, each with those of the source that share it equally.
     joined_modules: tuple[tuple[str, tuple[str, ...]], ...] = ()
     # The layers in which exllamav3 stores the routed `up_proj` divided by 128.

@@ -155,8 +155,8 @@ def model_spec(config: Config) -> ModelSpec:
         raise wrong("hidden_size", hidden, f"a multiple of {ROTATION}")
     # SGLang builds one MTP layer for Qwen3-Next, whose config does not mention it.
     drafts = int(family.draft_block is not None)
-    if text.get(key := first_set(_DRAFT_KEYS)):
-        drafts = size(key, _MAX_DRAFT_LAYERS)
+    key = first_set(_DRAFT_KEYS)
+    drafts = as_integer(text.get(key) or 0, key, 0, _MAX_DRAFT_LAYERS) or drafts
     return ModelSpec(
         family,
         num_layers,

@@ -159,9 +159,40 @@ def test_a_dense_trellis_is_decoded_in_parts_and_trimmed(tmp_path, monkeypatch):
     pack = packs.experts_only(vocab_size=600, head_dim=16)
     head = pack.trellis("lm_head", "mul1/6", 640, HIDDEN)
     out = pack.trellis(name := "model.layers.0.self_attn.o_proj", "mcg/4", HIDDEN, 256)
-    dense = open_checkpoint(pack.write(tmp_path)).layout.dense
-    for module, expected in {"lm_head": head[:600], name: out[:, :192]}.items():
-        torch.testing.assert_close(dense[module].decode("cpu", torch.float32), expected.float())
+    assert_decodes(pack, tmp_path, {"lm_head": head[:600], name: out[:, :192]})
+
+
+def test_mimos_padded_value_heads_and_folded_scale_are_undone(tmp_path, refused):
+    sizes = {"head_dim": 192, "v_head_dim": 128, "attention_value_scale": 0.5}
+    sizes |= {"num_key_value_heads": 2, "swa_num_key_value_heads": 4, "hybrid_layer_pattern": [0]}
+    pack, expected = packs.experts_only(model_type="mimo_v2", **sizes), {}
+    for layer, heads in [("model.layers.0.self_attn", 2), ("model.mtp.layers.0.self_attn", 4)]:
+        values = pack.trellis(f"{layer}.v_proj", "mul1/4", heads * 192, HIDDEN)
+        expected[f"{layer}.v_proj"] = torch.cat([head[:128] for head in values.chunk(heads)])
+        expected[f"{layer}.o_proj"] = 2 * pack.trellis(f"{layer}.o_proj", "mul1/4", HIDDEN, 1536)
+    assert_decodes(pack, tmp_path, expected)
+    pack.config["hybrid_layer_pattern"] = ["1"]
+    with refused("v_proj.trellis does not have config.json's 4 heads"):
+        open_checkpoint(pack.write(tmp_path))
+
+
+def test_deepseeks_vision_tower_is_joined_and_trimmed(tmp_path):
+    tower = {"patch_size": 14, "intermediate_size": 192}
+    pack = packs.Pack(128, quantization_config=packs.EXL3, model_type="deepseek_v41")
+    pack.config["vision_config"] = tower
+    pack.experts, pack.projections = "layers.0.ffn.experts", ("w1", "w3", "w2")
+    for expert in range(EXPERTS):
+        pack.add_tail(expert, "mul1/3")
+    mlp, patches = "vision.blocks.0.mlp", "vision.patch_embed.proj"
+    halves = [pack.trellis(f"{mlp}.{it}_proj", "mul1/4", 256, 128)[:192] for it in ("gate", "up")]
+    embedding = pack.trellis(patches, "mul1/4", 128, 640)[:, :588]
+    assert_decodes(pack, tmp_path, {f"{mlp}.w1": torch.cat(halves), patches: embedding})
+
+
+def assert_decodes(pack, folder, expected):
+    dense = open_checkpoint(pack.write(folder)).layout.dense
+    decoded = {module: matrix.decode("cpu", torch.float32) for module, matrix in dense.items()}
+    torch.testing.assert_close(decoded, expected, check_dtype=False, rtol=1e-5, atol=1e-5)
 
 
 def test_inspect_tells_the_rates_and_what_decoding_adds(run_command, tmp_path):

@@ -17,6 +17,8 @@ from tests.checkpoint import packs
 from tests.checkpoint.test_layouts import LIMITS, error
 
 E = "model.layers.0.mlp.experts"
+HEAD = {"lm_head.trellis": torch.ones(16, 8, 64).short()}
+HEAD |= {"lm_head.suh": torch.ones(256).half(), "lm_head.svh": torch.ones(128).half()}
 HEADERS = [
     ("experts-only", {"model.embed_tokens.trellis": torch.ones(8, 48).short()}, "row format"),
     ("experts-only", {f"{E}.1.up_proj.trellis": None}, f"{E}.1.up_proj.trellis' is missing"),
@@ -46,6 +48,7 @@ HEADERS = [
         "non_routed_quantization",
     ),
     ("hot", {f"{E}.2.up_proj.weight_scale": torch.ones(512, 16).byte()}, "must be uint8 [512, 8]"),
+    ("experts-only", HEAD | {"lm_head.bias": torch.ones(5)}, "for each of 128 outputs"),
     ("hot", {f"{E}.2.up_proj.weight_scale": None}, "has a matrix that is not"),
     ("hot", {f"{E}.3.up_proj.pre_quant_scale": torch.ones(256)}, "per-channel input scales"),
     ("sliced-hot", {f"{E}.1.down_proj.rank3.trellis": None}, "down_proj.rank3.trellis' is missing"),

@@ -116,7 +116,7 @@ DEEPSEEK_V4 = Recipe(
 MIMO = Recipe(
     ROUTED
     | DENSE
-    | {"num_key_value_heads": 2, "head_dim": 64, "v_head_dim": 64}
+    | {"num_key_value_heads": 2, "head_dim": 128, "v_head_dim": 64}
     | {"layer_types": ["full_attention"] * 2, "sliding_window": 1024}
     | {
         "rope_parameters": dict.fromkeys(
@@ -135,7 +135,7 @@ MIMO = Recipe(
         "sliding_window_size": 1024,
         "swa_num_attention_heads": 4,
         "swa_num_key_value_heads": 4,
-        "swa_head_dim": 64,
+        "swa_head_dim": 128,
         "swa_v_head_dim": 64,
     },
 )

@@ -79,7 +79,8 @@ def write_family(family, layout, root, mtp=False, **changes):
         _join_linear_attention(plain)
     for name, tensor in plain.items() if layout == "stock" else ():
         if name not in replaced and tensor.dim() == 2 and (match := LINEAR.fullmatch(name)):
-            replaced[name] = _quantize_dense(match[1], tensor, plain, quantized, rng)
+            quantize = _quantize_mimo if "mimo" in family else _quantize_dense
+            replaced[name] = quantize(match[1], tensor, plain, quantized, rng)
     for name, tensor in replaced.items():
         parts = (
             [name.replace("qkv_proj", f"{it}_proj") for it in "qkv"]
@@ -190,6 +191,15 @@ def _quantize_dense(module, weight, plain, quantized, rng):
         quantized |= matrix_tensors(part, matrix)
         decoded.append(matrix.dequantize(torch.bfloat16)[:outputs, :inputs])
     return torch.cat(decoded)
+
+
+def _quantize_mimo(module, weight, *others):
+    """exllamav3 pads value heads to the keys' size, and folds their scale into `o_proj`."""
+    if module.endswith("v_proj"):
+        heads = _quantize_dense(module, weight.repeat(2, 1), *others).unflatten(0, (-1, 128))
+        return heads[:, :64].flatten(0, 1)
+    decoded = _quantize_dense(module, weight, *others)
+    return (decoded.float() / 0.707).bfloat16() if module.endswith("o_proj") else decoded
 
 
 def _is_split_bias(name, quantized):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from sglang_laguna.models.families.deepseek_v3 import DEEPSEEK_V3
-from sglang_laguna.models.family import every_layer
+from sglang_laguna.models.family import QKV, every_layer
 
 DEEPSEEK_V4 = replace(
     DEEPSEEK_V3,
@@ -13,7 +13,7 @@ DEEPSEEK_V4 = replace(
     sparse_layers=every_layer,
     draft_block="mtp.{layer}.ffn",
     draft_experts_key="dspark_n_routed_experts",
-    vision_qkv="wqkv",
+    vision_parts=(("wqkv", QKV), ("w1", ("gate_proj", "up_proj"))),
 )
 DEEPSEEK_V41 = replace(
     DEEPSEEK_V4, transformers_gap=lambda config: "transformers has no class for DeepSeek-V4.1"
