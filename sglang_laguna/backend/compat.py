@@ -25,6 +25,7 @@ Original = Callable[..., Any]
 TESTED_VERSION = "0.5.23"
 
 _COMPONENTS = "sglang.srt.model_executor.model_runner_components"
+_RUNNER = "sglang.srt.model_executor.model_runner.ModelRunner"
 _LOADER = "sglang.srt.model_loader.loader.DefaultModelLoader"
 
 # Wrapped in every process.
@@ -35,7 +36,8 @@ READ_CONFIG = "sglang.srt.configs.model_config.get_config"
 FIND_QUANTIZATION = "sglang.srt.configs.model_config.ModelConfig._parse_quant_hf_config"
 # Wrapped in its workers.
 INITIALIZE_MOE = "sglang.srt.layers.moe.utils.initialize_moe_config"
-INITIALIZE_RUNNER = "sglang.srt.model_executor.model_runner.ModelRunner.initialize"
+INITIALIZE_RUNNER = f"{_RUNNER}.initialize"
+CHECK_BLOCKS = f"{_RUNNER}.check_quantized_moe_compatibility"
 BUILD_LAYER = "sglang.srt.layers.moe.fused_moe_triton.layer.FusedMoE.__init__"
 DESCRIBE_EXPERTS = "sglang.srt.eplb.expert_location.ModelConfigForExpertLocation.from_model_config"
 ITERATE_WEIGHTS = f"{_LOADER}._get_weights_iterator"

@@ -13,6 +13,7 @@ from typing import Any
 from sglang_laguna.backend import compat
 from sglang_laguna.checkpoint.description import quantization_config
 from sglang_laguna.checkpoint.hybrid import Checkpoint, open_checkpoint
+from sglang_laguna.checkpoint.nvfp4_layouts import MODELOPT_FILE
 
 _UNQUANTIZED = "laguna_unquantized"  # on a config that has had its description taken away
 _served: dict[str, Callable[[], Checkpoint]] = {}  # by `--model-path`
@@ -50,7 +51,7 @@ def _read_config(original: compat.Original, model: str, *args: Any, **kwargs: An
     if model not in _served:
         return config
     checkpoint = _served[model]()
-    description = _with_decoded_modules_ignored(checkpoint)
+    description = _description_for_sglang(checkpoint)
     if description == quantization_config(checkpoint.config):
         return config
     config = copy.deepcopy(config)  # SGLang caches it
@@ -63,14 +64,21 @@ def _read_config(original: compat.Original, model: str, *args: Any, **kwargs: An
 
 
 def _find_quantization(original: compat.Original, model_config: Any) -> Any:
-    """SGLang would fall back on a stale `hf_quant_config.json`."""
+    """SGLang would fall back on a stale `MODELOPT_FILE`."""
     return None if getattr(model_config.hf_config, _UNQUANTIZED, False) else original(model_config)
 
 
-def _with_decoded_modules_ignored(checkpoint: Checkpoint) -> dict[str, Any] | None:
+def _description_for_sglang(checkpoint: Checkpoint) -> dict[str, Any] | None:
     description, decoded = checkpoint.layout.other_quantization, list(checkpoint.layout.dense)
-    if not (description and decoded):
+    if not description:
         return description
+    if "quantized_layers" in description and not (checkpoint.model_dir / MODELOPT_FILE).exists():
+        # Unless a mixed-precision description mentions the KV cache, SGLang wants that file.
+        description = {"kv_cache_quant_algo": None} | description
+    return _ignoring(description, decoded) if decoded else description
+
+
+def _ignoring(description: dict[str, Any], decoded: list[str]) -> dict[str, Any]:
     # Each of SGLang's methods reads the first of its spellings that is there.
     spellings = ("ignore", "exclude_modules", "ignored_layers", "modules_to_not_convert")
     keys = [key for key in spellings if key in description] or ["ignore", "ignored_layers"]

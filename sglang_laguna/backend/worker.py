@@ -75,6 +75,7 @@ class Worker:
         return {
             compat.INITIALIZE_MOE: self.choose_stock_backend,
             compat.INITIALIZE_RUNNER: self.initialize,
+            compat.CHECK_BLOCKS: self.check_stock_blocks,
             compat.BUILD_LAYER: self.build_layer,
             compat.DESCRIBE_EXPERTS: self.locations.describe_model,
             compat.ITERATE_WEIGHTS: self.iterate_weights,
@@ -110,6 +111,12 @@ class Worker:
         self.locations.name_layers_to_recorder(runner)
         if source:
             self._finish(build)
+
+    def check_stock_blocks(self, original: Original, runner: Any) -> None:
+        """Where any weights are block FP8, SGLang wants every expert cut into whole blocks."""
+        layers = (module for module in runner.model.modules() if isinstance(module, FusedMoE))
+        if not all(isinstance(layer.quant_method, HybridMoeMethod) for layer in layers):
+            original(runner)
 
     def build_layer(self, original: Original, *args: Any, **kwargs: Any) -> None:
         if self.build is None:

@@ -23,6 +23,7 @@ from sglang_laguna.storage.fields import as_list, as_object, as_word, shown, wro
 from sglang_laguna.storage.files import errors_at, read_json
 from sglang_laguna.storage.tensor_file import TensorInfo, check_tensor, describe
 
+MODELOPT_FILE = "hf_quant_config.json"
 _NVFP4_ALGORITHMS = ("nvfp4", "w4a16_nvfp4")
 _MAX_PATTERNS = 1 << 18
 
@@ -156,7 +157,7 @@ def read_quantization(
     path, raw = model_dir / "config.json", quantization_config(config)
     if is_exl3(raw):
         raw = raw.get("non_routed_quantization")
-    elif not raw and (legacy := model_dir / "hf_quant_config.json").exists():
+    elif not raw and (legacy := model_dir / MODELOPT_FILE).exists():
         path, raw = legacy, read_json(legacy)
     if not raw:
         return None

@@ -18,13 +18,14 @@ from sglang_laguna.errors import LagunaError
 from sglang_laguna.ops.reference import reference_moe
 from sglang_laguna.storage.files import read_json, write_json
 from sglang_laguna.testing.packs import write_experts_only
-from sglang_laguna.testing.writers import write_stock
+from sglang_laguna.testing.writers import write_hybrid, write_stock
 from tests.backend.in_process import resolve, start_worker
 from tests.backend.models import edited_tensors
 from tests.checkpoint.packs import GOLDEN, SLICED
 
 pytestmark = pytest.mark.in_sglang
 
+RUNNER = "sglang.srt.model_executor.model_runner"
 WHOLE_EXPERTS = replace(MODEL, slices=1)
 BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 
@@ -50,6 +51,30 @@ def test_without_the_flag_the_message_names_it(tmp_path):
             resolve(folder, flag="")
 
 
+@pytest.mark.parametrize("kind", ["folded rotation", "mixed precision"])
+def test_sglang_takes_the_descriptions_that_we_accept_of_a_base(tmp_path, kind):
+    rotation = {"apply": [{"targets": ["Linear"], "location": "weight_input"}], "type": "hadamard"}
+    layers = {
+        MODEL.spec.experts_module(at): {"quant_algo": "NVFP4", "group_size": 16} for at in (1, 2)
+    }
+    model, changes = {
+        "folded rotation": (MODEL, {"transform_config": {"config_groups": {"R1": rotation}}}),
+        "mixed precision": (
+            replace(MODEL, flavour=MODELOPT),
+            {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers},
+        ),
+    }[kind]
+    write_hybrid(model, tmp_path)
+    (tmp_path / "hf_quant_config.json").unlink(missing_ok=True)
+    described = read_json(tmp_path / "config.json")["quantization_config"]
+    change_config(tmp_path, quantization_config=described | changes)
+    with mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)):
+        layer = start_worker(tmp_path).model.model.layers[1]
+    assert type(layer.mlp.experts.quant_method).__name__ == "HybridMoeMethod"
+    stored = model.layer_tensors(1)["model.layers.1.self_attn.o_proj.weight"]
+    assert torch.equal(layer.self_attn.o_proj.weight, stored)
+
+
 def test_a_stale_description_does_not_reach_sglang(tmp_path):
     from sglang.srt.layers.moe.topk import StandardTopKOutput
 
@@ -67,18 +92,22 @@ def test_a_stale_description_does_not_reach_sglang(tmp_path):
     )
 
 
-def test_fp8_outside_the_experts_stays_with_sglang_and_a_decoded_head_does_not(tmp_path):
-    folder = shutil.copytree(GOLDEN / "packs/laguna-mul1", tmp_path / "pack")
-    module = "model.layers.1.self_attn.o_proj"
+def make_block_fp8(folder, module, plain):
     with edited_tensors(folder) as tensors:
         for suffix in ("trellis", "suh", "svh", "mul1"):
             del tensors[f"{module}.{suffix}"]
         tensors[f"{module}.weight"] = codes = torch.randn(256, 256).to(torch.float8_e4m3fn)
         tensors[f"{module}.weight_scale_inv"] = torch.full((2, 2), 0.25)
-    rest = BLOCK_FP8 | {"modules_to_not_convert": ["g_proj"]}
+    rest = BLOCK_FP8 | {"modules_to_not_convert": plain}
     change_config(
         folder, quantization_config={"quant_method": "exl3", "non_routed_quantization": rest}
     )
+    return codes
+
+
+def test_fp8_outside_the_experts_stays_with_sglang_and_a_decoded_head_does_not(tmp_path):
+    folder = shutil.copytree(GOLDEN / "packs/laguna-mul1", tmp_path / "pack")
+    codes = make_block_fp8(folder, "model.layers.1.self_attn.o_proj", ["g_proj"])
     from sglang.srt.layers.quantization.fp8 import Fp8LinearMethod
 
     with (
@@ -90,6 +119,24 @@ def test_fp8_outside_the_experts_stays_with_sglang_and_a_decoded_head_does_not(t
     assert torch.equal(attention.o_proj.weight.view(torch.uint8), codes.view(torch.uint8))
     assert attention.o_proj.weight_scale_inv.eq(0.25).all()
     assert attention.qkv_proj.weight.dtype == torch.bfloat16
+
+
+def test_block_fp8_elsewhere_does_not_make_the_experts_need_whole_blocks(tmp_path):
+    """Their width is 192, as a rank's even share of 768 would be at TP4."""
+    from sglang.srt.layers.quantization.fp8 import Fp8LinearMethod
+
+    folder = shutil.copytree(GOLDEN / "packs/qwen3-mixed", tmp_path / "pack")
+    make_block_fp8(folder, "model.layers.1.self_attn.o_proj", ["gate"])
+    with (
+        mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
+        mock.patch.object(Fp8LinearMethod, "process_weights_after_loading"),
+        # On the CPU alone, SGLang would widen the experts to whole blocks.
+        mock.patch(f"{RUNNER}.adjust_config_with_unaligned_cpu_tp", lambda config, *_: config),
+    ):
+        runner = start_worker(folder)
+    runner.model.model.layers[0].mlp.experts.quant_method = None  # as a kept layer's is not ours
+    with pytest.raises(ValueError, match="moe_intermediate_size=192"):
+        runner.check_quantized_moe_compatibility()
 
 
 def test_a_whole_16_bit_layer_is_kept_and_a_whole_nvfp4_one_is_hot(tmp_path):

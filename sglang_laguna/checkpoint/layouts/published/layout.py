@@ -26,7 +26,7 @@ from sglang_laguna.checkpoint.layouts.published.tier_map import (
     read_tier_map,
 )
 from sglang_laguna.checkpoint.markers import refuse_unfinished
-from sglang_laguna.checkpoint.nvfp4_layouts import read_quantization
+from sglang_laguna.checkpoint.nvfp4_layouts import MODELOPT_FILE, read_quantization
 from sglang_laguna.checkpoint.stored import StoredExpert, StoredSlice, even_form, is_hot
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.encodings import NVFP4, Trellis
@@ -40,7 +40,7 @@ from sglang_laguna.storage.threads import in_parallel
 
 
 class PublishedLayout(Layout):
-    description_files = ("hf_quant_config.json", map_name("*"), f"*/{map_name('*')}")
+    description_files = (MODELOPT_FILE, map_name("*"), f"*/{map_name('*')}")
     name = "published"
 
     def __init__(self, model_dir: Path, config: dict[str, Any], spec: ModelSpec) -> None:
