@@ -23,11 +23,12 @@ def load_layer(
     device: torch.device | str = "cuda",
     tp_rank: int = 0,
     tp_size: int = 1,
+    revision: str | None = None,
 ) -> HybridLayer:
     """Read one rank's share of the routed experts of layer `index`, ready for `hybrid_moe`."""
     placement = Placement(tp_rank, tp_size)
     if torch.device(device).type == "cuda" and not torch.cuda.is_available():
         raise LagunaError('There is no CUDA GPU; pass device="cpu" to run the slow reference.')
-    checkpoint = open_checkpoint(model_dir, layers=[index])
+    checkpoint = open_checkpoint(model_dir, revision=revision, layers=[index])
     layer = prepare_layer(checkpoint.read_layer(index, placement), device)
     return replace(layer, options=checkpoint.options)

@@ -178,7 +178,13 @@ class Checkpoint:
 def read_config(model_dir: Path, snapshot: Snapshot | None) -> tuple[dict[str, Any], ModelSpec]:
     """Refuses a model or a container that no layout could read."""
     refuse_unfinished(model_dir)
-    config = read_json(config_path := model_dir / "config.json")
+    config_path = model_dir / "config.json"
+    if snapshot and not config_path.exists():
+        raise LagunaError(
+            f"{snapshot.repo}: this revision has no config.json. EXL3 repositories often keep "
+            "each rate on a branch of its own; name one with --revision."
+        )
+    config = read_json(config_path)
     refuse_foreign(model_dir, config, snapshot)
     with errors_at(config_path):
         return config, model_spec(config)

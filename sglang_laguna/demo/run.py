@@ -11,10 +11,11 @@ import torch
 
 from sglang_laguna.backend import FLAG, NAME
 from sglang_laguna.errors import LagunaError
-from sglang_laguna.testing.check import TOLERANCE, Reference, ask
+from sglang_laguna.testing.check import Reference, ask
 from sglang_laguna.testing.network import loopback_only
 from sglang_laguna.testing.random_model import RandomLaguna
 from sglang_laguna.testing.server import start_server
+from sglang_laguna.testing.tolerance import LOGPROB_LIMIT
 from sglang_laguna.testing.writers import write_dequantized, write_hybrid
 
 MODEL = RandomLaguna(num_experts=16, top_k=4, head_dim=128)
@@ -45,9 +46,11 @@ def run_demo(server_arguments: Sequence[str] = ()) -> None:
             _say(f"{len(answer.prompt):13}   {len(answer.tokens):10}   {error:.4f}")
         pooled = reference.median_error(answers)
 
-    if not pooled < TOLERANCE:
-        raise LagunaError(f"The median log-probability error is {pooled:.4f}, over {TOLERANCE}.")
-    _say(f"\nPASS: the median over all tokens is {pooled:.4f}, under {TOLERANCE}.")
+    if not pooled < LOGPROB_LIMIT:
+        raise LagunaError(
+            f"The median log-probability error is {pooled:.4f}, over {LOGPROB_LIMIT}."
+        )
+    _say(f"\nPASS: the median over all tokens is {pooled:.4f}, under {LOGPROB_LIMIT}.")
 
 
 def _say(text: str) -> None:

@@ -14,9 +14,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.testing.server import Process
-from sglang_laguna.testing.tolerance import LOGPROB_LIMIT
 
-TOLERANCE = LOGPROB_LIMIT
 NEW_TOKENS = 24
 # Some are longer than the demo model's sliding window.
 PROMPTS = [random.Random(size).choices(range(10, 250), k=size) for size in (5, 40, 100, 200)]

@@ -10,7 +10,8 @@ import torch
 
 from sglang_laguna.demo.run import MODEL
 from sglang_laguna.errors import LagunaError
-from sglang_laguna.testing.check import NEW_TOKENS, PROMPTS, TOLERANCE, Reference, ask
+from sglang_laguna.testing.check import NEW_TOKENS, PROMPTS, Reference, ask
+from sglang_laguna.testing.tolerance import LOGPROB_LIMIT
 from sglang_laguna.testing.writers import write_hybrid
 from tests.backend.in_process import start_worker
 from tests.backend.models import write_family
@@ -84,7 +85,7 @@ def test_ep2_serves_and_records_a_shuffled_placement(checkpoint, serve_ep2, devi
     # Both ranks count every route, and the scheduler may run one step past the last token.
     strays = float((counts / 2 - expected).abs().sum() / expected.sum())
     print(f"SERVED a shuffled placement: {error:.4f}, routes miscounted: {strays:.4f}")
-    assert error < TOLERANCE
+    assert error < LOGPROB_LIMIT
     tokens = sum(map(len, PROMPTS)) + len(PROMPTS) * (NEW_TOKENS - 1)
     assert expected.sum() == tokens * model.top_k * model.sparse_layers
     assert strays < 0.03
@@ -116,7 +117,7 @@ def test_a_restart_on_its_own_record_gives_a_plain_servers_answers(checkpoint, s
         errors += (torch.tensor(ours.logprobs) - torch.tensor(theirs.logprobs))[same].abs().tolist()
     print(f"SERVED SGLang's plan: {len(errors)} tokens, {torch.tensor(errors).median():.4f}")
     assert len(errors) > len(PROMPTS) * NEW_TOKENS / 2
-    assert torch.tensor(errors).median() < TOLERANCE
+    assert torch.tensor(errors).median() < LOGPROB_LIMIT
 
 
 @pytest.fixture

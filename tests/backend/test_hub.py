@@ -7,8 +7,9 @@ from http.server import ThreadingHTTPServer
 import pytest
 
 from sglang_laguna.demo.run import MODEL
-from sglang_laguna.testing.check import TOLERANCE, ask
+from sglang_laguna.testing.check import ask
 from sglang_laguna.testing.network import HOST
+from sglang_laguna.testing.tolerance import LOGPROB_LIMIT
 from sglang_laguna.testing.writers import write_hybrid
 from tests.checkpoint.test_hub import NEW, OLD, REPO, Handler
 
@@ -52,7 +53,7 @@ def test_a_hub_id_serves_one_commit_and_one_tier_while_main_moves(
     }
     server = serve(REPO, "cpu", env=env)
     server.wait_for()
-    assert reference.median_error(ask(server)) < TOLERANCE
+    assert reference.median_error(ask(server)) < LOGPROB_LIMIT
     fetched = [name for _, name in hub.downloads if "expert-" in name]
     assert sorted(fetched) == sorted(name for name in files if "/tr2/" in name)
     assert hub.main == NEW and {commit for commit, _ in hub.downloads} == {OLD}

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 import requests
 
-from sglang_laguna.testing.check import TOLERANCE, ask
+from sglang_laguna.testing.check import ask
+from sglang_laguna.testing.tolerance import LOGPROB_LIMIT
 
 ROOT = Path(__file__).parents[2]
 NEWEST_SGLANG = Path(sys.prefix, "newest-sglang")
@@ -83,5 +84,5 @@ def test_the_newest_sglang_serves(checkpoint, serve):
     (newest,) = Distribution.discover(name="sglang", path=[str(NEWEST_SGLANG)])
     server = serve(folder, "cpu", path=[NEWEST_SGLANG])
     server.wait_for()
-    assert reference.median_error(ask(server)) < TOLERANCE
+    assert reference.median_error(ask(server)) < LOGPROB_LIMIT
     assert requests.get(f"{server.url}/server_info", timeout=60).json()["version"] == newest.version

@@ -16,9 +16,10 @@ from sglang_laguna.checkpoint.nvfp4_layouts import MODELOPT
 from sglang_laguna.demo.run import MODEL
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.storage.files import read_json, write_json
-from sglang_laguna.testing.check import PROMPTS, TOLERANCE, ask
+from sglang_laguna.testing.check import PROMPTS, ask
 from sglang_laguna.testing.network import HOST, free_port
 from sglang_laguna.testing.server import Process, server_environment
+from sglang_laguna.testing.tolerance import LOGPROB_LIMIT
 
 pytestmark = pytest.mark.server
 
@@ -71,7 +72,7 @@ def test_tp2_on_a_modelopt_base_whose_index_lists_a_removed_shard(checkpoint, se
     servers = serve_two_ranks(serve, folder, device)
     error = reference.median_error(ask(servers[0]))
     print(error, summaries(*servers))
-    assert error < TOLERANCE
+    assert error < LOGPROB_LIMIT
     first, second = summaries(*servers)
     assert first == second
 
@@ -92,7 +93,7 @@ def check_workers(workers, error):
     prefill, decode = summaries(*workers)
     print(error, prefill, decode)
     assert max(map(len, PROMPTS)) > MODEL.window
-    assert error < TOLERANCE
+    assert error < LOGPROB_LIMIT
     assert (prefill["role"], decode["role"]) == ("prefill", "decode")
     assert prefill["map"] == decode["map"]
     assert (prefill["rows"], decode["rows"]) == ("2048", "16")

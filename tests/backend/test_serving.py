@@ -7,7 +7,8 @@ import pytest
 
 from sglang_laguna.checkpoint.nvfp4_layouts import MODELOPT
 from sglang_laguna.demo.run import MODEL
-from sglang_laguna.testing.check import PROMPTS, TOLERANCE, Reference, ask
+from sglang_laguna.testing.check import PROMPTS, Reference, ask
+from sglang_laguna.testing.tolerance import LOGPROB_LIMIT
 from tests.backend.models import edited_tensors, write_family
 
 pytestmark = pytest.mark.server
@@ -40,8 +41,8 @@ def test_compacted_tr3_matches_transformers_until_its_tail_is_damaged(
         flush(server)
         errors[sabotage] = reference.median_error(ask(server))
     print(errors)
-    assert errors["none"] < TOLERANCE
-    assert min(errors["drop"], errors["shift"]) > 5 * TOLERANCE
+    assert errors["none"] < LOGPROB_LIMIT
+    assert min(errors["drop"], errors["shift"]) > 5 * LOGPROB_LIMIT
     assert "Loading tail experts: 100%" in server.output()
 
 
@@ -62,7 +63,7 @@ def test_graphs_match_transformers_and_memory_stays_flat(checkpoint, serve, prob
     memory = re.findall(r"probe: flushed allocated=(\d+)", server.output())
     print(errors, memory)
 
-    assert all(error < TOLERANCE for error in errors)
+    assert all(error < LOGPROB_LIMIT for error in errors)
     assert set(batches) == {("Prefill", "True"), ("Decode", "True")}
     assert len(memory) == 5 and int(memory[-1]) <= int(memory[1]) + 2**16
     assert "kernels=reference" not in server.output()
@@ -79,7 +80,7 @@ def test_kept_layers_run_on_the_stock_methods(checkpoint, serve):
     server.wait_for()
     error = reference.median_error(ask(server))
     print(error)
-    assert error < TOLERANCE
+    assert error < LOGPROB_LIMIT
     assert " layers=1 kept_layers=2 " in server.output()
 
 
@@ -89,7 +90,7 @@ def test_deterministic_answers_do_not_depend_on_the_batch(checkpoint, serve):
     server = serve(folder, "cuda", "--enable-deterministic-inference", "--disable-radix-cache")
     server.wait_for()
     together = ask(server)
-    assert reference.median_error(together) < TOLERANCE
+    assert reference.median_error(together) < LOGPROB_LIMIT
     assert ask(server) == together
     assert ask(server, PROMPTS[::-1] * 3) == together[::-1] * 3
     assert [ask(server, [prompt])[0] for prompt in PROMPTS] == together
@@ -114,8 +115,8 @@ def test_fp8_kv_cache_uses_the_checkpoints_scales(checkpoint, serve):
     without_scales = reference.median_error(answers)
     print(error, without_scales)
     # FP8's own rounding, up to 6% a value, comes on top of bf16's.
-    assert error < 3 * TOLERANCE
-    assert without_scales > 10 * TOLERANCE
+    assert error < 3 * LOGPROB_LIMIT
+    assert without_scales > 10 * LOGPROB_LIMIT
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe"])
@@ -125,5 +126,5 @@ def test_other_families_with_a_kept_layer(family, serve, device, tmp_path):
     server.wait_for()
     error = Reference(tmp_path / "dequantized").median_error(ask(server))
     print(error)
-    assert error < TOLERANCE
+    assert error < LOGPROB_LIMIT
     assert " layers=2 kept_layers=1 " in server.output()

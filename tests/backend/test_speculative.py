@@ -7,8 +7,9 @@ import torch
 
 from sglang_laguna.demo.run import MODEL
 from sglang_laguna.storage.files import write_json
-from sglang_laguna.testing.check import TOLERANCE, ask
+from sglang_laguna.testing.check import ask
 from sglang_laguna.testing.random_model import RandomLaguna
+from sglang_laguna.testing.tolerance import LOGPROB_LIMIT
 from sglang_laguna.testing.writers import write_dequantized, write_hybrid
 from tests.backend.in_process import publish, resolve
 
@@ -26,7 +27,7 @@ def check_output(server, reference):
             logits[len(answer.prompt) - 1 : -1].argmax(-1) == torch.tensor(answer.tokens)
         ).tolist()
     print(error, sum(greedy), len(greedy))
-    assert error < TOLERANCE
+    assert error < LOGPROB_LIMIT
     assert sum(greedy) > 0.85 * len(greedy)  # rounding decides the near ties
 
     sampling = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}

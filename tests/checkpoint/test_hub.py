@@ -193,6 +193,12 @@ def test_a_pack_loads_from_the_hub(hub, tmp_path):
     assert error(pack, REPO) < 1e-5
 
 
+def test_a_main_branch_that_holds_only_a_readme_names_the_flag(hub, refused):
+    hub.commits = {OLD: {"README.md": b"See the branches."}}
+    with refused(REPO, "--revision"):
+        open_checkpoint(REPO)
+
+
 def test_another_container_is_refused_before_any_weights_are_fetched(hub, tmp_path, refused):
     publish(hub, packs.experts_only().write(tmp_path / "pack"), **{"experts/exlr8-layer-3": b"x"})
     with refused("EXLR8"):

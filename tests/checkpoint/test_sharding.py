@@ -17,11 +17,12 @@ from sglang_laguna.ops.moe import fused_moe
 from sglang_laguna.ops.options import PLAIN, MoeOptions
 from sglang_laguna.ops.reference import reference_moe
 from sglang_laguna.testing.random_model import RandomLaguna
+from sglang_laguna.testing.tolerance import OVERALL_LIMIT
 from sglang_laguna.testing.writers import write_hybrid
 
 WIDE = RandomLaguna(hidden=256, width=1024, sparse_layers=1, dense_width=128, head_dim=16)
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-ROW_TOLERANCE = {"cpu": 1e-5, "cuda": 5e-3}
+ROW_TOLERANCE = {"cpu": 1e-5, "cuda": OVERALL_LIMIT}
 
 
 @pytest.fixture(scope="module")

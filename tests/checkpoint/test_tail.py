@@ -12,7 +12,6 @@ from safetensors import safe_open
 
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
 from sglang_laguna.checkpoint.layouts.published.tail import (
-    read_tail_expert,
     tail_path,
     write_tail_expert,
 )
@@ -54,16 +53,14 @@ def test_we_write_the_published_layout(path, expert):
     assert tail_path(Path("t"), "custom", 40, 7) == Path("t/custom/layer-40/expert-007.safetensors")
 
 
-def test_the_readers_agree_with_the_safetensors_package(folder, path, model, expert):
+def test_the_reader_agrees_with_the_safetensors_package(folder, path, expert):
     tail = open_checkpoint(folder).read_layer(1).tail[0]
-    alone = read_tail_expert(path, model.spec, 1, expert, 3)
     with safe_open(path, "pt") as file:
-        for projection, matrix in zip(("gate", "up", "down"), alone, strict=True):
+        for projection in ("gate", "up", "down"):
             stacked = getattr(tail, projection)[tail.ids.index(expert)]
             for field in ("trellis", "suh", "svh"):
                 names = [f"{projection}_proj.rank{rank}.{field}" for rank in (0, 1)]
                 stored = torch.stack([file.get_tensor(name) for name in names])
-                assert torch.equal(getattr(matrix, field), stored)
                 assert torch.equal(getattr(stacked, field), stored)
 
 
@@ -177,7 +174,7 @@ def test_a_file_from_another_conversion_is_refused(
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_other(path, model, expert, refused, monkeypatch):
-    matrices = read_tail_expert(path, model.spec, 1, expert, 3)
+    matrices = [stack[0] for stack in model.layer_weights(1).tail[0].matrices]
     before = {file: file.read_bytes() for file in path.parent.iterdir()}
 
     def fill_the_disk(tensors, partial, metadata):

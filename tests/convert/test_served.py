@@ -10,9 +10,10 @@ import pytest
 from sglang_laguna.backend import FLAG
 from sglang_laguna.demo.run import MODEL
 from sglang_laguna.reports.evaluate import evaluate
-from sglang_laguna.testing.check import TOLERANCE, Reference, ask
+from sglang_laguna.testing.check import Reference, ask
 from sglang_laguna.testing.network import loopback_only
 from sglang_laguna.testing.server import start_server
+from sglang_laguna.testing.tolerance import LOGPROB_LIMIT
 from sglang_laguna.testing.writers import write_stock
 from tests.convert.cases import convert, write_dequantized_copy
 
@@ -39,10 +40,10 @@ def test_exllamav3_to_a_gpu_server(text, tmp_path, out, options):
     error = served_error(out, "cuda", tmp_path, os.environ.get("LAGUNA_TEST_SERVER_ARGS", ""))
     print(f"KL from the source {divergence:.4f}, served log-probability error {error:.4f}")
     assert 0 < divergence < 0.1
-    assert error < TOLERANCE
+    assert error < LOGPROB_LIMIT
 
 
 @pytest.mark.parametrize(("kind", "options"), [("qwen", {}), ("padded", {"bpw": 4.0})])
 def test_a_converted_qwen_on_a_cpu_server(encoder, sources, text, tmp_path, out, kind, options):
     assert convert(sources(kind), out, text, **options)
-    assert served_error(out, "cpu", tmp_path) < TOLERANCE
+    assert served_error(out, "cpu", tmp_path) < LOGPROB_LIMIT

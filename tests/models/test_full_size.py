@@ -13,7 +13,7 @@ from sglang_laguna.ops.reference import reference_moe
 from sglang_laguna.reports.verify import compare
 from sglang_laguna.storage.files import save_tensors, write_json
 from sglang_laguna.testing.packs import EXPERTS_ONLY, expert_tensors
-from tests.models.test_spec import PUBLISHED
+from tests.models.published import PUBLISHED
 
 pytestmark = pytest.mark.gpu
 

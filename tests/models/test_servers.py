@@ -5,7 +5,8 @@ import re
 import pytest
 import torch
 
-from sglang_laguna.testing.check import PROMPTS, TOLERANCE, Reference, ask
+from sglang_laguna.testing.check import PROMPTS, Reference, ask
+from sglang_laguna.testing.tolerance import LOGPROB_LIMIT
 from tests.backend.test_parallel import serve_two_ranks, summaries
 from tests.models import recipes, twins, writers
 
@@ -42,7 +43,7 @@ def test_a_stock_pack_matches_transformers(family, device, serve, probe, tmp_pat
     server.wait_for()
     error = reference.median_error(ask(server))
     print(f"SERVED {family} on {device}: {error:.4f}")
-    assert error < TOLERANCE
+    assert error < LOGPROB_LIMIT
 
 
 def test_uneven_shares_of_three_slices(device, serve, tmp_path):
@@ -50,7 +51,7 @@ def test_uneven_shares_of_three_slices(device, serve, tmp_path):
     servers = serve_two_ranks(serve, pack, device, *ARGUMENTS)
     error = Reference(twins.load(twin)).median_error(ask(servers[0]))
     print(f"SERVED uneven TP2 on {device}: {error:.4f}")
-    assert recipes.WIDTH == 3 * 128 and error < TOLERANCE
+    assert recipes.WIDTH == 3 * 128 and error < LOGPROB_LIMIT
     first, second = summaries(*servers)
     assert first["weights"] == second["weights"]
 
@@ -87,7 +88,7 @@ def test_trellis_mtp_experts_draft_for_their_target(family, device, serve, probe
         [draft_error(reference.model, draft[1], it) for it in seen]
     )
     print(f"SERVED {family}'s draft on {device}: {errors}, wrong layer {with_the_targets_layer}")
-    assert errors.quantile(0.5) < TOLERANCE < with_the_targets_layer.min() / 3
+    assert errors.quantile(0.5) < LOGPROB_LIMIT < with_the_targets_layer.min() / 3
     if device == "cuda":
         answers = ask(server)
         error, regrets = (
@@ -95,9 +96,9 @@ def test_trellis_mtp_experts_draft_for_their_target(family, device, serve, probe
             torch.cat([*map(reference.regrets, answers)]),
         )
         print(f"SERVED {family} with MTP: {error:.4f}, not greedy: {regrets[regrets > 0]}")
-        assert error < TOLERANCE
+        assert error < LOGPROB_LIMIT
         # Each token is transformers' greedy one, but for ties within rounding and flipped routes.
-        assert regrets.quantile(0.95) < TOLERANCE
+        assert regrets.quantile(0.95) < LOGPROB_LIMIT
         body["sampling_params"] |= {"max_new_tokens": 8, "ignore_eos": True}
         assert server.post("/generate", body).json()["meta_info"]["spec_verify_ct"] > 0
 

@@ -10,9 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from sglang_laguna.checkpoint.placement import WHOLE
-from sglang_laguna.checkpoint.reader import read_group
-from sglang_laguna.checkpoint.stored import StoredExpert, StoredMatrix, StoredSlice, form_of
+from sglang_laguna.checkpoint.stored import StoredExpert, StoredMatrix, StoredSlice
 from sglang_laguna.checkpoint.trellis import MARKER_DTYPES
 from sglang_laguna.checkpoint.values import check_values
 from sglang_laguna.errors import LagunaError
@@ -91,16 +89,6 @@ def open_tail_file(
         for index in range(slices)
     )
     return TailFile(stored, metadata["hessian"] == _CALIBRATED)
-
-
-def read_tail_expert(
-    path: Path, spec: ModelSpec, layer: int, expert: int, bits: int
-) -> tuple[Exl3Matrix, Exl3Matrix, Exl3Matrix]:
-    """Gate, up and down, each leading with `[slices]`."""
-    stored = open_tail_file(path, spec, layer, expert, bits).expert
-    (group,) = WHOLE.groups([form_of(stored)], spec.width)
-    gate, up, down = read_group(group, lambda _: stored, spec).matrices
-    return gate[0], up[0], down[0]
 
 
 def write_tail_expert(
