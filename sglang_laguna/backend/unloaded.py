@@ -23,6 +23,11 @@ _LARGEST = 1 << 31
 def requiring_every_weight(
     model: torch.nn.Module, checkpoint: Checkpoint, mtp: bool
 ) -> Iterator[None]:
+    if mtp and not any(map(checkpoint.spec.is_draft, checkpoint.tensors.names)):
+        raise LagunaError(
+            f"{checkpoint.model_dir} has no MTP layer, which many packs leave out: "
+            "remove --speculative-algorithm, or give --speculative-draft-model-path."
+        )
     # A quantized layer that was handed a decoded trellis shows by its missing scales.
     suffixes = (
         ("weight", "weight_scale", "weight_scale_inv") if checkpoint.layout.dense else "weight"

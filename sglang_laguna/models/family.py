@@ -89,6 +89,8 @@ class Family:
     other_blocks: tuple[str, ...] = ()
     # The block of MTP layer 0, 1 and so on, unless they are numbered on from the model's own.
     draft_block: str | None = None
+    # Their least count, whatever `num_nextn_predict_layers` says.
+    least_drafts: Callable[[Config], int] = lambda config: 0
     # Gives the MTP layers' expert count, in a config where that is not the model's own.
     draft_experts_key: str = ""
     # The vision tower's fused projections, each with the parts in which exllamav3 stores it.

@@ -153,10 +153,10 @@ def model_spec(config: Config) -> ModelSpec:
     top_k, hidden = size("num_experts_per_tok", num_experts), size("hidden_size", _MAX_CHANNELS)
     if hidden % ROTATION:
         raise wrong("hidden_size", hidden, f"a multiple of {ROTATION}")
-    # SGLang builds one MTP layer for Qwen3-Next, whose config does not mention it.
-    drafts = int(family.draft_block is not None)
     key = first_set(_DRAFT_KEYS)
-    drafts = as_integer(text.get(key) or 0, key, 0, _MAX_DRAFT_LAYERS) or drafts
+    drafts = max(
+        as_integer(text.get(key) or 0, key, 0, _MAX_DRAFT_LAYERS), family.least_drafts(text)
+    )
     return ModelSpec(
         family,
         num_layers,

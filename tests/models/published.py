@@ -7,6 +7,7 @@ last layer, counting MTP's, and a matrix of it.
 SILU, CLAMPED = (None, 1, 0), (10, 1, 0)
 MTP = {"num_nextn_predict_layers": 1}
 LIMIT = {"swiglu_limit": 10.0}
+DSPARK = {"dspark_target_layer_ids": [40, 41, 42]}
 THREE_DENSE = {"first_k_dense_replace": 3}
 
 
@@ -38,10 +39,10 @@ PUBLISHED = {
         (288, 2048, 3, CLAMPED),
         (45, "model.language_model.layers.45.mlp.experts.0.gate_proj"),
     ),
-    "deepseek_v4": (  # V4-Flash
-        sizes(43, 4096, 6) | routed(256, 2048) | LIMIT | MTP | {"num_hash_layers": 3},
+    "deepseek_v4": (  # V4-Flash-DSpark
+        sizes(43, 4096, 6) | routed(256, 2048) | LIMIT | MTP | DSPARK,
         (256, 2048, 0, CLAMPED),
-        (43, "mtp.0.ffn.experts.0.w1"),
+        (45, "mtp.2.ffn.experts.0.w1"),
     ),
     "deepseek_v41": (
         {"text_config": V4_1_FLASH},

@@ -253,4 +253,6 @@ WITH_MTP = (
     "qwen3_next",
     "glm4_moe",
     "deepseek_v3",
+    "qwen4_exp",
+    "deepseek_v41",
 )

@@ -12,7 +12,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from sglang_laguna.errors import LagunaError
 from sglang_laguna.testing.tolerance import ROW_LIMIT
+from tests.checkpoint.packs import GOLDEN
 from tests.models import recipes, twins, writers
 from tests.models.stand_ins import load_draft, worker
 
@@ -83,6 +85,8 @@ def test_the_draft_gets_the_mtp_layer_and_its_own_workspace(draft, device):
         blocks = find_block(runner.model, 1), find_block(model, 2)
         check_block(blocks[1], expected, device)
         check_other_weights(model, published)
+        for later in range(3, 2 + len(getattr(model, "stages", ()))):  # DSpark's
+            assert find_block(model, later).experts.quant_method.quant_info.layer.tail
     first, second = (block.experts.quant_method.quant_info.workspace for block in blocks)
     assert first and second and first is not second
 
@@ -100,6 +104,14 @@ def test_mtp_experts_left_as_in_the_source_get_the_stock_method(source_mtp):
         f"model.layers.2.mlp.experts.{expert}.down_proj.weight" for expert in range(recipes.EXPERTS)
     )
     assert torch.equal(experts.w2_weight, torch.stack([stored[name] for name in names]))
+
+
+def test_a_draft_from_a_pack_without_mtp_layers_is_refused_saying_so():
+    with (
+        worker(GOLDEN / "packs/glm4-mcg", "cpu") as runner,
+        pytest.raises(LagunaError, match=r"has no MTP layer.*--speculative-algorithm"),
+    ):
+        load_draft(runner)
 
 
 def check_block(block, expected, device):

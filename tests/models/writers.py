@@ -17,8 +17,8 @@ from sglang_laguna.formats.synthetic import random_exl3, random_group
 from sglang_laguna.models.spec import PROJECTIONS, model_spec, padded
 from sglang_laguna.storage.files import read_json, save_tensors, write_json
 from sglang_laguna.testing.packs import EXPERTS_ONLY, expert_tensors, matrix_tensors
+from tests.models.drafts import add_mtp_layer
 from tests.models.recipes import EXPERTS, HIDDEN, MIMO_CODE, RECIPES, SIZES, VOCAB
-from tests.models.twins import mtp_prefixes
 
 DESCRIPTIONS = {
     "stock": {"quantization_config": {"quant_method": "exl3", "bits": 3.0, "codebook": "mul1"}},
@@ -64,7 +64,7 @@ def write_family(family, layout, root, mtp=False, **changes):
     plain = {name: it.clone() for name, it in load_file(twin / "model.safetensors").items()}
     config = read_json(twin / "config.json")
     if mtp:
-        _add_mtp_layer(plain, config)
+        add_mtp_layer(family, plain, config)
     spec, rng = model_spec(config).named_as(plain), torch.Generator().manual_seed(0)
     quantized, replaced = {}, {}
     for layer in (*spec.sparse_layers, *spec.draft_layers):
@@ -113,35 +113,6 @@ def write_family(family, layout, root, mtp=False, **changes):
         if "auto_map" in config:
             (folder / "configuration_mimo.py").write_text(MIMO_CODE)
     return pack, twin, published
-
-
-def _add_mtp_layer(plain, config):
-    text = config.get("text_config") or config
-    text[
-        "mtp_num_hidden_layers" if "qwen" in config["model_type"] else "num_nextn_predict_layers"
-    ] = 1
-    last, draft = mtp_prefixes(model_spec(config).named_as(plain))
-    # Rolled, so that a draft which got the last layer's weights would show.
-    layer = {name: it.roll(1, 0) for name, it in plain.items() if name.startswith(last)}
-    plain |= {name.replace(last, draft): tensor for name, tensor in layer.items()}
-    if "qwen" in config["model_type"]:
-        norms, maps, draft = (
-            ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"),
-            {"fc": 2},
-            "mtp.",
-        )
-    elif "v4" in config["model_type"]:
-        norms, maps = ("enorm", "hnorm", "norm"), {"e_proj": 1, "h_proj": 1}
-        head = {name: it.clone() for name, it in plain.items() if ".hc_head." in name}
-        plain |= {
-            name.replace("model.hc_head.hc_", f"{draft}hc_head_"): it for name, it in head.items()
-        }
-    else:
-        norms, maps = ("enorm", "hnorm", "shared_head.norm"), {"eh_proj": 2}
-    hidden = text["hidden_size"]
-    plain |= {f"{draft}{name}.weight": (1 + 0.1 * torch.randn(hidden)).bfloat16() for name in norms}
-    for name, inputs in maps.items():
-        plain[f"{draft}{name}.weight"] = (0.04 * torch.randn(hidden, inputs * hidden)).bfloat16()
 
 
 def _join_linear_attention(plain):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from sglang_laguna.models.families.deepseek_v3 import DEEPSEEK_V3
-from sglang_laguna.models.family import QKV, every_layer
+from sglang_laguna.models.family import QKV, every_layer, layer_numbers
 
 DEEPSEEK_V4 = replace(
     DEEPSEEK_V3,
@@ -12,6 +12,8 @@ DEEPSEEK_V4 = replace(
     projections=("w1", "w3", "w2"),
     sparse_layers=every_layer,
     draft_block="mtp.{layer}.ffn",
+    # A DSpark draft has a layer for each of these, though V4's config then still says one.
+    least_drafts=lambda config: len(layer_numbers(config, "dspark_target_layer_ids")) or 1,
     draft_experts_key="dspark_n_routed_experts",
     vision_parts=(("wqkv", QKV), ("w1", ("gate_proj", "up_proj"))),
 )

@@ -2,4 +2,8 @@
 
 from sglang_laguna.models.family import Family
 
-QWEN3_NEXT = Family(draft_block="mtp.layers.{layer}.mlp", loads_kv_scales=True)
+QWEN3_NEXT = Family(
+    draft_block="mtp.layers.{layer}.mlp",
+    least_drafts=lambda config: 1,  # its config does not mention that layer
+    loads_kv_scales=True,
+)
