@@ -74,24 +74,55 @@ def wait_until(condition):
         time.sleep(0.05)
 
 
-@pytest.mark.parametrize(
-    "target",
-    [
-        target(80, "K1-3inst"),
-        target(89, "K1.5-mul1"),
-        target(90, "K5-mul1", int8=True),
-        target(100, "mxfp4"),
-        target(120, "K8-mul1", int8=True),
-        target(121, "K3-mcg"),
-    ],
-    ids=lambda target: f"sm_{target.arch}",
-)
-def test_the_kernels_build_for_every_card(target, cache, monkeypatch):
-    messages, run = [], jit.run_nvcc
-    monkeypatch.setattr(jit, "run_nvcc", lambda *args: messages.append(run(*args)) or messages[-1])
+HOPPER = target(90, "K5-mul1", int8=True)
+OTHER_CARDS = [
+    target(80, "K1-3inst"),
+    target(89, "K1.5-mul1"),
+    target(100, "mxfp4"),
+    target(120, "K8-mul1", int8=True),
+    target(121, "K3-mcg"),
+]
+
+
+def hurry(nvcc):
+    """Optimising takes most of a build's time, and decides nothing about what compiles."""
+    return ["--Ofast-compile=max"] if toolkit.nvcc_version(nvcc) >= (13,) else []
+
+
+def build_and_load(target, monkeypatch, extra_flags=lambda command: []):
+    messages = []
+
+    def run(command, folder):
+        messages.append(toolkit.run_nvcc([*command, *extra_flags(command)], folder))
+
+    monkeypatch.setattr(jit, "run_nvcc", run)
     module = tvm_ffi.load_module(str(jit.library_for(target)))
     assert module.implements_function("run") and module.implements_function("cast")
     assert "serialized" not in "".join(messages)
+
+
+def test_hoppers_library_builds_and_its_mmas_are_not_serialised(cache, monkeypatch):
+    def hurry_all_but_hoppers_own(command):
+        own = any(isinstance(word, Path) and "hopper" in word.name for word in command)
+        return [] if own else hurry(command[0])
+
+    build_and_load(HOPPER, monkeypatch, hurry_all_but_hoppers_own)
+
+
+@pytest.mark.parametrize("target", OTHER_CARDS, ids=lambda target: f"sm_{target.arch}")
+def test_the_device_code_compiles_for_every_other_card(target, tmp_path):
+    nvcc = toolkit.find_nvcc(target.arch)
+    (tmp_path / jit.CODECS_HEADER).write_text(target.codecs_header)
+    sources = [source for source in target.sources if source.suffix == ".cu"]
+    flags = [*target.flags, *hurry(nvcc), "-I.", *jit.include_flags(), "-cubin"]
+    toolkit.run_nvcc([nvcc, *flags, *sources], tmp_path)
+    assert len(list(tmp_path.glob("*.cubin"))) == len(sources) > 0
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("target", OTHER_CARDS, ids=lambda target: f"sm_{target.arch}")
+def test_every_other_cards_library_builds_as_for_a_server(target, cache, monkeypatch):
+    build_and_load(target, monkeypatch)
 
 
 def test_a_killed_build_leaves_nothing_that_loads(fake_toolkit, cache):
