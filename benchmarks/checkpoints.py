@@ -41,7 +41,7 @@ def in_tier(model: RandomLaguna, tier: str) -> RandomLaguna:
 def all_hot(model: RandomLaguna) -> RandomLaguna:
     """Its experts are drawn as NVFP4. Rounding the trellises would take long, and time the same."""
     every = dict.fromkeys(model.spec.sparse_layers, (model.num_experts, 3))
-    return RandomLaguna(**_fields(model) | {"tier": "TR3", "custom": every})
+    return replace(RandomLaguna(**_fields(model)), tier="TR3", custom=every)
 
 
 @contextmanager

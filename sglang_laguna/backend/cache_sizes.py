@@ -44,6 +44,7 @@ class CacheSizer:
         self._card = card
         with self._on_the_card():
             from sglang.srt.arg_groups.overrides import model_config_of, resolving_view
+            from sglang.srt.environ import envs
             from sglang.srt.server_args import ServerArgs
 
             self._arguments = ServerArgs(
@@ -61,6 +62,12 @@ class CacheSizer:
             self.dtype: torch.dtype = torch.float8_e4m3fn if is_fp8 else self._model.dtype
             self.mem_fraction: float = resolved.mem_fraction_static
             self.prefill_rows: int = resolved.chunked_prefill_size
+            on_host = {
+                ".ngram_embedding.": resolved.ple_offload_embedding,
+                ".engram.embed.": envs.SGLANG_ENABLE_DSV41_ENGRAM_HOST_TABLE.get(),
+            }
+            # Parts of the names of the n-gram tables that it keeps in the host's memory.
+            self.host_tables = [name for name, offloaded in on_host.items() if offloaded]
 
     def tokens(self, free_before: int, free_after: int) -> int:
         """What the server logs as `max_total_num_tokens`, by the free bytes around loading."""

@@ -21,6 +21,8 @@ _REPLICATED = re.compile(
     r"\.(gate|router|q_a_proj|kv_a_proj_with_mqa|[fg]_a_proj|wq_a|wkv|indexer|compressor)\."
     r"|(^|[._])hc[._]|input_mix_weight"
 )
+# DeepSeek-V4 holds this one in 16 bits on most cards, however it is stored.
+_WIDENED = ".wo_a.weight"
 _KEYS_AND_VALUES = re.compile(r"self_attn\.[kv]_proj\.")
 _LAYER = re.compile(r"layers\.([0-9]+)\.")
 
@@ -34,8 +36,9 @@ class Weight(NamedTuple):
 def stored_weights(tensors: TensorFolder, names: Iterable[str]) -> Iterator[Weight]:
     for name in names:
         dtype, shape, nbytes, _ = tensors.info(name)
-        is_narrowed = dtype == torch.float32 and name.endswith(".weight")
-        yield Weight(name, nbytes // 2 if is_narrowed else nbytes, len(shape))
+        if name.endswith(_WIDENED) or (dtype == torch.float32 and name.endswith(".weight")):
+            nbytes = _HALF * prod(shape)
+        yield Weight(name, nbytes, len(shape))
 
 
 def checkpoint_weights(checkpoint: Checkpoint) -> Iterator[Weight]:

@@ -65,5 +65,7 @@ def _notes(fit: Fit) -> Iterator[str]:
             "The size of this model's KV cache is not known, so only the weights are counted. "
             f"SGLang said: {fit.unknown_cache}"
         )
+    if fit.host_bytes:
+        yield f"SGLang keeps {fit.host_bytes / GIB:.1f} GiB of n-gram tables in the host's memory."
     if fit.from_config:
         yield "There are no shards, so sizes come from the config, with other weights at 16 bits."

@@ -55,6 +55,7 @@ class Fit:
     other_bytes: int
     workspace_bytes: int
     overhead_bytes: int
+    host_bytes: int  # of tables that stay off the cards, over all ranks
     context: int  # the tokens that must be left
     caches: list[Cache]
     unknown_cache: str | None  # why the sizes are not known
@@ -71,6 +72,11 @@ def fit(
     mem_fraction: float | None = None,
 ) -> Fit:
     cards = _cards_here() if gpu_gib is None else [Card(int(gpu_gib * GIB))]
+    if gpu_gib is None and (wanted := tp_size or ep_size) > len(cards):
+        raise LagunaError(
+            f"{wanted} ranks need as many cards, and there are {len(cards)} here; "
+            "give --gpu-gib to ask about others."
+        )
     with preview(name, revision) as found:
         model, from_config = Model.of(found), not found.has_shards
         placement = _placement(model, tp_size, ep_size, len(cards))
@@ -82,7 +88,9 @@ def fit(
     mem_fraction = first.mem_fraction if first else mem_fraction or _USUAL_MEM_FRACTION
     mem_fraction = max(0, mem_fraction)  # the default keeps back more than a very small card has
     usable = max(0, int(free * mem_fraction))
-    other = others.rank_bytes(model.others, model.spec, ranks)
+    tables = first.host_tables if first else []
+    on_host = {it for it in model.others if any(table in it.name for table in tables)}
+    other = others.rank_bytes((it for it in model.others if it not in on_host), model.spec, ranks)
     rows = min(first.prefill_rows, _MOST_PLANNED_ROWS) if first else _MOST_PLANNED_ROWS
     workspace = model.workspace_bytes(placement, rows)
     needed = context or (1 if model.checkpoint else _default_context(model))
@@ -119,6 +127,7 @@ def fit(
         other_bytes=other,
         workspace_bytes=workspace,
         overhead_bytes=_OVERHEAD_BYTES,
+        host_bytes=sum(it.nbytes for it in on_host),
         context=needed,
         caches=caches,
         unknown_cache=None if sizers else unknown,

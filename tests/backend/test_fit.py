@@ -8,16 +8,18 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 from sglang_laguna.cli.main import app
 from sglang_laguna.demo.run import MODEL
 from sglang_laguna.errors import LagunaError
-from sglang_laguna.storage.files import read_json, write_json
+from sglang_laguna.storage.files import read_json, save_tensors, write_json
 from sglang_laguna.testing.random_model import LAGUNA_S
 from sglang_laguna.testing.writers import write_config, write_hybrid, write_stock
 from tests.backend.in_process import resolve
+from tests.models.writers import write_family
 
 pytestmark = pytest.mark.in_sglang
 
@@ -95,6 +97,15 @@ def test_mla_is_sized_by_its_latents_on_every_rank(tmp_path):
         assert report["bfloat16"]["kv_tokens"] == pytest.approx(tokens, rel=0.001)
 
 
+def test_the_ngram_table_that_sglang_keeps_on_the_host_takes_nothing_of_the_card(tmp_path):
+    pack, _, _ = write_family("qwen4_exp", "experts-only", tmp_path)
+    before = fit(pack, "--gpu-gib 24")
+    name = "model.language_model.layers.1.ple.ple_embedding.ngram_embedding.shard_0.weight"
+    save_tensors(pack / "table.safetensors", {name: torch.zeros(512, 512, dtype=torch.bfloat16)})
+    assert before["host_bytes"] == 0
+    assert fit(pack, "--gpu-gib 24") == before | {"host_bytes": 2 * 512 * 512}
+
+
 def test_a_cache_that_sglang_cannot_size_is_said_to_be_unknown(tmp_path):
     write_hybrid(MODEL, tmp_path)
     write_json(tmp_path / "config.json", read_json(tmp_path / "config.json") | {"dtype": "other"})
@@ -113,6 +124,7 @@ def test_it_takes_as_many_of_the_cards_here_as_the_model_can_use(tmp_path):
         mock.patch("torch.cuda.get_device_properties", cards.__getitem__),
     ):
         report = fit(tmp_path, "")
+        assert "there are 3 here" in str(run(tmp_path, "--tp-size 4").exception)
     assert report["tp_size"] == 2 and 23 * GIB < report["gpu_bytes"] < 24 * GIB
 
 
