@@ -94,7 +94,7 @@ def true_shape(spec: ModelSpec, module: str, stored: tuple[int, int]) -> tuple[i
     sizes = next((table[end] for end in table if f".{module}".endswith(f".{end}")), (None, None))
 
     def trimmed(size: _Size, channels: int) -> int:
-        with suppress(LookupError, TypeError, ValueError, ZeroDivisionError):
+        with suppress(LookupError, TypeError, ValueError, ArithmeticError):
             config = spec.text_config["vision_config"] if in_tower else _layer_config(spec, module)
             if size and padded(true := int(size(config))) == channels:
                 return true
