@@ -34,6 +34,11 @@ struct alignas(8) ChunkStart {
 // tiles of experts with more than kLimbRows rows.
 enum TileClass { kTailTiles, kFullerTailTiles, kHotTiles, kTileClasses };
 constexpr int kLimbRows = 4;
+// Up to so many streamed routes need no kernel to plan them.
+#ifndef FEW
+#define FEW 96
+#endif
+constexpr int kFewRoutes = 96;
 
 // Routes sorted by class and slot. Routes that add nothing are left out.
 struct Plan {
@@ -105,6 +110,9 @@ struct Call {
   bool is_bfloat16, ids_are_int64, weight_on_input;
   int routes, top_k;
   int routes_per_output;  // top_k, or 1 to keep the routes apart
+  // If not null, top_k is 1, and the rows from this one on are padding that is neither read nor written.
+  const int* live_routes;
+  int expected_routes;  // the host's guess at that, or all
   float swiglu_limit, gate_sharpness, up_offset, routed_scale;
 
   int experts, hidden, width;
@@ -140,6 +148,10 @@ struct Call {
   // Under int8 an expert's massive rows are a run of their own.
   LAGUNA_INLINE int runs() const { return int8 ? 2 * experts : experts; }
 
+  LAGUNA_INLINE bool has_few_routes() const { return method == Method::kStream && routes <= FEW; }
+  // Thread blocks for a kernel that loops over up to `rows` rows.
+  LAGUNA_INLINE int row_blocks(int rows) const { return expected_routes < rows ? expected_routes : rows; }
+
   // Hot experts read the first copy of a row.
   LAGUNA_INLINE int route_copies() const { return tail.slots ? 2 * tail.slices : 1; }
   LAGUNA_INLINE int first_shared_copy() const { return hot.slots ? 1 : 0; }
@@ -152,6 +164,9 @@ struct Call {
   LAGUNA_INLINE int chunk_capacity() const { return chunks > 1 ? chunk_routes + tile_rows : routes; }
   LAGUNA_INLINE int row_count() const {
     return staging == Staging::kByRoute ? routes : staging == Staging::kByPosition ? chunk_capacity() : tokens();
+  }
+  LAGUNA_INLINE int input_row(int route, int position) const {
+    return staging == Staging::kByRoute ? route : staging == Staging::kByPosition ? position : route / top_k;
   }
   LAGUNA_INLINE int first_row(int chunk) const { return staging == Staging::kByPosition ? chunk * chunk_routes : 0; }
 

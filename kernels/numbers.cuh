@@ -100,6 +100,15 @@ __device__ __forceinline__ float warp_sum(float value) {
   return value;
 }
 
+__device__ __forceinline__ int warp_inclusive_sum(int value, int lane) {
+#pragma unroll
+  for (int distance = 1; distance < kWarp; distance *= 2) {
+    const int before = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane >= distance) value += before;
+  }
+  return value;
+}
+
 // `warp_peaks` is shared memory, one float a warp.
 __device__ __forceinline__ float block_peak(float magnitude, float* warp_peaks) {
   const int lane = threadIdx.x % kWarp, warps = blockDim.x / kWarp;

@@ -8,10 +8,11 @@ namespace laguna::codebook_mul1 {
 
 struct Codebook {
   static constexpr bool kLinear = true;
+  static constexpr uint32_t kMultiplier = 0x83DCD12D;
   static constexpr float kCentre = 1329.0 * 2048 / 1774 - 1024;
   static constexpr int kHalfOffset = 1024;
 
-  __device__ static uint32_t addends(uint32_t state) { return state * 0x83DCD12Du; }
+  __device__ static uint32_t addends(uint32_t product) { return product; }
 
   // From 1024 up, fp16's bits count in ones.
   __device__ static uint32_t half_pair(uint32_t first, uint32_t second) {

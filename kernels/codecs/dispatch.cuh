@@ -20,6 +20,11 @@ struct CodecList {
     ((most = Entries::Codec::kStepBytes > most ? Entries::Codec::kStepBytes : most), ...);
     return most;
   }();
+  static constexpr int kMinStepBytes = [] {
+    int least = kMaxStepBytes;
+    ((least = Entries::Codec::kStepBytes < least ? Entries::Codec::kStepBytes : least), ...);
+    return least;
+  }();
 
   // Calls `body` with the entry of that number. The last entry takes every number that is left.
   template <class Body>

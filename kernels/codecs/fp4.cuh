@@ -25,7 +25,7 @@ class Fp4Codec {
     scales_[1] = bit_cast<__half2>(bytes >> 1 & 0x7F807F80);
   }
 
-  template <int kFragment, int kSubstep>
+  template <int kFragment, int kSubstep, bool = true>
   __device__ void decode(uint32_t (&operand)[4]) const {
     const uint32_t word = kFragment == 0 ? codes_[kSubstep].x : codes_[kSubstep].y;
     // Sign and magnitude of the last two pairs move by different amounts: one multiply does both.

@@ -5,13 +5,12 @@
 
 namespace laguna {
 
-template <uint32_t kMultiplier, uint32_t kAddend>
+template <uint32_t kFactor, uint32_t kAddend>
 struct SumOfHalves {
   static constexpr bool kLinear = false;
+  static constexpr uint32_t kMultiplier = kFactor;
 
-  __device__ static uint32_t addends(uint32_t state) {
-    return mask_and_flip(state * kMultiplier + kAddend, 0x8FFF8FFF, 0x3B603B60);
-  }
+  __device__ static uint32_t addends(uint32_t product) { return mask_and_flip(product + kAddend, 0x8FFF8FFF, 0x3B603B60); }
 
   // Adding before packing takes one permute a pair, not two.
   __device__ static uint32_t half_pair(uint32_t first, uint32_t second) {

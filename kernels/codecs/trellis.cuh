@@ -4,13 +4,25 @@
 // registers 0 and 2 belong to output 4 * group + 2 * fragment, and 1 and 3 to the next one.
 #pragma once
 
+#include <numeric>
+
 #include "numbers.cuh"
 
+#ifndef LIMB
+#define LIMB Spare::kSome
+#endif
+#ifndef MCGT
+#define MCGT Spare::kMuch
+#endif
 namespace laguna {
 
 // Decoding is bound by two half-rate pipes: one for shifts, permutes and logic, and one for integer
 // products. Multiplying by a number that the compiler cannot see moves a left shift to the second.
-static __constant__ uint32_t powers_of_two[8] = {1, 2, 4, 8, 16, 32, 64, 128};
+static __constant__ uint32_t powers_of_two[16] = {1,   2,   4,    8,    16,   32,   64,    128,
+                                                  256, 512, 1024, 2048, 4096, 8192, 16384, 32768};
+
+// The room that the rest of a decoder leaves in that second pipe. A dot product can cut out half a word.
+enum class Spare { kNone, kSome, kMuch };
 
 // A lane owns 64 consecutive positions of one tile's ring, which are kWords words: twice the rate.
 // The strip is [word pair][lane], and then [lane] for an odd last word.
@@ -36,12 +48,14 @@ class TrellisCodec {
     if constexpr (kWords % 2) words_[kWords] = load<uint32_t>(last + lane * 4);
   }
 
-  // 16 inputs as fp16.
-  template <int kFragment, int kSubstep>
+  // 16 inputs as fp16. Sharing shifts between substeps saves instructions, and holds up to 14 registers.
+  template <int kFragment, int kSubstep, bool kShares = true>
   __device__ void decode(uint32_t (&operand)[4]) const {
     unrolled<4>([&](auto i) {
       constexpr int kPosition = 32 * kFragment + 8 * kSubstep + 4 * (i.value % 2) + 2 * (i.value / 2);
-      operand[i.value] = Codebook::half_pair(addends<kPosition>(), addends<kPosition + 1>());
+      constexpr Spare kSpare = kLinear ? Spare::kNone : MCGT;
+      operand[i.value] =
+          Codebook::half_pair(addends<kPosition, kSpare, kShares>(), addends<kPosition + 1, kSpare, kShares>());
     });
   }
 
@@ -50,7 +64,8 @@ class TrellisCodec {
   template <int kFragment, int kHalfSubstep>
   __device__ void decode_addends(uint32_t (&operand)[4]) const {
     constexpr int kFirst = 32 * kFragment + 8 * (kHalfSubstep / 2) + 2 * (kHalfSubstep % 2);
-    unrolled<4>([&](auto i) { operand[i.value] = addends<kFirst + 4 * (i.value % 2) + i.value / 2>(); });
+    constexpr Spare kSpare = kLinear ? LIMB : Spare::kMuch;
+    unrolled<4>([&](auto i) { operand[i.value] = addends<kFirst + 4 * (i.value % 2) + i.value / 2, kSpare, true>(); });
   }
 
   // 32 inputs, rounded to int8.
@@ -59,42 +74,56 @@ class TrellisCodec {
     unrolled<4>([&](auto i) {
       constexpr int kFirst = 32 * kFragment + 16 * kHalfStep + 4 * i.value;
       uint32_t words[4];
-      unrolled<4>([&](auto j) { words[j.value] = addends<kFirst + j.value>(); });
+      unrolled<4>([&](auto j) { words[j.value] = addends<kFirst + j.value, Spare::kNone, false>(); });
       operand[i.value] = Codebook::int8_quad(words);
     });
   }
 
  private:
-  template <int kPosition>
-  __device__ uint32_t addends() const {
-    return Codebook::addends(state<kPosition>());
+  // States that start at the same bit of a byte lie kStride bytes and kPeriod positions apart.
+  static constexpr int kPeriod = 16 / std::gcd(kWords, 16), kStride = kPeriod * kWords / 16;
+
+  // A state is the 16 bits that end with the position's own. Words are read from their top bit down.
+  __device__ static constexpr int start_of(int position) { return 16 + (position + 1) * kWords / 2; }
+
+  // Where the 32 bits start that a state is cut from. Close states share them, and so their shift.
+  // The window is followed by the next if the state starts in its last byte.
+  __device__ static constexpr int window_of(int position, bool shares) {
+    const int start = start_of(position), turn = position / kPeriod;
+    if (start % 8 == 0) return start / 32 * 32;
+    if (kStride == 1) return start - turn % 4 * 8;
+    if (kStride == 3 && shares && turn % 4 < 3) return start - turn % 4 * 24 % 32;
+    return start;
   }
 
-  // The 16 bits that end with the position's own. Words are read from their top bit down. A linear
-  // codebook leaves the first pipe less to do, so half of its shifts stay there.
-  template <int kPosition>
-  __device__ uint32_t state() const {
-    constexpr int kStart = 16 + (kPosition + 1) * kWords / 2, kWord = kStart / 32, kByte = kStart / 8,
-                  kBit = kStart % 8;
-    if constexpr (kBit == 0 && kByte % 4 < 3) {
-      return two_bytes<kByte % 4>(words_[kWord]);
-    } else if constexpr (!kLinear || kByte % 4 < 2) {
-      const uint32_t window = kByte % 4 < 2 ? words_[kWord] : __byte_perm(after<kWord>(), words_[kWord], 0x5432);
-      return two_bytes<kByte % 2>(kBit == 0 ? window : window * powers_of_two[kBit]);
+  template <int kPosition, Spare kSpare, bool kShares>
+  __device__ uint32_t addends() const {
+    constexpr int kStart = start_of(kPosition), kWindow = window_of(kPosition, kShares),
+                  kByte = (kStart - kWindow) / 8, kTurn = kPosition / kPeriod % 4;
+    constexpr uint32_t kMultiplier = Codebook::kMultiplier;
+    if constexpr (kByte == 3) {
+      // A permute of two words has no zeros to fill in. It repeats the state, and the multiplier undoes that.
+      constexpr uint32_t kOverRepeat = 0xFFFF0001;  // times 0x10001 is 1
+      return Codebook::addends(__byte_perm(bits<kWindow + 32>(), bits<kWindow>(), 0x4343) * (kMultiplier * kOverRepeat));
+    } else if constexpr (kByte == 1) {
+      return Codebook::addends(__byte_perm(bits<kWindow>(), 0, 0x4421) * kMultiplier);
     } else {
-      return two_bytes<kByte % 2>(__funnelshift_l(after<kWord>(), words_[kWord], 16 + kBit));
+      constexpr bool kAlone = kStride > 3 || (kStride == 3 && (!kShares || kTurn == 3));
+      constexpr int kBit = kWindow % 32;
+      uint32_t window = bits<kWindow>();
+      if constexpr (kAlone && kBit > 0 && kBit < 16) window = words_[kWindow / 32] * powers_of_two[kBit];
+      constexpr bool kByProduct = kSpare == Spare::kMuch || (kSpare == Spare::kSome && kStride == 3 && kTurn == 0);
+      if constexpr (kByProduct) return Codebook::addends(__dp2a_lo(window, kByte == 0 ? 0x100u : 1u, 0u) * kMultiplier);
+      else return Codebook::addends((kByte == 0 ? window >> 16 : window & 0xFFFF) * kMultiplier);
     }
   }
 
-  template <int kWord>
-  __device__ uint32_t after() const {
-    if constexpr (kWord < kWords) return words_[kWord + 1];
-    else return 0;
-  }
-
-  template <int kFromTop>
-  __device__ static uint32_t two_bytes(uint32_t word) {
-    return kFromTop == 0 ? word >> 16 : kFromTop == 1 ? __byte_perm(word, 0, 0x4421) : word & 0xFFFF;
+  template <int kStart>
+  __device__ uint32_t bits() const {
+    constexpr int kWord = kStart / 32, kBit = kStart % 32;
+    if constexpr (kBit == 0) return words_[kWord];
+    else if constexpr (kWord == kWords) return words_[kWord] << kBit;
+    else return __funnelshift_l(words_[kWord + 1], words_[kWord], kBit);
   }
 
   uint32_t words_[kWords + 1];

@@ -10,6 +10,12 @@
 
 #include "gemm/items.cuh"
 
+#ifndef SHS
+#define SHS 40
+#endif
+#ifndef SHT
+#define SHT 168
+#endif
 namespace laguna {
 namespace {
 
@@ -136,7 +142,7 @@ __device__ __forceinline__ void gather_rows(Ring<kMaxRows>& ring, StageCursor<kM
   for (int turn = 0; turn < kTurns; ++turn) {
     sources[turn] =
         item.inputs + byte +
-        uint64_t(gathered_chunk(gemm, item.first + min(row + turn * kTurnRows, item.rows - 1))) * kChunkBytes;
+        uint64_t(gathered_chunk(gemm, gemm.input_rows, item.first + min(row + turn * kTurnRows, item.rows - 1))) * kChunkBytes;
   }
 #pragma unroll 1
   for (int left = item.steps; left > 0; left -= kSteps, cursor.advance()) {
@@ -198,6 +204,7 @@ __device__ __forceinline__ void multiply_steps(Sum (&sums)[2][kGroups][4], Ring<
   using Codec = typename Ops::Codec;
   constexpr int kOperands = 2 * Ops::kDepths, kBatch = kOperandsPerBatch<Codec, kGroups * kGroupRows, kMaxRows>;
   constexpr int kStepBatches = kOperands / kBatch, kBatches = Ring<kMaxRows>::kSteps * kStepBatches;
+  constexpr bool kShares = kGroups * kGroupRows <= (kMaxRows <= kShortRows ? SHS : SHT);
   const int lane = fresh_thread() % kWarp;
   const auto strip_at = [&](int step) {
     return Codec(ring.stages[cursor.index].weights[warp / kStrips] + step * Codec::kStepBytes +
@@ -209,7 +216,7 @@ __device__ __forceinline__ void multiply_steps(Sum (&sums)[2][kGroups][4], Ring<
   const auto decode_batch = [&](auto batch) LAGUNA_INLINED {
     unrolled<kBatch>([&](auto i) LAGUNA_INLINED {
       constexpr int kOperand = (decltype(batch)::value * kBatch + i.value) % kOperands;
-      Ops::template decode<kOperand % 2, kOperand / 2>(codec, operands[i.value]);
+      Ops::template decode<kOperand % 2, kOperand / 2, kShares>(codec, operands[i.value]);
     });
   };
   decode_batch(std::integral_constant<int, 0>{});

@@ -102,10 +102,10 @@ struct Operands {
   static constexpr int kRowBytes = step_row_bytes(kFormat);
   static constexpr int kDepths = kRowBytes / 32;  // MMAs along a step
 
-  template <int kFragment, int kDepth>
+  template <int kFragment, int kDepth, bool kShares = false>
   __device__ static void decode(const Codec& codec, uint32_t (&operand)[4]) {
     if constexpr (kInt8) codec.template decode_int8<kFragment, kDepth>(operand);
-    else codec.template decode<kFragment, kDepth>(operand);
+    else codec.template decode<kFragment, kDepth, kShares>(operand);
   }
 };
 

@@ -69,8 +69,8 @@ __device__ __forceinline__ int input_row(const Gemm& gemm, int position) {
 }
 
 // Where a gathered row starts, counted in chunks so that 32 bits reach any.
-__device__ __forceinline__ uint32_t gathered_chunk(const Gemm& gemm, int position) {
-  return uint32_t(gemm.input_rows[position] - gemm.first_row) *
+__device__ __forceinline__ uint32_t gathered_chunk(const Gemm& gemm, const int* input_rows, int position) {
+  return uint32_t(input_rows[position] - gemm.first_row) *
          uint32_t(gemm.input_blocks * (kInputBlockBytes / kChunkBytes));
 }
 

@@ -15,12 +15,22 @@
 
 #include "gemm/stream_steps.cuh"
 #include "rotation.cuh"
+#include "routing/few_routes.cuh"
 
 namespace laguna {
 namespace {
 
-constexpr int kWarps = 4;
-constexpr int kResidentBlocks = 4;
+#ifndef WARPS
+#define WARPS 4
+#endif
+constexpr int kWarps = WARPS;
+#ifndef TEAMS
+#define TEAMS 1
+#endif
+#ifndef AFF
+#define AFF 1
+#endif
+constexpr int kTeams = TEAMS, kResidentBlocks = 16 / kWarps / kTeams;
 constexpr int kFewSteps = 8;
 constexpr int kCopyBytes = kChunkBytes * kWarp;
 constexpr int kReservedBytes = 1 << 10;  // the driver's, for each thread block
@@ -36,9 +46,15 @@ constexpr int kStages = 2;
 constexpr int kStageBytes =
     ceil_div(std::max(kStreamInputBytes + AllCodecs::kMaxStepBytes, kStreamRows* kResultRowBytes), 128) * 128;
 
+#ifdef TRACE
+#define STAMP(i) if (threadIdx.x % 128 == 0) { uint64_t t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)); ((uint64_t*)call.plan.counts)[(30 << 20) + gemm.is_down * 8192 + (blockIdx.x * blockDim.x / 128 + threadIdx.x / 128) * 8 + (i)] = t; }
+#else
+#define STAMP(i)
+#endif
 // One run of steps, and a thread block's share of it.
 struct Share {
   const Tile* tiles;
+  const int* input_rows;
   int units, begin, end;
 };
 
@@ -73,7 +89,7 @@ __device__ __forceinline__ int list_segments(Segment* segments, const Gemm& gemm
   uint32_t chunks[2];
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    chunks[i] = gemm.input_rows ? gathered_chunk(gemm, tile.first + min(rows[i], tile.rows - 1))
+    chunks[i] = gemm.input_rows ? gathered_chunk(gemm, share.input_rows, tile.first + min(rows[i], tile.rows - 1))
                                 : rows[i] * (kStreamRowBytes / kChunkBytes);
   }
   const Part part(gemm, kHot, tile.slot, part_index);
@@ -100,39 +116,62 @@ __device__ __forceinline__ int list_segments(Segment* segments, const Gemm& gemm
 
 // Walks a warp's steps ahead of the arithmetic, copying each into the ring.
 template <bool kHot>
-struct Loader {
+class Loader {
   static constexpr int kRowLanes = kStreamRowBytes / kChunkBytes, kTurnRows = kWarp / kRowLanes;
+  static constexpr int kTurns = kStreamRows / kTurnRows;
 
-  const Segment *segment, *end;
-  int step = 0;
+ public:
+  __device__ Loader(const Gemm& gemm, const Segment* first, int count, int lane) : next_(first), end_(first + count) {
+    enter_segment(gemm, lane);
+  }
 
   __device__ void copy_weights(uint8_t* stage, int lane) const {
-    const int bytes = CodecsOf<kHot>::kCount == 1 ? CodecsOf<kHot>::kMaxStepBytes : segment->step_bytes,
-              offset = lane * kChunkBytes;
-    const uint8_t* source = segment->weights + (step * bytes + offset);
+    using Codecs = CodecsOf<kHot>;
+    const int offset = lane * kChunkBytes;
 #pragma unroll
-    for (int i = 0; i < CodecsOf<kHot>::kMaxStepBytes; i += kCopyBytes) {
-      copy_async_if(offset + i < bytes, stage + kStreamInputBytes + offset + i, source + i);
+    for (int i = 0; i < Codecs::kMaxStepBytes; i += kCopyBytes) {
+      uint8_t* target = stage + kStreamInputBytes + offset + i;
+      if (i + kCopyBytes <= Codecs::kMinStepBytes) copy_async(target, weights_ + i);
+      else copy_async_if(offset + i < step_bytes_, target, weights_ + i);
     }
   }
 
-  __device__ void copy_inputs(const Gemm& gemm, uint8_t* stage, int lane) const {
-    const uint8_t* source = segment->inputs + step * segment->input_step_bytes;
+  __device__ void copy_inputs(uint8_t* stage, int lane) const {
 #pragma unroll
-    for (int first = 0; first < kStreamRows; first += kTurnRows) {
+    for (int turn = 0; turn < kTurns; ++turn) {
+      copy_async_if(chunks_[turn] != kNoRow, stage + turn * kCopyBytes + lane * kChunkBytes,
+                    inputs_ + uint64_t(chunks_[turn]) * kChunkBytes);
+    }
+  }
+
+  __device__ bool done() const { return left_ == 0; }
+
+  __device__ void advance(const Gemm& gemm, int lane) {
+    weights_ += step_bytes_, inputs_ += input_step_bytes_;
+    if (--left_ == 0) enter_segment(gemm, lane);
+  }
+
+ private:
+  static constexpr uint32_t kNoRow = ~0u;
+
+  __device__ void enter_segment(const Gemm& gemm, int lane) {
+    if (next_ == end_) return;
+    const Segment& segment = *next_++;
+    weights_ = segment.weights + lane * kChunkBytes, inputs_ = segment.inputs;
+    left_ = segment.steps, input_step_bytes_ = segment.input_step_bytes;
+    step_bytes_ = CodecsOf<kHot>::kCount == 1 ? CodecsOf<kHot>::kMaxStepBytes : segment.step_bytes;
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
       // A gathered row is swizzled on its way in.
-      const unsigned row = first + lane / kRowLanes,
-                     chunk = segment->row_chunks[row] + (lane % kRowLanes ^ (gemm.input_rows ? row : 0));
-      copy_async_if(row < segment->rows, stage + first * kStreamRowBytes + lane * kChunkBytes,
-                    source + uint64_t(chunk) * kChunkBytes);
+      const int row = turn * kTurnRows + lane / kRowLanes, chunk = lane % kRowLanes ^ (gemm.input_rows ? row : 0);
+      chunks_[turn] = row < segment.rows ? segment.row_chunks[row] + chunk : kNoRow;
     }
   }
 
-  __device__ bool done() const { return segment == end; }
-
-  __device__ void advance() {
-    if (++step == segment->steps) step = 0, ++segment;
-  }
+  const Segment *next_, *end_;
+  const uint8_t *weights_ = nullptr, *inputs_ = nullptr;
+  int left_ = 0, step_bytes_ = 0, input_step_bytes_ = 0;
+  uint32_t chunks_[kTurns] = {};
 };
 
 // Adds one of a lane's two rows to a block of floats.
@@ -219,13 +258,16 @@ class AddToOutput {
 template <bool kHot, template <bool> class Epilogue>
 __device__ __forceinline__ void run_segments(const Call& call, const Gemm& gemm, Ring& ring, int count, int lane) {
   // Weights do not depend on the previous kernel, so they start first.
-  Loader<kHot> loader{ring.segments, ring.segments + count}, early = loader;
+  Loader<kHot> loader(gemm, ring.segments, count, lane), early = loader;
 #pragma unroll 1
-  for (int i = 0; i < kStages && !early.done(); ++i, early.advance()) early.copy_weights(ring.stages[i], lane);
+  for (int i = 0; i < kStages && !early.done(); ++i, early.advance(gemm, lane)) early.copy_weights(ring.stages[i], lane);
+  STAMP(2)
   pdl_wait();
+  pdl_release();
+  STAMP(3)
 #pragma unroll 1
   for (int i = 0; i < kStages; ++i) {
-    if (!loader.done()) loader.copy_inputs(gemm, ring.stages[i], lane), loader.advance();
+    if (!loader.done()) loader.copy_inputs(ring.stages[i], lane), loader.advance(gemm, lane);
     commit_copies();
   }
 
@@ -234,14 +276,14 @@ __device__ __forceinline__ void run_segments(const Call& call, const Gemm& gemm,
     if (!now) return;
     if (!loader.done()) {
       loader.copy_weights(ring.stages[stage], lane);
-      loader.copy_inputs(gemm, ring.stages[stage], lane);
-      loader.advance();
+      loader.copy_inputs(ring.stages[stage], lane);
+      loader.advance(gemm, lane);
     }
     commit_copies();
-    stage = (stage + 1) % kStages;
+    stage = (stage + 1u) % kStages;
   };
 #pragma unroll 1
-  for (const Segment* segment = ring.segments; segment != loader.end; ++segment) {
+  for (const Segment* segment = ring.segments; segment != ring.segments + count; ++segment) {
     const Epilogue<kHot> epilogue(call, *segment, lane);
     BlockSums sums;
     with_multiplier<CodecsOf<kHot>>(
@@ -250,11 +292,14 @@ __device__ __forceinline__ void run_segments(const Call& call, const Gemm& gemm,
           for (int left = segment->steps; left > 0; --left) {
             await_copies<kStages - 1>();
             __syncwarp();
+            if (segment == ring.segments && left == segment->steps) { STAMP(4) }
             multiplier.template add_step<typename decltype(entry)::Codec>(ring.stages[stage], lane);
             __syncwarp();
+            if (segment == ring.segments && left == segment->steps) { STAMP(5) }
             refill(left > 1);
           }
         });
+    STAMP(6)
     epilogue.finish(call, gemm, *segment, sums, ring.stages[stage], lane);
     refill(true);
   }
@@ -268,28 +313,46 @@ __device__ __forceinline__ void run_share(const Call& call, const Gemm& gemm, co
   Ring& ring = reinterpret_cast<Ring*>(shared_memory())[warp];
 #pragma unroll 1
   for (int turn = unsigned(share.begin) / steps; turn * steps < share.end; turn += Ring::kSegments) {
-    run_segments<kHot, Epilogue>(call, gemm, ring, list_segments<kHot>(ring.segments, gemm, share, turn, warp, lane),
+    run_segments<kHot, Epilogue>(call, gemm, ring, list_segments<kHot>(ring.segments, gemm, share, turn, warp % kWarps, lane),
                                  lane);
   }
 }
 
-// The tables are read right after the plan, and the last call's weights have pushed them out of L2.
-__device__ __forceinline__ void prefetch_tables(const Tier& tier) {
-  const int slice = (blockIdx.x * blockDim.x + threadIdx.x) * 4;
-  if (slice >= tier.slot_count * tier.slices) return;
-  prefetch_line(tier.spans + slice), prefetch_line(tier.offsets + slice * kProjections),
-      prefetch_line(tier.codecs + slice * kProjections);
-}
+struct OwnPlan {
+  uint4 keys[kFewRoutes / 4];
+  Tile tiles[kFewRoutes];
+  int input_rows[kFewRoutes], class_starts[kTileClasses + 1];
+};
 
 template <template <bool> class Epilogue>
-__global__ void __launch_bounds__(kWarps* kWarp, kResidentBlocks)
+__global__ void __launch_bounds__(kTeams* kWarps* kWarp, kResidentBlocks)
     stream_kernel(const __grid_constant__ Call call, const __grid_constant__ Gemm gemm) {
-  if (!gemm.plan_is_ready) prefetch_tables(call.hot), prefetch_tables(call.tail);
-  await_plan(gemm);
+  STAMP(0)
+#if TICKET
+  __shared__ int2 seat;
+  const int neighbours = gridDim.x / call.card.multiprocessors;
+  if (threadIdx.x == blockDim.x - 1) {
+    int* taken = call.plan.counts + Plan::kMaxPlanners * call.runs() - 2 * 160 + gemm.is_down * 160;
+    int sm, rank; asm("mov.u32 %0, %%smid;" : "=r"(sm));
+    while ((rank = atomicAdd(&taken[sm % call.card.multiprocessors], 1)) >= neighbours) ++sm;
+    seat = {sm % call.card.multiprocessors, rank};
+  }
+#endif
+  Plan plan = call.plan;
+  if (std::is_same_v<Epilogue<true>, AddToProjection<true>> && call.has_few_routes()) {
+    __shared__ OwnPlan own;
+    plan = {};
+    plan.class_starts = own.class_starts, plan.tiles = own.tiles, plan.input_rows = own.input_rows;
+    plan_few_routes(call, plan, own.keys);
+    __syncthreads();
+  } else {
+    await_plan(gemm);
+  }
+  STAMP(1)
   // Lane r looks after run r.
-  const int run = min(threadIdx.x % kWarp, kTileClasses - 1), first_tile = call.plan.class_starts[run];
+  const int run = min(threadIdx.x % kWarp, kTileClasses - 1), first_tile = plan.class_starts[run];
   const Matrices& sizes = run == kHotTiles ? gemm.hot : gemm.tail;
-  const int units = (call.plan.class_starts[run + 1] - first_tile) * sizes.parts * sizes.blocks;
+  const int units = (plan.class_starts[run + 1] - first_tile) * sizes.parts * sizes.blocks;
   const int steps = ceil_div(units, kWarps) * sizes.steps;
   int before = 0, total = 0;
 #pragma unroll
@@ -299,21 +362,33 @@ __global__ void __launch_bounds__(kWarps* kWarp, kResidentBlocks)
   }
   // With too little work to fill a ring twice, nearly every thread block keeps to one run.
   const bool few = total < kFewSteps * gridDim.x;
-  // length * block / blocks, without a 64-bit division
-  const auto cut = [length = unsigned(few ? total : steps)](unsigned block) {
-    return int(length / gridDim.x * block + length % gridDim.x * block / gridDim.x);
+  constexpr int kBits = 20;
+  const uint32_t skew = call.massive_share * 256;
+  const auto bent = [&](uint32_t index, uint32_t count) {
+    const uint32_t x = (index << kBits) / count;
+    return x + uint32_t(uint64_t(x) * ((1 << kBits) - x) >> kBits) * skew / 256;
   };
-  // Each run rounds up for other thread blocks.
-  const unsigned place = few ? blockIdx.x : (blockIdx.x + run * (gridDim.x / kTileClasses)) % gridDim.x;
-  const int begin = max(cut(place) - (few ? before : 0), 0), end = min(cut(place + 1) - (few ? before : 0), steps);
-
+#if TICKET
+  __syncthreads();
+  const auto fraction = [&](int more) { return ((uint32_t(seat.x) << kBits) + bent(seat.y + more, neighbours)) / call.card.multiprocessors; };
+  const int first_run = seat.y % 2 * kHotTiles;
+#else
+  const auto fraction = [&](int more) { return bent(blockIdx.x + more, gridDim.x); };
   // The hot tier is bound by memory and the tail by instructions, so they should run side by side.
   const int first_run = (blockIdx.x / call.card.multiprocessors + blockIdx.x) % 2 * kHotTiles;
+#endif
+  // Each run rounds up for other thread blocks.
+  const auto cut = [&](int more) {
+    const uint32_t dither = few ? 0 : run * ((1 << kBits) / kTileClasses);
+    return int(uint64_t(few ? total : steps) * fraction(more) + dither >> kBits) - (few ? before : 0);
+  };
+  const int begin = max(cut(0), 0), end = min(cut(1), steps);
+
 #pragma unroll 1
   for (int turn = 0; turn < kTileClasses; ++turn) {
     const int source = (first_run + turn) % kTileClasses;
     const auto of_run = [&](int value) { return __shfl_sync(kAllLanes, value, source); };
-    const Share share{call.plan.tiles + of_run(first_tile), of_run(units), of_run(begin), of_run(end)};
+    const Share share{plan.tiles + of_run(first_tile), plan.input_rows, of_run(units), of_run(begin), of_run(end)};
     if (share.begin >= share.end) continue;
     if (source == kHotTiles) {
       if constexpr (HotCodecs::kCount > 0) run_share<true, Epilogue>(call, gemm, share);
@@ -322,14 +397,15 @@ __global__ void __launch_bounds__(kWarps* kWarp, kResidentBlocks)
     }
   }
   pdl_wait();
+  STAMP(7)
 }
 
 template <template <bool> class Epilogue>
 void launch_stream(const Call& call, const Gemm& gemm, cudaStream_t stream) {
-  constexpr int kBytes = kWarps * sizeof(Ring);
-  const int resident = min(resident_blocks(stream_kernel<Epilogue>, kWarps * kWarp, kBytes),
-                           call.card.shared_bytes / (kBytes + kReservedBytes));
-  launch(stream_kernel<Epilogue>, {dim3(call.card.multiprocessors * resident), kWarps * kWarp, kBytes}, stream, call,
+  constexpr int kBytes = kTeams * kWarps * sizeof(Ring);
+  const int resident = min(resident_blocks(stream_kernel<Epilogue>, kTeams * kWarps * kWarp, kBytes),
+                           call.card.shared_bytes / int(kBytes + sizeof(OwnPlan) + kReservedBytes));
+  launch(stream_kernel<Epilogue>, {dim3(call.card.multiprocessors * resident), kTeams * kWarps * kWarp, kBytes}, stream, call,
          gemm);
 }
 

@@ -5,6 +5,9 @@
 
 #include "gemm/parts.cuh"
 
+#ifndef ROLLED
+#define ROLLED 1
+#endif
 namespace laguna {
 
 constexpr int kStreamRowBytes = step_row_bytes(Format::kHalf), kStreamInputBytes = kStreamRows * kStreamRowBytes;
@@ -25,7 +28,17 @@ template <class Codec, class Strip, class Multiply>
 __device__ __forceinline__ void for_each_strip(Strip (&sums)[kStrips], const uint8_t* stage, int lane,
                                                Multiply multiply) {
   const auto codec_of = [&](int strip) { return Codec(stage + kStreamInputBytes + strip * Codec::kStripBytes, lane); };
-  if constexpr (Codec::kHasAddends && TailCodecs::kCount > 1) {
+  if constexpr (ROLLED == 2 && Codec::kHasAddends) {
+#pragma unroll 1
+    for (int first = 0; first < kStrips; first += 2) {
+      unrolled<2>([&](auto index) LAGUNA_INLINED {
+        Strip strip = sums[index.value];
+        sums[index.value] = sums[index.value + 2];
+        multiply(strip, codec_of(first + index.value));
+        sums[index.value + 2] = strip;
+      });
+    }
+  } else if constexpr (ROLLED == 1 && Codec::kHasAddends && TailCodecs::kCount > 1) {
 #pragma unroll 1
     for (int index = 0; index < kStrips; ++index) {
       Strip strip{};

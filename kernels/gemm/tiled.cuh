@@ -142,7 +142,7 @@ __global__ void __launch_bounds__(kThreads, kMaxRows <= kShortRows ? 2 : 1)
   uint32_t* row_chunks = reinterpret_cast<uint32_t*>(shared_memory() + shape.ring_bytes());
   float* excesses = reinterpret_cast<float*>(row_chunks + shape.rows);
   const int row = threadIdx.x, warp = threadIdx.x / kWarp;
-  if (gemm.input_rows && row < item.rows) row_chunks[row] = gathered_chunk(gemm, item.first + row);
+  if (gemm.input_rows && row < item.rows) row_chunks[row] = gathered_chunk(gemm, gemm.input_rows, item.first + row);
   pdl_wait();
   if (item.has_excess && row < item.rows) excesses[row] = row_excess(gemm, item, row);
   if (gemm.input_rows) __syncthreads();

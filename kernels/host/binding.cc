@@ -1,16 +1,21 @@
 // The functions that sglang_laguna/ops/cuda.py calls.
 #include <tvm/ffi/container/array.h>
 #include <tvm/ffi/function.h>
+#include <tvm/ffi/optional.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "host/fields.h"
 #include "host/workspace.h"
+#include "masked_rows.h"
 
 namespace laguna {
 namespace {
 
+using tvm::ffi::Optional;
 using tvm::ffi::String;
+using tvm::ffi::Tensor;
 using tvm::ffi::TensorView;
 
 template <class Choice>
@@ -71,7 +76,7 @@ struct Setup {
   Setup(const Fields& layer, const Fields& schedule, int rows, int top_k)
       : reused_bytes(schedule.get<int64_t>("reused_bytes")), guard_bytes(schedule.get<int>("guard_bytes")) {
     call.top_k = top_k;
-    call.routes = rows * top_k;
+    call.routes = call.expected_routes = rows * top_k;
     call.experts = layer.get<int>("num_experts");
     call.hidden = layer.get<int>("hidden");
     call.width = layer.get<int>("width");
@@ -122,9 +127,12 @@ Fields::Map workspace_layout(Fields::Map layer, Fields::Map schedule, int rows, 
   return {{"bytes", layout.bytes}, {"guards", tvm::ffi::Array<int64_t>(layout.guards)}};
 }
 
+// A guess that is a little short would give some thread blocks two rows.
+int with_margin(int expected, int most) { return std::max(1, std::min(expected + expected / 4 + 8, most)); }
+
 // False, and nothing is launched, if the scratch is too small.
 bool run(TensorView x, TensorView router_weights, TensorView ids, TensorView out, TensorView scratch, Fields::Map layer,
-         Fields::Map schedule, Fields::Map option_map, int64_t stream) {
+         Fields::Map schedule, Fields::Map option_map, Optional<Tensor> live_rows, int expected_rows, int64_t stream) {
   const int rows = ids.size(0), top_k = ids.size(1);
   Setup setup(Fields(layer), Fields(schedule), rows, top_k);
   Call& call = setup.call;
@@ -134,6 +142,12 @@ bool run(TensorView x, TensorView router_weights, TensorView ids, TensorView out
   call.x = checked<const void>("x", x, call.is_bfloat16 ? kBfloat16 : kFloat16, {rows, call.hidden});
   call.ids = checked<const void>("ids", ids, call.ids_are_int64 ? kInt64 : kInt32, {rows, top_k});
   call.router_weights = checked<const float>("router_weights", router_weights, kFloat32, {rows, top_k});
+  if (live_rows) {
+    TVM_FFI_ICHECK_EQ(top_k, 1);
+    const Tensor count = *live_rows;
+    call.live_routes = checked<const int>("live_rows", count, kInt32, {1});
+    call.expected_routes = with_margin(expected_rows, rows);
+  }
 
   const Fields options(option_map);
   const bool apart = options.get<bool>("no_combine");
@@ -160,6 +174,45 @@ void cast_output(TensorView values, TensorView out, int64_t stream) {
        reinterpret_cast<cudaStream_t>(stream));
 }
 
+// `values` has the model's dtype, or bytes of FP8.
+MaskedRows read_masked(TensorView values, DLDataType type, TensorView counts, TensorView rows, int expected_rows) {
+  const int experts = counts.numel(), most_rows = rows.size(0), hidden = rows.size(1);
+  TVM_FFI_ICHECK_EQ(hidden % kBlock, 0);
+  return {checked<void>("values", values, type, {experts, kAnySize, hidden}),
+          checked<const int>("masked_m", counts, kInt32, {experts}),
+          experts,
+          int(values.size(1)),
+          hidden,
+          most_rows,
+          with_margin(expected_rows, most_rows)};
+}
+
+void gather_masked_rows(TensorView values, Optional<Tensor> scale_words, TensorView counts, TensorView x,
+                        TensorView weights, TensorView ids, TensorView live_rows, int expected_rows, int64_t stream) {
+  const DLDataType type = has_type(x, kBfloat16) ? kBfloat16 : kFloat16;
+  MaskedRows masked = read_masked(values, scale_words ? kUint8 : type, counts, x, expected_rows);
+  masked.is_bfloat16 = has_type(x, kBfloat16);
+  Fp8Scales scales{};
+  if (scale_words) {
+    const Tensor words = *scale_words;
+    scales = {reinterpret_cast<const uint32_t*>(static_cast<char*>(words.data_ptr()) + words.byte_offset()),
+              {words.stride(0), words.stride(1), words.stride(2)},
+              has_type(words, kInt32)};
+  }
+  const int rows = masked.most_rows;
+  gather_masked(masked, scales, checked<Half>("x", x, type, {rows, masked.hidden}),
+                checked<int>("ids", ids, kInt32, {rows, 1}), checked<float>("weights", weights, kFloat32, {rows, 1}),
+                checked<int>("live_rows", live_rows, kInt32, {1}), reinterpret_cast<cudaStream_t>(stream));
+}
+
+void scatter_masked_rows(TensorView totals, TensorView counts, TensorView out, int expected_rows, int64_t stream) {
+  const bool is_bfloat16 = has_type(out, kBfloat16);
+  MaskedRows masked = read_masked(out, is_bfloat16 ? kBfloat16 : kFloat16, counts, totals, expected_rows);
+  masked.is_bfloat16 = is_bfloat16;
+  scatter_masked(masked, checked<const float>("totals", totals, kFloat32, {masked.most_rows, masked.hidden}),
+                 reinterpret_cast<cudaStream_t>(stream));
+}
+
 }  // namespace
 }  // namespace laguna
 
@@ -167,3 +220,5 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC(workspace_bytes, laguna::workspace_bytes);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(workspace_layout, laguna::workspace_layout);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(run, laguna::run);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(cast, laguna::cast_output);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(gather_masked, laguna::gather_masked_rows);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(scatter_masked, laguna::scatter_masked_rows);

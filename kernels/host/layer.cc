@@ -74,7 +74,7 @@ GemmLauncher* tiled_launcher(const Call& call) {
 void run_layer(const Call& call, cudaStream_t stream) {
   const bool streams = call.method == Method::kStream;
   if (call.int8) find_massive_rows(call, stream);
-  plan_routes(call, stream);
+  if (!call.has_few_routes()) plan_routes(call, stream);
   for (int chunk = 0; chunk < call.chunks; ++chunk) {
     if (chunk == 0 || call.staging == Staging::kByPosition) stage_rows(call, chunk, stream);
     if (call.staging == Staging::kInTiles) stage_tiles(call, chunk, stream);

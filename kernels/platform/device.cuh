@@ -19,13 +19,11 @@ struct Grid {
   dim3 blocks;
   int threads;
   int shared_bytes = 0;
-  // Programmatic dependent launch: the kernel may start while its predecessor runs, and must call `pdl_wait`.
-  bool overlaps = true;
 };
 
 template <class Kernel>
 void allow_shared_bytes(Kernel kernel, int bytes) {
-  constexpr int kAllowedByDefault = 47 * 1024;  // leaves room for static shared memory
+  constexpr int kAllowedByDefault = 44 * 1024;  // leaves room for static shared memory
   if (bytes > kAllowedByDefault) check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
 }
 
@@ -37,6 +35,8 @@ int resident_blocks(Kernel kernel, int threads, int shared_bytes) {
   return blocks;
 }
 
+// By programmatic dependent launch: the kernel may start while its predecessor runs. A call's first kernel
+// calls `pdl_wait` before all else, and before `pdl_release`, so the others can count on the call's inputs.
 template <class Kernel, class... Arguments>
 void launch(Kernel kernel, Grid grid, cudaStream_t stream, const Arguments&... arguments) {
   allow_shared_bytes(kernel, grid.shared_bytes);
@@ -44,7 +44,7 @@ void launch(Kernel kernel, Grid grid, cudaStream_t stream, const Arguments&... a
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{grid.blocks, dim3(grid.threads), size_t(grid.shared_bytes),
-                                  stream,      &overlap,           LAGUNA_ARCH >= 90 && grid.overlaps};
+                                  stream,      &overlap,           LAGUNA_ARCH >= 90};
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 

@@ -159,6 +159,7 @@ constexpr uint64_t kRowLayout = uint64_t((kRowBytes == 128 ? 1u : 2u) << 30 | 8 
 #define LAGUNA_BOTH_MMAS(n, operands) \
   LAGUNA_HALF_MMA(n, operands) LAGUNA_WARPGROUP_MMA(int, "+r", "k32.s32.s8.s8", ", 1;", n, operands)
 
+LAGUNA_HALF_MMA(8, "{%4,%5,%6,%7}, %8")
 LAGUNA_BOTH_MMAS(16, "{%8,%9,%10,%11}, %12")
 LAGUNA_HALF_MMA(24, "{%12,%13,%14,%15}, %16")
 LAGUNA_BOTH_MMAS(32, "{%16,%17,%18,%19}, %20")

@@ -35,9 +35,9 @@ __device__ float4 as_floats(uint2 halves) { return from_halves(halves); }
 __device__ float4 as_floats(float4 values) { return values; }
 
 // The streaming kernel adds into the output.
-__device__ void clear_output(const Call& call) {
-  if (blockIdx.x >= call.outputs()) return;
-  float4* row = reinterpret_cast<float4*>(call.out + int64_t(blockIdx.x) * call.hidden);
+__device__ void clear_output(const Call& call, int index) {
+  if (index >= call.outputs()) return;
+  float4* row = reinterpret_cast<float4*>(call.out + int64_t(index) * call.hidden);
   for (int i = threadIdx.x; i < call.hidden / 4; i += blockDim.x) row[i] = float4{};
 }
 
@@ -76,7 +76,7 @@ struct Slices {
 // `Results` is four results; a warp loads kBatch blocks of them before it uses any. kIntegers is the
 // format of linear codebooks' inputs. An integer format is rotated before its peak is found, and fp16 after.
 template <bool kHot, class Results, int kBatch, Format kIntegers>
-__device__ __forceinline__ void activate_route(const Call& call, const SortedRoute& sorted, int position, int row,
+__device__ __forceinline__ void activate_route(const Call& call, const SortedRoute& sorted, int position, int index, int row,
                                                float* peaks) {
   // int8 rounds by the peak, so there each slice has its own, as in the reference.
   constexpr bool kPeakBySlice = kIntegers == Format::kInt8;
@@ -86,7 +86,7 @@ __device__ __forceinline__ void activate_route(const Call& call, const SortedRou
       !kHot && (kIntegers == Format::kLimbs || (kIntegers == Format::kInt8 && sorted.kind == TileKind::kTailInt8));
   const auto is_integer = [&](int slice) { return integers && __shfl_sync(kAllLanes, slices.has_linear_down, slice); };
   const float weight = call.router_weights[sorted.route];
-  const Results* results = static_cast<const Results*>(call.projected) + int64_t(blockIdx.x) * 2 * quads;
+  const Results* results = static_cast<const Results*>(call.projected) + int64_t(index) * 2 * quads;
   const uint2* svh = reinterpret_cast<const uint2*>(call.scales.gate_up_out) + int64_t(sorted.slot) * 2 * quads;
   const uint2* suh = reinterpret_cast<const uint2*>(call.scales.down_in) + int64_t(sorted.slot) * quads;
   float* values = reinterpret_cast<float*>(shared_memory());
@@ -185,37 +185,40 @@ template <class Results, int kBatch, Format kIntegers>
 __global__ void __launch_bounds__(kMaxWarps* kWarp, 4) activate_kernel(const __grid_constant__ Call call, int chunk) {
   __shared__ float peaks[kIntegers == Format::kInt8 ? kMaxWarps * kWarp : kMaxWarps];
   pdl_release();
+  for_each_live_row(call, call.chunk_capacity(), [&](int index) LAGUNA_INLINED {
   if (call.method == Method::kStream) {
-    clear_output(call);
+    clear_output(call, index);
   } else {
     // The whole row leaves memory at once, while registers can hold only a part.
     const int bytes = call.width / 2 * sizeof(Results);
     for (int byte = threadIdx.x * kLineBytes; byte < bytes; byte += blockDim.x * kLineBytes) {
-      prefetch_line(static_cast<const uint8_t*>(call.projected) + int64_t(blockIdx.x) * bytes + byte);
+      prefetch_line(static_cast<const uint8_t*>(call.projected) + int64_t(index) * bytes + byte);
     }
   }
-  const int position = chunk * call.chunk_routes + blockIdx.x, readable = min(position, call.routes - 1);
+  const int position = chunk * call.chunk_routes + index, readable = min(position, call.routes - 1);
   const SortedRoute sorted = call.plan.sorted[readable];
   const int row = call.plan.input_rows[readable] - call.first_row(chunk);
-  if (!is_in_chunk(call, position, chunk)) return pdl_wait();
+  if (!is_in_chunk(call, position, chunk)) return;
   if (sorted.kind == TileKind::kHot)
-    activate_route<true, Results, kBatch, kIntegers>(call, sorted, position, row, peaks);
-  else activate_route<false, Results, kBatch, kIntegers>(call, sorted, position, row, peaks);
+    activate_route<true, Results, kBatch, kIntegers>(call, sorted, position, index, row, peaks);
+  else activate_route<false, Results, kBatch, kIntegers>(call, sorted, position, index, row, peaks);
+  });
+  pdl_wait();
 }
 
 template <class Results, int kBatch, Format kIntegers>
 void launch_activate(const Call& call, int chunk, cudaStream_t stream) {
   // A small batch fills the chip by sharing each row between warps. Each warp has a cost of its own.
   const int blocks = call.width_blocks(), wanted_warps = 32 * call.card.multiprocessors;
-  const int warps = max(ceil_div(wanted_warps, call.chunk_capacity()), blocks / 8);
-  const Grid grid{dim3(call.chunk_capacity()), min(warps, min(kMaxWarps, ceil_div(blocks, kBatch))) * kWarp,
+  const int rows = call.row_blocks(call.chunk_capacity()), warps = max(ceil_div(wanted_warps, rows), blocks / 8);
+  const Grid grid{dim3(rows), min(warps, min(kMaxWarps, ceil_div(blocks, kBatch))) * kWarp,
                   call.width * int(sizeof(float))};
   launch(activate_kernel<Results, kBatch, kIntegers>, grid, stream, call, chunk);
 }
 
 template <Format kIntegers>
 void launch_streamed(const Call& call, cudaStream_t stream) {
-  if (call.routes * kMaxWarps <= 32 * call.card.multiprocessors) launch_activate<float4, 1, kIntegers>(call, 0, stream);
+  if (call.expected_routes * kMaxWarps <= 32 * call.card.multiprocessors) launch_activate<float4, 1, kIntegers>(call, 0, stream);
   else launch_activate<float4, 2, kIntegers>(call, 0, stream);
 }
 

@@ -10,6 +10,7 @@ constexpr int kThreads = 256;
 __global__ void __launch_bounds__(kThreads)
     cast_kernel(const float4* values, uint4* out, int64_t octets, bool is_bfloat16) {
   pdl_wait();
+  pdl_release();
   const int64_t index = int64_t(blockIdx.x) * kThreads + threadIdx.x;
   if (index >= octets) return;
   const auto pair = [&](float low, float high) { return to_model(low, high, is_bfloat16); };

@@ -2,6 +2,7 @@
 // A thread block takes one output row, and adds in an order that only that row's routes decide.
 #include "call.h"
 #include "rotation.cuh"
+#include "routing/routes.cuh"
 
 namespace laguna {
 namespace {
@@ -21,14 +22,14 @@ LAGUNA_INLINE int most_terms(const Call& call) { return call.routes_per_output *
 
 // Lists the row's terms without gaps, and returns their number. One warp calls it. They go by tier
 // and slice, which puts those with the same svh next to each other.
-__device__ int list_terms(const Call& call, const Gemm& down, Term* terms, int lane) {
+__device__ int list_terms(const Call& call, const Gemm& down, int row, Term* terms, int lane) {
   int count = 0;
   for (int first = 0; first < most_terms(call); first += kWarp) {
     const int index = first + lane, turn = index / call.routes_per_output;
     const bool hot = turn < call.hot.slices;
     const int slice = hot ? turn : turn - call.hot.slices;
     const int position = index < most_terms(call)
-                             ? call.plan.positions[blockIdx.x * call.routes_per_output + index % call.routes_per_output]
+                             ? call.plan.positions[row * call.routes_per_output + index % call.routes_per_output]
                              : -1;
     Term term{};
     bool exists = false;
@@ -124,23 +125,20 @@ struct RotateSums {
 
 // A warp takes kSpan neighbouring blocks at a time, which share each term's look-up.
 template <template <int> class Sums, int kSpan>
-__global__ void __launch_bounds__(kWarps* kWarp)
-    combine_kernel(const __grid_constant__ Call call, const __grid_constant__ Gemm down) {
+__device__ __forceinline__ void combine_row(const Call& call, const Gemm& down, int row) {
   constexpr int kBatch = Sums<kSpan>::kBatch, kSpanLines = kSpan * kBlock / kLineHalves;
   __shared__ int term_count;
-  pdl_release();
-  pdl_wait();
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
   Term* terms = reinterpret_cast<Term*>(shared_memory());
   if (warp == 0) {
-    const int count = list_terms(call, down, terms, lane);
+    const int count = list_terms(call, down, row, terms, lane);
     if (lane == 0) term_count = count;
   }
   const Rotation<true> rotate(lane);
   __syncthreads();
 
   const int count = term_count;
-  float* out = call.out + int64_t(blockIdx.x) * call.hidden + down.first_block * kBlock;
+  float* out = call.out + int64_t(row) * call.hidden + down.first_block * kBlock;
   for (int block = (blockIdx.y * kWarps + warp) * kSpan; block < down.tail.blocks;
        block += gridDim.y * kWarps * kSpan) {
     const int channel = block * kBlock + 4 * lane;
@@ -164,16 +162,25 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   }
 }
 
+template <template <int> class Sums, int kSpan>
+__global__ void __launch_bounds__(kWarps* kWarp)
+    combine_kernel(const __grid_constant__ Call call, const __grid_constant__ Gemm down) {
+  pdl_release();
+  pdl_wait();
+  for_each_live_row(call, call.outputs(), [&](int row) LAGUNA_INLINED { combine_row<Sums, kSpan>(call, down, row); });
+}
+
 }  // namespace
 
 void combine(const Call& call, const Gemm& down, cudaStream_t stream) {
   // A small batch fills the chip by sharing each row between several thread blocks.
   const int blocks = down.tail.blocks, wanted_blocks = 32 * call.card.multiprocessors;
-  const int shares = min(ceil_div(wanted_blocks, call.outputs()), ceil_div(blocks, kWarps));
+  const int rows = call.row_blocks(call.outputs());
+  const int shares = min(ceil_div(wanted_blocks, rows), ceil_div(blocks, kWarps));
   const bool wide = shares == 1 && blocks % (kWarps * kWideSpan) == 0;
   auto kernel = wide ? combine_kernel<RotateEach, kWideSpan> : combine_kernel<RotateEach, 1>;
   if (call.scales.shared_outputs) kernel = wide ? combine_kernel<RotateSums, kWideSpan> : combine_kernel<RotateSums, 1>;
-  launch(kernel, {dim3(call.outputs(), shares), kWarps * kWarp, most_terms(call) * int(sizeof(Term))}, stream, call,
+  launch(kernel, {dim3(rows, shares), kWarps * kWarp, most_terms(call) * int(sizeof(Term))}, stream, call,
          down);
 }
 

@@ -1,7 +1,7 @@
 // Marks the rows in which one channel has much of the energy. int8's rounding follows that channel,
 // and would drown the others. A warp takes one row.
 #include "call.h"
-#include "numbers.cuh"
+#include "routing/routes.cuh"
 
 namespace laguna {
 namespace {
@@ -9,9 +9,10 @@ namespace {
 constexpr int kWarps = 4;
 
 __global__ void __launch_bounds__(kWarps* kWarp) massive_rows_kernel(const __grid_constant__ Call call) {
+  pdl_wait();
   pdl_release();
   const int lane = threadIdx.x % kWarp, token = blockIdx.x * kWarps + threadIdx.x / kWarp;
-  if (token >= call.tokens()) return;
+  if (token >= live_routes(call) / call.top_k) return;
   const Half* x = static_cast<const Half*>(call.x) + int64_t(token) * call.hidden;
   float peak = 0, energy = 0;
 #pragma unroll 8
@@ -27,8 +28,7 @@ __global__ void __launch_bounds__(kWarps* kWarp) massive_rows_kernel(const __gri
 }  // namespace
 
 void find_massive_rows(const Call& call, cudaStream_t stream) {
-  // As the call's first kernel it overlaps nothing.
-  launch(massive_rows_kernel, {dim3(ceil_div(call.tokens(), kWarps)), kWarps * kWarp, 0, false}, stream, call);
+  launch(massive_rows_kernel, {dim3(ceil_div(call.tokens(), kWarps)), kWarps * kWarp}, stream, call);
 }
 
 }  // namespace laguna

@@ -14,41 +14,32 @@ constexpr int kBatch = 2;          // routes that a thread loads before it uses 
 
 // The run that a route joins, or -1 if it adds nothing.
 __device__ int run_of(const Call& call, int route) {
-  const int expert = route < call.routes ? routed_expert(call, route) : -1;
+  const int expert = routed_expert(call, route);
   return expert >= 0 && call.int8 && call.plan.massive[route / call.top_k] ? call.experts + expert : expert;
 }
 
 template <class Visit>
 __device__ void for_each_route(const Call& call, Visit visit) {
-  for (int first = blockIdx.x * kBatch * kThreads + threadIdx.x; first < call.routes;
-       first += gridDim.x * kBatch * kThreads) {
+  const int routes = live_routes(call);
+  for (int first = blockIdx.x * kBatch * kThreads + threadIdx.x; first < routes; first += gridDim.x * kBatch * kThreads) {
     int runs[kBatch];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) runs[i] = run_of(call, first + i * kThreads);
+    for (int i = 0; i < kBatch; ++i) runs[i] = first + i * kThreads < routes ? run_of(call, first + i * kThreads) : -1;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const int route = first + i * kThreads;
-      if (route < call.routes) visit(route, runs[i]);
+      if (route < routes) visit(route, runs[i]);
     }
   }
 }
 
 __device__ ChunkStart operator+(ChunkStart a, ChunkStart b) { return {a.tile + b.tile, a.position + b.position}; }
 
-__device__ ChunkStart warp_inclusive_sum(ChunkStart value, int lane) {
-  for (int distance = 1; distance < kWarp; distance *= 2) {
-    const ChunkStart before{__shfl_up_sync(kAllLanes, value.tile, distance),
-                            __shfl_up_sync(kAllLanes, value.position, distance)};
-    if (lane >= distance) value = value + before;
-  }
-  return value;
-}
-
 // Returns `total` plus the sizes of all earlier threads, and adds every size to `total`.
 __device__ ChunkStart allocate(ChunkStart size, ChunkStart& total) {
   __shared__ ChunkStart warp_sums[kThreads / kWarp];
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
-  const ChunkStart through_lane = warp_inclusive_sum(size, lane);
+  const ChunkStart through_lane{warp_inclusive_sum(size.tile, lane), warp_inclusive_sum(size.position, lane)};
   if (lane == kWarp - 1) warp_sums[warp] = through_lane;
   __syncthreads();
   const ChunkStart sum = lane < kThreads / kWarp ? warp_sums[lane] : ChunkStart{};
@@ -97,7 +88,6 @@ __device__ void write_ends(const Call& call, ChunkStart total) {
 
 // Counts this planner's routes into a run for each expert.
 __device__ void count_share(const Call& call, Run* runs) {
-  if (call.int8) pdl_wait();
   __syncthreads();
   for_each_route(call, [&](int, int index) {
     if (index >= 0 && runs[index].slot >= 0) atomicAdd(&runs[index].count, 1);
@@ -145,6 +135,7 @@ __device__ void sum_shares(const Call& call, Run* runs) {
 }
 
 __global__ void __launch_bounds__(kThreads) count_kernel(const __grid_constant__ Call call) {
+  pdl_wait();
   pdl_release();
   Run* runs = empty_runs(call);
   count_share(call, runs);
@@ -154,6 +145,7 @@ __global__ void __launch_bounds__(kThreads) count_kernel(const __grid_constant__
 }
 
 __global__ void __launch_bounds__(kThreads) plan_kernel(const __grid_constant__ Call call) {
+  if (gridDim.x == 1) pdl_wait();
   pdl_release();
   Run* runs = empty_runs(call);
   if (gridDim.x == 1) count_share(call, runs);
@@ -193,9 +185,7 @@ __global__ void __launch_bounds__(kThreads) plan_kernel(const __grid_constant__ 
       const int16_t rows = min(run.tile_rows, run.count - before);
       position = run.first + rank;
       call.plan.sorted[position] = {route, run.slot, run.first + before, rows, run.kind};
-      call.plan.input_rows[position] = call.staging == Staging::kByRoute      ? route
-                                       : call.staging == Staging::kByPosition ? position
-                                                                              : route / call.top_k;
+      call.plan.input_rows[position] = call.input_row(route, position);
     }
     call.plan.positions[route] = position;
   });
@@ -205,13 +195,9 @@ __global__ void __launch_bounds__(kThreads) plan_kernel(const __grid_constant__ 
 
 void plan_routes(const Call& call, cudaStream_t stream) {
   const int planners =
-      call.routes <= kLoneRoutes ? 1 : min(Plan::kMaxPlanners, ceil_div(call.routes, kBatch * kThreads));
-  // The first kernel overlaps nothing: an earlier call may still be reading the same workspace.
-  Grid grid{dim3(planners), kThreads, int(call.runs() * sizeof(Run) + call.experts * sizeof(int16_t)), call.int8};
-  if (planners > 1) {
-    launch(count_kernel, grid, stream, call);
-    grid.overlaps = true;
-  }
+      call.expected_routes <= kLoneRoutes ? 1 : min(Plan::kMaxPlanners, ceil_div(call.expected_routes, kBatch * kThreads));
+  const Grid grid{dim3(planners), kThreads, int(call.runs() * sizeof(Run) + call.experts * sizeof(int16_t))};
+  if (planners > 1) launch(count_kernel, grid, stream, call);
   launch(plan_kernel, grid, stream, call);
 }
 

@@ -6,6 +6,24 @@
 
 namespace laguna {
 
+__device__ __forceinline__ int live_routes(const Call& call) {
+  return call.live_routes ? min(*call.live_routes, call.routes) : call.routes;
+}
+
+// Calls `body` with this thread block's share of up to `rows` rows. Without padding that is one.
+template <class Body>
+__device__ __forceinline__ void for_each_live_row(const Call& call, int rows, Body body) {
+#ifdef NOLOOP
+  return body(blockIdx.x);
+#endif
+  const int end = min(rows, live_routes(call));
+#pragma unroll 1
+  for (int row = blockIdx.x; row < end; row += gridDim.x) {
+    if (row != blockIdx.x) __syncthreads();
+    body(row);
+  }
+}
+
 // The expert that a route needs, or -1 if it adds nothing.
 __device__ __forceinline__ int routed_expert(const Call& call, int route) {
   const int64_t id =

@@ -1,9 +1,9 @@
 // Makes the rows that gate and up read: x in range, and for the tail multiplied by suh and rotated.
-// A thread block makes one copy of one row.
+// A thread block makes one copy of one row. If the routes are few, one more plans them for the later kernels.
 #include "call.h"
 #include "rotation.cuh"
+#include "routing/few_routes.cuh"
 #include "routing/inputs.cuh"
-#include "routing/routes.cuh"
 
 namespace laguna {
 namespace {
@@ -38,7 +38,8 @@ __device__ Copy copy_to_make(const Call& call, int chunk, int row, int copy) {
 __device__ void clear_projections(const Call& call, int row) {
   const int quads = (call.staging == Staging::kByRoute ? 1 : call.top_k) * call.width / 2;
   float4* projected = static_cast<float4*>(call.projected) + int64_t(row) * quads;
-  for (int i = blockIdx.y * blockDim.x + threadIdx.x; i < quads; i += gridDim.y * blockDim.x) projected[i] = float4{};
+  const int stride = call.row_copies() * blockDim.x;
+  for (int i = blockIdx.y * blockDim.x + threadIdx.x; i < quads; i += stride) projected[i] = float4{};
 }
 
 __device__ void make_copy(const Call& call, const Copy& copy, int64_t index) {
@@ -100,27 +101,53 @@ __device__ void make_copy(const Call& call, const Copy& copy, int64_t index) {
   if (lane == 0) call.input_sums[index * call.hidden_blocks()] = sum;
 }
 
+// The last call's weights have pushed the tables out of L2, and each miss would delay the next load.
+__device__ void prefetch_tables(const Tier& tier, int experts) {
+  for (int slice = threadIdx.x * 4; slice < tier.slot_count * tier.slices; slice += blockDim.x * 4) {
+    prefetch_line(tier.spans + slice);
+    prefetch_line(tier.offsets + slice * kProjections);
+    prefetch_line(tier.codecs + slice * kProjections);
+  }
+  if (tier.slots && threadIdx.x * kWarp < experts) prefetch_line(tier.slots + threadIdx.x * kWarp);
+}
+
 __global__ void __launch_bounds__(kMaxWarps* kWarp) stage_rows_kernel(const __grid_constant__ Call call, int chunk) {
+  __shared__ uint4 keys[kFewRoutes / 4];
+  const bool streams = call.method == Method::kStream, is_last = blockIdx.x == 0 && blockIdx.y + 1 == gridDim.y;
+  if (streams && is_last) prefetch_tables(call.hot, call.experts), prefetch_tables(call.tail, call.experts);
   // Otherwise this runs beside the plan.
-  if (call.int8) pdl_wait();
+  if (call.int8 || call.has_few_routes()) pdl_wait();
+#if TICKET
+  if (streams && is_last) {
+    for (int i = threadIdx.x; i < 320; i += blockDim.x) call.plan.counts[Plan::kMaxPlanners * call.runs() - 320 + i] = 0;
+    __threadfence();
+    __syncthreads();
+  }
+#endif
   pdl_release();
-  const int row = blockIdx.x;
-  const Copy copy = copy_to_make(call, chunk, row, blockIdx.y);
-  if (call.method == Method::kStream) clear_projections(call, row);
-  if (copy.exists) make_copy(call, copy, int64_t(row) * gridDim.y + blockIdx.y);
+  if (blockIdx.y == call.row_copies()) {
+    if (is_last) plan_few_routes(call, call.plan, keys);
+    return;
+  }
+  for_each_live_row(call, call.row_count(), [&](int row) LAGUNA_INLINED {
+    const Copy copy = copy_to_make(call, chunk, row, blockIdx.y);
+    if (streams) clear_projections(call, row);
+    if (copy.exists) make_copy(call, copy, int64_t(row) * call.row_copies() + blockIdx.y);
+  });
   // The next kernel waits for this one alone, and needs the plan too.
-  if (row == 0) pdl_wait();
+  if (blockIdx.x == 0) pdl_wait();
 }
 
 }  // namespace
 
 void stage_rows(const Call& call, int chunk, cudaStream_t stream) {
   // A small batch fills the chip by sharing each row between more warps.
-  const int copies = call.row_count() * call.row_copies(), wanted_warps = 24 * call.card.multiprocessors;
+  const int rows = call.row_blocks(call.row_count()), copies = rows * call.row_copies(), wanted_warps = 24 * call.card.multiprocessors;
   const int turns = min(2 * kBatch, ceil_div(copies * call.hidden_blocks(), wanted_warps));
-  const int warps = min(kMaxWarps, ceil_div(call.hidden_blocks(), turns));
+  const int threads = min(kMaxWarps, ceil_div(call.hidden_blocks(), turns)) * kWarp;
+  const bool plans = call.has_few_routes();
   launch(stage_rows_kernel,
-         {dim3(call.row_count(), call.row_copies()), warps * kWarp,
+         {dim3(rows, call.row_copies() + plans), max(threads, plans * kFewRoutesThreads),
           (call.hidden + call.hidden_blocks()) * int(sizeof(float))},
          stream, call, chunk);
 }

@@ -102,7 +102,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 7)
 void stage_tiles(const Call& call, int chunk, cudaStream_t stream) {
   // As many rows a warp as still fill the chip.
   const int blocks = call.hidden_blocks(), wanted_warps = 28 * call.card.multiprocessors;
-  const int warp_rows = min(kMaxWarpRows, ceil_div(call.chunk_capacity() * blocks, wanted_warps));
+  const int warp_rows = min(kMaxWarpRows, ceil_div(call.row_blocks(call.chunk_capacity()) * blocks, wanted_warps));
   // All positions of a few channels run together, so that the rows of x are gathered from L2.
   const Grid grid{dim3(ceil_div(call.chunk_capacity(), kWarps * warp_rows), blocks), kWarps * kWarp};
   const auto kernel = call.scales.any_linear      ? stage_tiles_kernel<2, true>

@@ -14,7 +14,7 @@ from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.encodings import Encoding
 from sglang_laguna.ops.int8_reference import MASSIVE_SHARE
 from sglang_laguna.ops.layer import HybridLayer
-from sglang_laguna.ops.options import MoeOptions
+from sglang_laguna.ops.options import MoeOptions, Padding
 from sglang_laguna.ops.quant_info import is_linear
 from sglang_laguna.ops.schedule import Problem, Schedule, choose_schedule
 from sglang_laguna.ops.settings import PORTABLE_SETTING, wants_int8, wants_portable
@@ -47,9 +47,7 @@ class Kernels:
         return not wants_portable() and self.card.is_hopper
 
     def schedule(self, layer: HybridLayer, rows: int, top_k: int, options: MoeOptions) -> Schedule:
-        problem = Problem.of(layer, rows, top_k, options.ep_size)
-        int8 = options.int8 or wants_int8()
-        return choose_schedule(problem, self.uses_hopper, options.deterministic, int8)
+        return schedule_for(layer, rows, top_k, options, self.uses_hopper)
 
     def workspace_bytes(self, layer: HybridLayer, schedule: Schedule, rows: int, top_k: int) -> int:
         """Enough for up to this many rows on this schedule."""
@@ -65,19 +63,48 @@ class Kernels:
         options: MoeOptions,
         schedule: Schedule,
         scratch: torch.Tensor,
+        padding: Padding | None = None,
     ) -> None:
         """One pass. All tensors are contiguous, and `out` is overwritten."""
         fields = layer.kernel_fields, self.fields(schedule), _option_fields(options)
+        live = (padding.live_rows, padding.expected_rows) if padding else (None, 0)
         if scratch.device != layer.device or not self.module.run(
-            x, weights, ids, out, scratch, *fields, _stream(x.device)
+            x, weights, ids, out, scratch, *fields, *live, _stream(x.device)
         ):
             raise LagunaError("This workspace was made for other layers, or for another top_k.")
 
     def cast(self, values: torch.Tensor, out: torch.Tensor) -> None:
         self.module.cast(values.view(-1), out.view(-1), _stream(values.device))
 
+    def gather_masked(
+        self,
+        values: torch.Tensor,
+        scales: torch.Tensor | None,
+        masked_m: torch.Tensor,
+        x: torch.Tensor,
+        weights: torch.Tensor,
+        ids: torch.Tensor,
+        padding: Padding,
+    ) -> None:
+        live = padding.live_rows, padding.expected_rows
+        self.module.gather_masked(
+            values, scales, masked_m, x, weights, ids, *live, _stream(x.device)
+        )
+
+    def scatter_masked(
+        self, total: torch.Tensor, masked_m: torch.Tensor, out: torch.Tensor, padding: Padding
+    ) -> None:
+        self.module.scatter_masked(total, masked_m, out, padding.expected_rows, _stream(out.device))
+
     def fields(self, schedule: Schedule) -> Any:
         return _schedule_fields(schedule, self.card, self.guard_bytes)
+
+
+def schedule_for(
+    layer: HybridLayer, rows: int, top_k: int, options: MoeOptions, hopper: bool
+) -> Schedule:
+    problem = Problem.of(layer, rows, top_k, options.ep_size)
+    return choose_schedule(problem, hopper, options.deterministic, options.int8 or wants_int8())
 
 
 _loaded: dict[torch.device, list[Kernels]] = {}

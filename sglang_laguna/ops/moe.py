@@ -9,12 +9,11 @@ import torch
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.experts import LayerWeights
 from sglang_laguna.ops.checks import check_inputs
-from sglang_laguna.ops.cuda import DTYPES, kernels_for, loaded_kernels
+from sglang_laguna.ops.cuda import DTYPES, kernels_for, loaded_kernels, schedule_for
 from sglang_laguna.ops.layer import HybridLayer
-from sglang_laguna.ops.options import PLAIN, MoeOptions
+from sglang_laguna.ops.options import PLAIN, MoeOptions, Padding
 from sglang_laguna.ops.reference import reference_moe
-from sglang_laguna.ops.schedule import Problem, choose_schedule, most_pass_rows
-from sglang_laguna.ops.settings import wants_int8
+from sglang_laguna.ops.schedule import Problem, most_pass_rows
 from sglang_laguna.ops.workspace import Workspace
 
 _VECTOR_BYTES = 16
@@ -27,6 +26,7 @@ def fused_moe(
     layer: HybridLayer,
     workspace: Workspace | None = None,
     options: MoeOptions = PLAIN,
+    padding: Padding | None = None,
 ) -> torch.Tensor:
     """Run both tiers into one new fp32 buffer."""
     check_inputs(x, topk_weights, topk_ids, layer.hidden, layer.device)
@@ -37,7 +37,12 @@ def fused_moe(
         return x.new_zeros(shape, dtype=torch.float32)
     if isinstance(hot, tuple) and isinstance(tail, tuple):
         weights = LayerWeights(layer.num_experts, layer.hidden, layer.width, hot, tail)
-        options = replace(options, int8=uses_int8(layer, rows, top_k, options))
+        planned_rows = padding.expected_rows if padding else rows
+        options = replace(options, int8=uses_int8(layer, planned_rows, top_k, options))
+        if padding:
+            is_live = torch.arange(rows)[:, None] < padding.live_rows
+            x, topk_weights = x.where(is_live, 0), topk_weights.where(is_live, 0)
+            topk_ids = topk_ids.where(is_live, -1)
         return reference_moe(x, topk_weights, topk_ids, weights, options)
 
     _check_dtype(x.dtype)
@@ -50,13 +55,17 @@ def fused_moe(
             x_part, weights_part, ids_part, out_part = (
                 tensor[first : first + pass_rows] for tensor in (*inputs, out)
             )
-            schedule = kernels.schedule(layer, len(ids_part), top_k, options)
+            rest = padding.after(first) if padding else None
+            planned_rows = min(len(ids_part), rest.expected_rows if rest else rows)
+            schedule = kernels.schedule(layer, planned_rows, top_k, options)
             if workspace:
                 scratch = workspace.scratch
             else:
                 size = kernels.workspace_bytes(layer, schedule, len(ids_part), top_k)
                 scratch = x.new_empty(size, dtype=torch.uint8)
-            kernels.run(x_part, weights_part, ids_part, out_part, layer, options, schedule, scratch)
+            kernels.run(
+                x_part, weights_part, ids_part, out_part, layer, options, schedule, scratch, rest
+            )
     return out
 
 
@@ -87,11 +96,8 @@ def can_use_int8(layer: HybridLayer) -> bool:
 
 def uses_int8(layer: HybridLayer, rows: int, top_k: int, options: MoeOptions = PLAIN) -> bool:
     """Whether a pass of this size runs in int8, under these options and today's settings."""
-    problem = Problem.of(layer, rows, top_k, options.ep_size)
     hopper = layer.is_packed and kernels_for(layer).uses_hopper
-    return choose_schedule(
-        problem, hopper, options.deterministic, options.int8 or wants_int8()
-    ).int8
+    return schedule_for(layer, rows, top_k, options, hopper).int8
 
 
 def cast_output(out: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

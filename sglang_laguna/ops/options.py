@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import torch
+
 
 @dataclass(frozen=True)
 class MoeOptions:
@@ -25,3 +27,16 @@ class MoeOptions:
 
 
 PLAIN = MoeOptions()
+
+
+@dataclass(frozen=True)
+class Padding:
+    """For a batch of one route a row, whose last rows are neither read nor written."""
+
+    live_rows: torch.Tensor  # one int32, on the device
+    expected_rows: int  # the host's guess at it, which only guides the schedule
+
+    def after(self, rows: int) -> "Padding":
+        if rows == 0:
+            return self
+        return Padding(self.live_rows - rows, max(1, self.expected_rows - rows))

@@ -105,12 +105,14 @@ def tiled_schedule(
     return Schedule(method, tile_rows, "by_position" if int8 else "in_tiles", int8)
 
 
-def largest_batches(problem: Problem) -> list[tuple[int, Schedule]]:
+def largest_batches(problem: Problem, padded: bool = False) -> list[tuple[int, Schedule]]:
     """Every schedule that up to this many rows can get, at any EP size, with its most rows."""
     batches = []
     for routes in (_FEW_ROUTES, _MOST_STREAMED_ROUTES):
         if rows := min(problem.rows, routes // problem.top_k):
-            batches.append((rows, stream_schedule(replace(problem, rows=rows))))
+            # A padded batch's schedule goes by its live rows, and its workspace by all of them.
+            schedule = stream_schedule(replace(problem, rows=rows))
+            batches.append((problem.rows if padded else rows, schedule))
     shapes = [(SHORT_ROWS, False), (TALL_ROWS, False), (TALL_ROWS, problem.allows_int8)]
     methods: list[Method] = ["tiled", "hopper"]
     tiled = [tiled_schedule(problem, method, *shape) for method in methods for shape in shapes]

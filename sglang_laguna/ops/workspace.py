@@ -16,9 +16,12 @@ class Workspace:
     """Scratch that serves all `layers` on one stream, and never moves.
 
     A batch of more than `max_rows` rows runs in several passes.
+    Batches with a `Padding` need `padded`.
     """
 
-    def __init__(self, layers: Sequence[HybridLayer], max_rows: int, top_k: int) -> None:
+    def __init__(
+        self, layers: Sequence[HybridLayer], max_rows: int, top_k: int, *, padded: bool = False
+    ) -> None:
         devices = {layer.device for layer in layers}
         if len(devices) > 1:
             raise LagunaError("The layers of one workspace must be on one device.")
@@ -26,7 +29,9 @@ class Workspace:
             raise LagunaError(f"A workspace cannot serve {max_rows} rows of {top_k} routes.")
         self.pass_rows = max(1, min(max_rows, most_pass_rows(top_k)))
         packed = [layer for layer in layers if layer.is_packed]
-        size = max((_most_bytes(layer, self.pass_rows, top_k) for layer in packed), default=0)
+        size = max(
+            (_most_bytes(layer, self.pass_rows, top_k, padded) for layer in packed), default=0
+        )
         self.scratch = torch.empty(size, dtype=torch.uint8, device=next(iter(devices), "cpu"))
 
     @property
@@ -34,7 +39,7 @@ class Workspace:
         return self.scratch.nbytes
 
 
-def _most_bytes(layer: HybridLayer, max_rows: int, top_k: int) -> int:
+def _most_bytes(layer: HybridLayer, max_rows: int, top_k: int, padded: bool) -> int:
     kernels = kernels_for(layer)
-    batches = largest_batches(Problem.of(layer, max_rows, top_k))
+    batches = largest_batches(Problem.of(layer, max_rows, top_k), padded)
     return max(kernels.workspace_bytes(layer, schedule, rows, top_k) for rows, schedule in batches)

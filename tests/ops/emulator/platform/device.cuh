@@ -44,6 +44,10 @@ Word __dp4a(Word a, Word b, Word sum) {
   return sum;
 }
 
+inline uint32_t __dp2a_lo(uint32_t halves, uint32_t bytes, uint32_t sum) {
+  return sum + (halves & 0xFFFF) * (bytes & 0xFF) + (halves >> 16) * (bytes >> 8 & 0xFF);
+}
+
 template <class Value>
 Value __shfl_sync(uint32_t, Value value, int lane) {
   return emulator::exchange(value)[lane % 32];
@@ -80,7 +84,6 @@ struct Grid {
   dim3 blocks;
   int threads;
   int shared_bytes = 0;
-  bool overlaps = true;
 };
 
 template <class Kernel>
