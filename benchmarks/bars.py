@@ -13,6 +13,8 @@ from benchmarks.cases import (
     ALL_TOKENS,
     FEW_TOKENS,
     HEADLINE,
+    LOW_LATENCY_TOKENS,
+    LOW_LATENCY_WIRES,
     OTHER_SHAPES,
     PLANNED_ROWS,
     PUBLISHED_TIERS,
@@ -174,6 +176,18 @@ def serve_verdicts(data: dict[str, Any]) -> list[Verdict]:
         for level in _JUDGED_CONCURRENCY
     }
     return [Verdict("Serving: decode rate over stock NVFP4", values, 1, at_least=True)]
+
+
+def low_latency_verdicts(data: dict[str, Any]) -> list[Verdict]:
+    us = {row["tokens"]: row["us"] for row in data["low_latency"]}
+    values = {
+        f"{tokens} tokens, {wire}": us[tokens][wire] / us[tokens]["standard"]
+        if tokens in us
+        else None
+        for tokens in LOW_LATENCY_TOKENS
+        for wire in LOW_LATENCY_WIRES
+    }
+    return [Verdict("mixed, an EP8 rank: low latency over the standard format", values, 1.15)]
 
 
 def build_verdicts(data: dict[str, Any]) -> list[Verdict]:

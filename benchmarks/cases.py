@@ -87,6 +87,7 @@ PLANNED_ROWS = 8192  # the largest batch that a workspace is sized for
 OVERSIZED_ROWS = 10 * PLANNED_ROWS
 ALL_TOKENS = tuple(2**power for power in range(14))
 FEW_TOKENS = (1, 16, 256, 4096)
+LOW_LATENCY_TOKENS, LOW_LATENCY_WIRES = (16, 128), ("bf16", "fp8")
 
 
 @dataclass(frozen=True)

@@ -7,22 +7,29 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.bars import Verdict, build_verdicts, layer_verdicts, serve_verdicts
+from benchmarks.bars import (
+    Verdict,
+    build_verdicts,
+    layer_verdicts,
+    low_latency_verdicts,
+    serve_verdicts,
+)
 from benchmarks.results import read_results
-from benchmarks.tables import build_line, layer_tables, markdown, serve_table
+from benchmarks.tables import build_line, layer_tables, low_latency_table, markdown, serve_table
 from sglang_laguna.errors import LagunaError
 
 # By the field that marks a kind of file: its figures, and its verdicts.
 _KINDS = {
     "rows": (layer_tables, layer_verdicts),
     "servers": (serve_table, serve_verdicts),
+    "low_latency": (low_latency_table, low_latency_verdicts),
     "seconds": (build_line, build_verdicts),
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
-    parser.add_argument("files", nargs="+", type=Path, help="layer, serving or build results")
+    parser.add_argument("files", nargs="+", type=Path, help="the benchmarks' results")
     parser.add_argument("--targets-only", action="store_true", help="leave the figures out")
     args = parser.parse_args(argv)
     verdicts = []

@@ -87,7 +87,7 @@ class Results:
 
 
 def read_results(path: Path, *kinds: str) -> dict[str, Any]:
-    """`kinds` are "rows" for a layer file, "servers" for a serving one, "seconds" for a build."""
+    """`kinds` are the fields that mark each benchmark's file, such as "rows" for the layer's."""
     try:
         data = json.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:

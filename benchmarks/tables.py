@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from benchmarks import baseline
+from benchmarks.cases import LOW_LATENCY_WIRES
 from benchmarks.results import Row, best_nvfp4, case_of, failures, series
 from benchmarks.runners import RUNNERS
 
@@ -62,6 +63,20 @@ def serve_table(data: dict[str, Any]) -> str:
     ]
     header = ["", *(titles[name] for name in servers), "Ours / stock"]
     return title + markdown(header, lines) + "".join(notes)
+
+
+def low_latency_table(data: dict[str, Any]) -> str:
+    rows = data["low_latency"]
+    lines = [["Standard", *(_number(row["us"]["standard"], 1) for row in rows)]]
+    for wire in LOW_LATENCY_WIRES:
+        times = [(row["us"][wire], row["us"]["standard"]) for row in rows]
+        cells = (f"{ours:.1f} ({ours / standard:.2f})" for ours, standard in times)
+        lines.append([f"Low latency, {wire} wire", *cells])
+    title = (
+        f"{data['card']}, microseconds for an EP8 rank's share of Laguna-S in mixed. "
+        f"Commit {data['commit']}; {_versions(data['versions'])}.\n\n"
+    )
+    return title + markdown(["Tokens a rank", *(str(row["tokens"]) for row in rows)], lines)
 
 
 def build_line(data: dict[str, Any]) -> str:

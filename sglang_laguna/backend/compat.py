@@ -46,6 +46,8 @@ BEGIN_UPDATE = (
     "sglang.srt.managers.scheduler_components.weight_updater"
     ".SchedulerWeightUpdaterManager.begin_weight_update"
 )
+# Wrapped in the workers of a server with all-to-all dispatch.
+BUILD_ALL_TO_ALL_LAYER = "sglang.srt.layers.moe.ep_moe.layer.DeepEPMoE.__init__"
 # Called.
 _APPLY_HOOK = "sglang.srt.plugins.hook_registry.HookRegistry._apply_target"
 _KEEP_ONE_DRAFT_LAYER = f"{_LOADER}._filter_mtp_weights"
@@ -101,6 +103,25 @@ def refuse_updates_and_exports(layer: Any, update_refusal: str, export_refusal: 
         raise lost_hook(_UPDATE_OBJECTION)
     if _find(_EXPORT_OBJECTION)(SimpleNamespace(get_model=lambda: model)) != export_refusal:
         raise lost_hook(_EXPORT_OBJECTION)
+
+
+def run_quant_method(layer: Any) -> None:
+    """Otherwise a `DeepEPMoE` takes older paths of its own."""
+    layer.deprecate_flag = True
+
+
+def can_run_all_to_all(layer: Any) -> bool:
+    """Of those older paths, only W4AFP8's is left."""
+    return bool(layer.deprecate_flag or layer.use_w4afp8)
+
+
+def low_latency_tokens(layer: Any) -> int:
+    """The most that a rank may send at once. Each transport has its own setting for it."""
+    try:
+        dispatcher = layer.dispatcher._inners[0]._low_latency_dispatcher
+        return int(dispatcher.num_max_dispatch_tokens_per_rank)
+    except AttributeError as error:
+        raise lost_hook("the low-latency dispatcher") from error
 
 
 def keep_one_draft_layer(weights: Iterable[Any], prefix: str, index: int) -> Any:

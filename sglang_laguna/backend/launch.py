@@ -13,7 +13,7 @@ from sglang.srt.environ import envs
 from sglang.srt.runtime_context import moe_ep_size_of, moe_tp_size_of
 
 from sglang_laguna.backend import FLAG, NAME, compat
-from sglang_laguna.backend.refusals import check_arguments, refusal
+from sglang_laguna.backend.refusals import check_all_to_all, check_arguments, refusal
 from sglang_laguna.checkpoint.description import SLICED_KEY, is_exl3
 from sglang_laguna.environment import unknown_settings
 from sglang_laguna.errors import LagunaError
@@ -62,6 +62,7 @@ def _resolve_hybrid(original: Callable[[Any], None], server_args: Any) -> None:
 
     original(server_args)
     check_arguments(arguments)  # some flags switch others on
+    check_all_to_all(arguments, checkpoint, model_config_of(server_args).dtype)
     if arguments.quantization == "mxfp8" and server_args.quantization is None:
         # SGLang picks a runner for such experts, but here only the other weights are MXFP8.
         declare_resolution(server_args, NAME, moe_runner_backend=NAME)

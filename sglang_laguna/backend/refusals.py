@@ -10,6 +10,7 @@ import torch
 
 from sglang_laguna.backend import FLAG, NAME, compat
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.models.family import ALL_TO_ALL
 
 if TYPE_CHECKING:
     from sglang_laguna.checkpoint.hybrid import Checkpoint
@@ -35,7 +36,12 @@ _RULES = (
     _Rule("enable_eplb", "EPLB's moving of experts while serving", instead=_FIXED_PLACEMENT),
     _Rule("ep_dispatch_algorithm", "this choice between replicas", (None, "static", "dynamic")),
     _Rule("elastic_ep_backend", "elastic expert parallelism", (None, "none")),
-    _Rule("moe_a2a_backend", "all-to-all dispatchers", ("none", None)),
+    _Rule(
+        "moe_a2a_backend",
+        "this all-to-all dispatcher",
+        ("none", None, *ALL_TO_ALL),
+        f", or one of {', '.join(ALL_TO_ALL)}",
+    ),
     _Rule("dwdp_size", "prefetching other ranks' experts", (1,)),
     _Rule("enforce_shared_experts_fusion", "fused shared experts"),
     _Rule("enable_waterfill", "fused shared experts"),
@@ -56,6 +62,11 @@ _RULES = (
     _Rule("enable_pdmux", "two batches at once"),
     _Rule("use_ray", "Ray workers"),  # they load no plugins
 )
+_ALL_TO_ALL_RULES = (
+    _Rule("deepep_dispatcher_output_dtype", "this wire", ("bf16", "fp8", "auto"), " or fp8"),
+    # The combine may then wait for signals from the down GEMM.
+    _Rule("enable_single_batch_overlap", "overlapping the combine with other work"),
+)
 
 
 def refusal(feature: str, remedy: str) -> LagunaError:
@@ -75,12 +86,7 @@ def check_arguments(arguments: Any) -> None:
     """`arguments` has the fields of SGLang's `ServerArgs`."""
     if torch.version.hip:
         raise refusal("ROCm", "serve on an NVIDIA GPU of sm_80 or newer")
-    for rule in _RULES:
-        default = rule.accepted[0]
-        if compat.argument(arguments, rule.field, default) not in rule.accepted:
-            flag = "--" + rule.field.replace("_", "-")
-            remedy = f"use {flag} {default}" if default else f"remove {flag}"
-            raise refusal(rule.feature, remedy + rule.instead)
+    _check_rules(arguments, _RULES)
     device = (arguments.device or "cuda").partition(":")[0]
     if device not in ("cuda", "cpu"):
         raise refusal("this device", "use --device cuda")
@@ -92,6 +98,38 @@ def check_arguments(arguments: Any) -> None:
         raise refusal(_UPDATES, "add --enable-weights-cpu-backup to --enable-memory-saver")
     if arguments.speculative_moe_runner_backend == NAME:
         raise refusal("hybrid draft models", "remove --speculative-moe-runner-backend")
+
+
+def check_all_to_all(arguments: Any, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
+    backend = arguments.moe_a2a_backend or "none"
+    own_draft = arguments.speculative_draft_model_path == arguments.model_path
+    hybrid_draft = own_draft and set(checkpoint.spec.draft_layers).intersection(checkpoint.layers)
+    if hybrid_draft and arguments.speculative_moe_a2a_backend not in (None, "none", backend):
+        raise refusal(
+            "another all-to-all dispatcher for MTP layers", "remove --speculative-moe-a2a-backend"
+        )
+    if backend == "none":
+        return
+    if backend not in (known := checkpoint.spec.family.all_to_all):
+        raise refusal(
+            f"{backend} for {checkpoint.config['model_type']}, "
+            "whose class in SGLang has no branch for that all-to-all dispatcher",
+            f"use --moe-a2a-backend {' or '.join((*known, 'none'))}",
+        )
+    _check_rules(arguments, _ALL_TO_ALL_RULES)
+    if backend != "deepep" and arguments.deepep_mode != "low_latency":
+        raise refusal(f"normal mode, which {backend} lacks", "use --deepep-mode low_latency")
+    if dtype != torch.bfloat16:
+        raise refusal(f"all-to-all dispatch of {dtype}", "use --dtype bfloat16")
+
+
+def _check_rules(arguments: Any, rules: Iterable[_Rule]) -> None:
+    for rule in rules:
+        default = rule.accepted[0]
+        if compat.argument(arguments, rule.field, default) not in rule.accepted:
+            flag = "--" + rule.field.replace("_", "-")
+            remedy = f"use {flag} {default}" if default else f"remove {flag}"
+            raise refusal(rule.feature, remedy + rule.instead)
 
 
 def check_sizes(

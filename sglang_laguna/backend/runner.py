@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ from sglang.srt.layers.moe.utils import RegisteredMoeRunnerBackend
 from sglang_laguna.backend import NAME
 from sglang_laguna.ops.layer import HybridLayer
 from sglang_laguna.ops.moe import cast_output, fused_moe
-from sglang_laguna.ops.options import MoeOptions
+from sglang_laguna.ops.options import MoeOptions, Padding
 from sglang_laguna.ops.workspace import Workspace
 
 BACKEND = RegisteredMoeRunnerBackend(NAME)
@@ -37,6 +37,7 @@ class HybridQuantInfo(MoeQuantInfo):
     ep_size: int = 1
     model_applies_scale: bool = False  # though it hands the routed scale to the runner too
     workspace: Workspace | None = None
+    padded_workspace: Workspace | None = None  # for low-latency all-to-all dispatch
 
 
 @dataclass
@@ -46,6 +47,7 @@ class HybridRunnerInput(RunnerInput):
     topk_ids: torch.Tensor
     layer: HybridLayer  # `layer.hot` and `layer.tail` are the two quant-infos
     options: MoeOptions
+    padding: Padding | None = None
 
     @property
     def runner_backend(self) -> RegisteredMoeRunnerBackend:
@@ -70,16 +72,26 @@ class HybridRunnerCore(MoeRunnerCore):
         running_state: dict[str, Any],
         hooks: object = None,
     ) -> HybridRunnerOutput:
-        x = runner_input.hidden_states
+        x, padding = runner_input.hidden_states, runner_input.padding
         routes = runner_input.topk_weights, runner_input.topk_ids
-        total = fused_moe(
-            x, *routes, runner_input.layer, quant_info.workspace, runner_input.options
-        )
+        workspace = quant_info.workspace if padding is None else quant_info.padded_workspace
+        total = fused_moe(x, *routes, runner_input.layer, workspace, runner_input.options, padding)
         return HybridRunnerOutput(total, x.dtype)
 
     @property
     def runner_backend(self) -> RegisteredMoeRunnerBackend:
         return BACKEND
+
+
+def expert_options(quant_info: HybridQuantInfo, config: MoeRunnerConfig) -> MoeOptions:
+    """Those that do not depend on the dispatcher."""
+    sharpened = config.gemm1_alpha is not None
+    return MoeOptions(
+        swiglu_limit=config.gemm1_clamp_limit if sharpened else config.swiglu_limit,
+        gate_sharpness=config.gemm1_alpha if sharpened else 1.0,
+        up_offset=float(sharpened),
+        deterministic=quant_info.deterministic,
+    )
 
 
 def pre_permute(
@@ -99,15 +111,11 @@ def pre_permute(
         scale = 1.0
         if not (config.apply_router_weight_on_input or config.no_combine_keep_router_weight):
             weights = torch.ones_like(weights)
-    sharpened = config.gemm1_alpha is not None
-    options = MoeOptions(
-        swiglu_limit=config.gemm1_clamp_limit if sharpened else config.swiglu_limit,
-        gate_sharpness=config.gemm1_alpha if sharpened else 1.0,
-        up_offset=float(sharpened),
+    options = replace(
+        expert_options(quant_info, config),
         routed_scale=scale,
         weight_on_input=config.apply_router_weight_on_input,
         no_combine=config.no_combine,
-        deterministic=quant_info.deterministic,
         ep_size=quant_info.ep_size,
     )
     x = dispatch_output.hidden_states

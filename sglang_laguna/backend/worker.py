@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from sglang.srt.arg_groups.overrides import resolving_view
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
-from sglang.srt.layers.moe.utils import MoeRunnerBackend
+from sglang.srt.layers.moe.utils import MoeRunnerBackend, get_moe_a2a_backend
 from sglang.srt.managers.io_struct import BeginWeightUpdateReqOutput
 from sglang.srt.runtime_context import get_exec, get_flags, get_model, get_parallel, get_server_args
 from sglang.srt.utils.model_file_verifier import verify
 
-from sglang_laguna.backend import NAME, compat
+from sglang_laguna.backend import NAME, all_to_all, compat
 from sglang_laguna.backend.compat import Hook, Original, lost_hook
 from sglang_laguna.backend.expert_location import ExpertLocations, placed_experts
 from sglang_laguna.backend.kv_scales import has_scaled_cache, load_kv_scales
@@ -52,6 +52,9 @@ def activate() -> None:
     expect_encodings(checkpoint.encodings)
     worker = Worker(checkpoint, arguments.model_path, arguments.load_format == "dummy")
     compat.apply_hooks(worker.hooks())
+    if arguments.moe_a2a_backend not in (None, "none"):
+        compat.apply_hooks({compat.BUILD_ALL_TO_ALL_LAYER: worker.build_all_to_all_layer})
+    all_to_all.register_all_to_all()
     register_runner()
 
 
@@ -123,9 +126,7 @@ class Worker:
             raise lost_hook(compat.INITIALIZE_RUNNER)
         call = inspect.signature(original).bind(*args, **kwargs)
         given, spec = call.arguments, self.checkpoint.spec
-        index = given["layer_id"]
-        if self.build.mtp and index < spec.num_layers:  # most MTP models count from zero
-            index += spec.num_layers + (self.build.runner.draft_model_idx or 0)
+        index = self._index(self.build, given["layer_id"])
         if self.build.source and self._is_hybrid(index):
             check_sizes(self.checkpoint, index, given, get_exec().moe.ep_num_redundant_experts)
             given["quant_method"] = HybridMoeMethod(self.build.source, index)
@@ -137,6 +138,15 @@ class Worker:
             if given["num_experts"] == spec.num_experts:
                 given["num_experts"] = len(slots)
         original(*call.args, **call.kwargs)
+
+    def build_all_to_all_layer(self, original: Original, layer: Any, **given: Any) -> None:
+        if (build := self.build) is None:
+            raise lost_hook(compat.INITIALIZE_RUNNER)
+        if build.source and self._is_hybrid(self._index(build, given["layer_id"])):
+            all_to_all.build_hybrid_layer(layer, given)
+        else:
+            original(layer, **given)
+            all_to_all.check_stock_layer(layer, build.runner.is_draft_worker)
 
     def iterate_weights(self, original: Original, loader: Any, source: Any, **kwargs: Any) -> Any:
         """SGLang would download every tier, and open every expert's tensors on every rank."""
@@ -169,6 +179,13 @@ class Worker:
     def refuse_update(self, original: Original, *args: Any) -> BeginWeightUpdateReqOutput:
         return BeginWeightUpdateReqOutput(success=False, message=WEIGHT_UPDATE_REFUSAL)
 
+    def _index(self, build: Build, layer_id: int) -> int:
+        """The checkpoint's number for a layer."""
+        count = self.checkpoint.spec.num_layers
+        if build.mtp and layer_id < count:  # most MTP models count from zero
+            return layer_id + count + int(build.runner.draft_model_idx or 0)
+        return layer_id
+
     def _is_hybrid(self, index: int) -> bool:
         checkpoint = self.checkpoint
         if index < checkpoint.spec.num_layers and index not in checkpoint.kept_layers:
@@ -189,6 +206,8 @@ class Worker:
             rows, methods = planned_rows(), [layer.quant_method for layer in layers]
             top_k = layers[0].top_k or self.checkpoint.spec.top_k  # OLMoE's class gives none
             workspace = warm_up(layers, rows, top_k)
+            if not get_moe_a2a_backend().is_none():
+                all_to_all.warm_up_low_latency(layers, top_k)
             fields = log_fields(self.checkpoint, methods, build.mtp, rows, workspace.nbytes)
             if wants_int8() and not uses_int8(methods):
                 logger.warning(

@@ -10,6 +10,8 @@ from sglang_laguna.storage.fields import as_integer, as_list, as_number
 
 Config = Mapping[str, Any]
 MAX_LAYERS = 1 << 10
+# The values of `--moe-a2a-backend` whose formats the backend takes.
+ALL_TO_ALL = ("deepep", "mooncake", "nixl")
 QKV = ("q_proj", "k_proj", "v_proj")
 
 
@@ -110,3 +112,5 @@ class Family:
     loads_kv_scales: bool = False
     # SGLang's class gives the runner the routed scale, and off CUDA applies it as well.
     scales_off_cuda: bool = False
+    # Those for which SGLang's class has a branch. There it must apply any routed scale itself.
+    all_to_all: tuple[str, ...] = ()

@@ -20,18 +20,18 @@ def resolve(folder, arguments="", flag=FLAG, device="cpu"):
     return server_args
 
 
-def publish(server_args):
+def publish(server_args, rank=0):
     """What a worker does first."""
     from sglang.srt import runtime_context
     from sglang.srt.layers.moe import utils
 
-    ranks = runtime_context.SpawnRanks(world_rank=0, gpu_id=0)
+    ranks = runtime_context.SpawnRanks(world_rank=rank, gpu_id=0)
     runtime_context.publish(server_args, role="scheduler", ranks=ranks)
     utils.initialize_moe_config()
 
 
-def load_model(server_args):
-    """Returns SGLang's `ModelRunner`."""
+def load_model(server_args, port=None):
+    """Returns SGLang's `ModelRunner`. Several ranks meet at `port`."""
     from sglang.srt.configs.model_config import ModelConfig
     from sglang.srt.distributed import bootstrap
     from sglang.srt.model_executor.model_runner import ModelRunner
@@ -39,7 +39,7 @@ def load_model(server_args):
 
     from sglang_laguna.testing.network import free_port
 
-    config, port = ModelConfig.from_server_args(server_args), free_port()
+    config, port = ModelConfig.from_server_args(server_args), port or free_port()
     bootstrap.init_parallel_runtime(
         server_args=server_args, device=get_device().device, dist_port=port
     )

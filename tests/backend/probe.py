@@ -55,6 +55,10 @@ def register():
         # SGLang's recorder asks these of whatever device torch was built for.
         module = torch.get_device_module()
         module.is_current_stream_capturing = module.empty_cache = lambda: False
+    if "LAGUNA_PROBE_DEEPEP" in os.environ:
+        from tests.backend import deepep
+
+        deepep.install()
     if "LAGUNA_PROBE_CPU_TRANSFER" in os.environ:
         from sglang.srt.disaggregation.mooncake.conn import MooncakeKVSender
 

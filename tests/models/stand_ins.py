@@ -17,7 +17,7 @@ JOIN_QKV = "sglang.srt.models.minimax_m3.MiniMaxM3Attention.maybe_build_fused_qk
 
 
 @contextmanager
-def worker(folder, device, arguments=""):
+def worker(folder, device, arguments="", rank=0, port=None):
     """Gives the target's `ModelRunner`. Its weights are loaded; it has no cache yet."""
     os.environ["HF_MODULES_CACHE"] = str(folder.parent)
     os.environ["SGLANG_OPT_USE_TILELANG_MHC_PRE"] = "0"
@@ -25,8 +25,8 @@ def worker(folder, device, arguments=""):
         for patch in cpu_patches() if device == "cpu" else [mock.patch(JOIN_QKV)]:
             stack.enter_context(patch)
         server_args = resolve(folder, f"{ARGUMENTS} {arguments}", device=device)
-        publish(server_args)
-        yield load_model(server_args)
+        publish(server_args, rank)
+        yield load_model(server_args, port)
 
 
 def load_draft(runner):

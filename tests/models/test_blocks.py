@@ -38,12 +38,12 @@ def cases(families, usual):
 
 
 @torch.no_grad()
-def transformers_block(model):
+def transformers_block(model, x=X):
     """As a list, since it goes to another process."""
     names = ("model.layers.1.mlp", "model.language_model.layers.1.mlp")
     (block,) = (module for name, module in model.named_modules() if name in names)
-    out = block(X.float()[None])
-    return (out[0] if isinstance(out, tuple) else out).view(X.shape).tolist()
+    out = block(x.float()[None])
+    return (out[0] if isinstance(out, tuple) else out).view(x.shape).tolist()
 
 
 def require_kernels(family, device):

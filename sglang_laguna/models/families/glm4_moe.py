@@ -1,5 +1,5 @@
 """GLM-4.5 to 4.7."""
 
-from sglang_laguna.models.family import Family, after_dense_layers
+from sglang_laguna.models.family import ALL_TO_ALL, Family, after_dense_layers
 
-GLM4_MOE = Family(sparse_layers=after_dense_layers, scales_off_cuda=True)
+GLM4_MOE = Family(sparse_layers=after_dense_layers, scales_off_cuda=True, all_to_all=ALL_TO_ALL)

@@ -37,6 +37,7 @@ MIMO_V2_FLASH = Family(
     vision_parts=(("qkv", QKV),),
     altered=_altered,
     may_divide_up=lambda layer: layer == 47,
+    all_to_all=("deepep", "mooncake"),
 )
 MIMO_V2 = replace(
     MIMO_V2_FLASH,

@@ -19,4 +19,5 @@ MINIMAX_M3_VL = replace(
     # transformers saves `silu` in the place of the published name.
     hidden_acts=("swigluoai", "silu"),
     activation=_activation,
+    all_to_all=("deepep",),
 )
