@@ -56,9 +56,13 @@ def register():
         module = torch.get_device_module()
         module.is_current_stream_capturing = module.empty_cache = lambda: False
     if "LAGUNA_PROBE_DEEPEP" in os.environ:
+        from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+
         from tests.backend import deepep
 
         deepep.install()
+        # Batches are padded to a multiple of the ranks, for which the CPU's attention lacks this.
+        TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda backend: 1
     if "LAGUNA_PROBE_CPU_TRANSFER" in os.environ:
         from sglang.srt.disaggregation.mooncake.conn import MooncakeKVSender
 

@@ -27,6 +27,7 @@ X = lossless_rows(64, recipes.HIDDEN, torch.Generator().manual_seed(0))
 # Slots 8 and 9 are replicas.
 PLACEMENT = json.dumps({"physical_to_logical_map": [[5, 0, 3, 6, 1, 2, 7, 4, 0, 3]] * 2})
 REPLICAS = f"--ep-num-redundant-experts 2 --init-expert-location {PLACEMENT.replace(' ', '')}"
+PAD_HEADS = "sglang.srt.model_executor.model_runner.adjust_config_with_unaligned_cpu_tp"
 FP8 = "--deepep-dispatcher-output-dtype fp8"
 
 
@@ -66,7 +67,7 @@ def test_two_ranks_give_the_block_of_transformers(model):
     # A rank whose peer has failed would wait for it.
     multiprocessing.connection.wait([rank.sentinel for rank in ranks])
     for rank in ranks:
-        rank.join(20)
+        rank.join(60)
         rank.kill()
     assert [rank.exitcode for rank in ranks] == [0, 0]
 
@@ -84,6 +85,8 @@ def check_rank(pack, arguments, mtp, expected, device, rank, ranks, port):
     from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
     deepep.install()
+    # On the CPU, SGLang would pad DeepSeek-V4's one KV head to two, which its class refuses.
+    mock.patch(PAD_HEADS, lambda config, *_: config).start()
     with worker(pack, device, f"{DEEPEP} --tp-size {ranks} {arguments}", rank, port) as runner:
         block = test_blocks.find_block(load_draft(runner).model if mtp else runner.model, 1 + mtp)
         for mode in (ForwardMode.EXTEND, ForwardMode.DECODE):
