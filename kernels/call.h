@@ -35,9 +35,6 @@ struct alignas(8) ChunkStart {
 enum TileClass { kTailTiles, kFullerTailTiles, kHotTiles, kTileClasses };
 constexpr int kLimbRows = 4;
 // Up to so many streamed routes need no kernel to plan them.
-#ifndef FEW
-#define FEW 96
-#endif
 constexpr int kFewRoutes = 96;
 
 // Routes sorted by class and slot. Routes that add nothing are left out.
@@ -98,6 +95,9 @@ enum class Staging {
   kInTiles,     // the same, in each tile's own layout. It needs no view of a whole row, so is fp16
 };
 
+// Shared memory that the driver takes for each thread block.
+constexpr int kReservedBytes = 1 << 10;
+
 struct Card {
   int multiprocessors, shared_bytes;  // the latter of one multiprocessor
 };
@@ -148,7 +148,7 @@ struct Call {
   // Under int8 an expert's massive rows are a run of their own.
   LAGUNA_INLINE int runs() const { return int8 ? 2 * experts : experts; }
 
-  LAGUNA_INLINE bool has_few_routes() const { return method == Method::kStream && routes <= FEW; }
+  LAGUNA_INLINE bool has_few_routes() const { return method == Method::kStream && routes <= kFewRoutes; }
   // Thread blocks for a kernel that loops over up to `rows` rows.
   LAGUNA_INLINE int row_blocks(int rows) const { return expected_routes < rows ? expected_routes : rows; }
 

@@ -20,8 +20,8 @@ struct Fp8Scales {
   bool packed;  // a word is four exponents, not a float
 };
 
-void gather_masked(const MaskedRows& masked, const Fp8Scales& scales, Half* x, int* ids, float* weights,
-                   int* live_rows, cudaStream_t stream);
+void gather_masked(const MaskedRows& masked, const Fp8Scales& scales, Half* x, int* ids, float* weights, int* live_rows,
+                   cudaStream_t stream);
 void scatter_masked(const MaskedRows& masked, const float* totals, cudaStream_t stream);
 
 }  // namespace laguna

@@ -10,7 +10,9 @@ struct SumOfHalves {
   static constexpr bool kLinear = false;
   static constexpr uint32_t kMultiplier = kFactor;
 
-  __device__ static uint32_t addends(uint32_t product) { return mask_and_flip(product + kAddend, 0x8FFF8FFF, 0x3B603B60); }
+  __device__ static uint32_t addends(uint32_t product) {
+    return mask_and_flip(product + kAddend, 0x8FFF8FFF, 0x3B603B60);
+  }
 
   // Adding before packing takes one permute a pair, not two.
   __device__ static uint32_t half_pair(uint32_t first, uint32_t second) {

@@ -8,12 +8,6 @@
 
 #include "numbers.cuh"
 
-#ifndef LIMB
-#define LIMB Spare::kSome
-#endif
-#ifndef MCGT
-#define MCGT Spare::kMuch
-#endif
 namespace laguna {
 
 // Decoding is bound by two half-rate pipes: one for shifts, permutes and logic, and one for integer
@@ -53,7 +47,7 @@ class TrellisCodec {
   __device__ void decode(uint32_t (&operand)[4]) const {
     unrolled<4>([&](auto i) {
       constexpr int kPosition = 32 * kFragment + 8 * kSubstep + 4 * (i.value % 2) + 2 * (i.value / 2);
-      constexpr Spare kSpare = kLinear ? Spare::kNone : MCGT;
+      constexpr Spare kSpare = kLinear ? Spare::kNone : Spare::kMuch;
       operand[i.value] =
           Codebook::half_pair(addends<kPosition, kSpare, kShares>(), addends<kPosition + 1, kSpare, kShares>());
     });
@@ -64,7 +58,7 @@ class TrellisCodec {
   template <int kFragment, int kHalfSubstep>
   __device__ void decode_addends(uint32_t (&operand)[4]) const {
     constexpr int kFirst = 32 * kFragment + 8 * (kHalfSubstep / 2) + 2 * (kHalfSubstep % 2);
-    constexpr Spare kSpare = kLinear ? LIMB : Spare::kMuch;
+    constexpr Spare kSpare = kLinear ? Spare::kSome : Spare::kMuch;
     unrolled<4>([&](auto i) { operand[i.value] = addends<kFirst + 4 * (i.value % 2) + i.value / 2, kSpare, true>(); });
   }
 
@@ -98,13 +92,14 @@ class TrellisCodec {
 
   template <int kPosition, Spare kSpare, bool kShares>
   __device__ uint32_t addends() const {
-    constexpr int kStart = start_of(kPosition), kWindow = window_of(kPosition, kShares),
-                  kByte = (kStart - kWindow) / 8, kTurn = kPosition / kPeriod % 4;
+    constexpr int kStart = start_of(kPosition), kWindow = window_of(kPosition, kShares), kByte = (kStart - kWindow) / 8,
+                  kTurn = kPosition / kPeriod % 4;
     constexpr uint32_t kMultiplier = Codebook::kMultiplier;
     if constexpr (kByte == 3) {
       // A permute of two words has no zeros to fill in. It repeats the state, and the multiplier undoes that.
       constexpr uint32_t kOverRepeat = 0xFFFF0001;  // times 0x10001 is 1
-      return Codebook::addends(__byte_perm(bits<kWindow + 32>(), bits<kWindow>(), 0x4343) * (kMultiplier * kOverRepeat));
+      return Codebook::addends(__byte_perm(bits<kWindow + 32>(), bits<kWindow>(), 0x4343) *
+                               (kMultiplier * kOverRepeat));
     } else if constexpr (kByte == 1) {
       return Codebook::addends(__byte_perm(bits<kWindow>(), 0, 0x4421) * kMultiplier);
     } else {

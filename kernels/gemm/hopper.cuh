@@ -10,12 +10,6 @@
 
 #include "gemm/items.cuh"
 
-#ifndef SHS
-#define SHS 40
-#endif
-#ifndef SHT
-#define SHT 168
-#endif
 namespace laguna {
 namespace {
 
@@ -23,7 +17,7 @@ constexpr int kWarpgroup = kStrips * kWarp;
 constexpr int kThreads = (kItemBlocks + 1) * kWarpgroup;
 constexpr int kGatherThreads = kWarpgroup - kWarp;
 constexpr int kSwizzleAlignment = 1024;
-constexpr int kMultiprocessorBytes = 228 << 10, kReservedBytes = 1 << 10;
+constexpr int kMultiprocessorBytes = 228 << 10;
 
 // Short tiles are bound by decoding, which needs more warps; tall ones need the registers.
 template <int kMaxRows>
@@ -142,7 +136,8 @@ __device__ __forceinline__ void gather_rows(Ring<kMaxRows>& ring, StageCursor<kM
   for (int turn = 0; turn < kTurns; ++turn) {
     sources[turn] =
         item.inputs + byte +
-        uint64_t(gathered_chunk(gemm, gemm.input_rows, item.first + min(row + turn * kTurnRows, item.rows - 1))) * kChunkBytes;
+        uint64_t(gathered_chunk(gemm, gemm.input_rows, item.first + min(row + turn * kTurnRows, item.rows - 1))) *
+            kChunkBytes;
   }
 #pragma unroll 1
   for (int left = item.steps; left > 0; left -= kSteps, cursor.advance()) {
@@ -204,7 +199,8 @@ __device__ __forceinline__ void multiply_steps(Sum (&sums)[2][kGroups][4], Ring<
   using Codec = typename Ops::Codec;
   constexpr int kOperands = 2 * Ops::kDepths, kBatch = kOperandsPerBatch<Codec, kGroups * kGroupRows, kMaxRows>;
   constexpr int kStepBatches = kOperands / kBatch, kBatches = Ring<kMaxRows>::kSteps * kStepBatches;
-  constexpr bool kShares = kGroups * kGroupRows <= (kMaxRows <= kShortRows ? SHS : SHT);
+  // The two tallest heights have no registers for shared shifts.
+  constexpr bool kShares = (kGroups + 2) * kGroupRows <= kMaxRows;
   const int lane = fresh_thread() % kWarp;
   const auto strip_at = [&](int step) {
     return Codec(ring.stages[cursor.index].weights[warp / kStrips] + step * Codec::kStepBytes +

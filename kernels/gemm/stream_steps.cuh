@@ -5,9 +5,6 @@
 
 #include "gemm/parts.cuh"
 
-#ifndef ROLLED
-#define ROLLED 1
-#endif
 namespace laguna {
 
 constexpr int kStreamRowBytes = step_row_bytes(Format::kHalf), kStreamInputBytes = kStreamRows * kStreamRowBytes;
@@ -21,28 +18,22 @@ __device__ __forceinline__ float4 lane_results(const BlockSums& sums, int strip,
   return {sums[strip][0][half], sums[strip][0][2 + half], sums[strip][1][half], sums[strip][1][2 + half]};
 }
 
-// Calls `multiply(sums of a strip, its codec)` for a step's strips. A step of trellis decoding is 15 KB
+// Calls `multiply(sums of a strip, its codec)` for a step's strips. A step of trellis decoding is 13 KB
 // of code, and two of those overflow the instruction cache. So where there are several, the loop stays
 // rolled. It cannot index registers, so each strip starts from zero, and a branch adds it in its place.
+// Rolling it by halves, or giving each multiprocessor one codec, is no faster.
 template <class Codec, class Strip, class Multiply>
 __device__ __forceinline__ void for_each_strip(Strip (&sums)[kStrips], const uint8_t* stage, int lane,
                                                Multiply multiply) {
   const auto codec_of = [&](int strip) { return Codec(stage + kStreamInputBytes + strip * Codec::kStripBytes, lane); };
-  if constexpr (ROLLED == 2 && Codec::kHasAddends) {
+  if constexpr (Codec::kHasAddends && TailCodecs::kCount > 1) {
+    Codec codec = codec_of(0);
 #pragma unroll 1
-    for (int first = 0; first < kStrips; first += 2) {
-      unrolled<2>([&](auto index) LAGUNA_INLINED {
-        Strip strip = sums[index.value];
-        sums[index.value] = sums[index.value + 2];
-        multiply(strip, codec_of(first + index.value));
-        sums[index.value + 2] = strip;
-      });
-    }
-  } else if constexpr (ROLLED == 1 && Codec::kHasAddends && TailCodecs::kCount > 1) {
-#pragma unroll 1
-    for (int index = 0; index < kStrips; ++index) {
+    for (unsigned index = 0; index < kStrips; ++index) {
       Strip strip{};
-      multiply(strip, codec_of(index));
+      multiply(strip, codec);
+      // Loading overlaps the wait for the last MMAs. The last turn's load stands in place of a branch.
+      codec = codec_of((index + 1) % kStrips);
       if (index < 2) {
         if (index == 0) sums[0].add(strip);
         else sums[1].add(strip);

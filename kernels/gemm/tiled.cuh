@@ -10,7 +10,6 @@ namespace laguna {
 namespace {
 
 constexpr int kThreads = kItemWarps * kWarp;
-constexpr int kReservedBytes = 1 << 10;  // the driver's, for each thread block
 
 // Shared memory holds the stages, and then where each row starts and its excess.
 struct RingShape {

@@ -76,8 +76,8 @@ struct Slices {
 // `Results` is four results; a warp loads kBatch blocks of them before it uses any. kIntegers is the
 // format of linear codebooks' inputs. An integer format is rotated before its peak is found, and fp16 after.
 template <bool kHot, class Results, int kBatch, Format kIntegers>
-__device__ __forceinline__ void activate_route(const Call& call, const SortedRoute& sorted, int position, int index, int row,
-                                               float* peaks) {
+__device__ __forceinline__ void activate_route(const Call& call, const SortedRoute& sorted, int position, int index,
+                                               int row, float* peaks) {
   // int8 rounds by the peak, so there each slice has its own, as in the reference.
   constexpr bool kPeakBySlice = kIntegers == Format::kInt8;
   const unsigned lane = threadIdx.x % kWarp, quads = call.width / 4;
@@ -181,11 +181,9 @@ __device__ __forceinline__ void activate_route(const Call& call, const SortedRou
   }
 }
 
+// `index` counts from the chunk's first position.
 template <class Results, int kBatch, Format kIntegers>
-__global__ void __launch_bounds__(kMaxWarps* kWarp, 4) activate_kernel(const __grid_constant__ Call call, int chunk) {
-  __shared__ float peaks[kIntegers == Format::kInt8 ? kMaxWarps * kWarp : kMaxWarps];
-  pdl_release();
-  for_each_live_row(call, call.chunk_capacity(), [&](int index) LAGUNA_INLINED {
+__device__ __forceinline__ void activate_position(const Call& call, int chunk, int index, float* peaks) {
   if (call.method == Method::kStream) {
     clear_output(call, index);
   } else {
@@ -202,6 +200,14 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, 4) activate_kernel(const __g
   if (sorted.kind == TileKind::kHot)
     activate_route<true, Results, kBatch, kIntegers>(call, sorted, position, index, row, peaks);
   else activate_route<false, Results, kBatch, kIntegers>(call, sorted, position, index, row, peaks);
+}
+
+template <class Results, int kBatch, Format kIntegers>
+__global__ void __launch_bounds__(kMaxWarps* kWarp, 4) activate_kernel(const __grid_constant__ Call call, int chunk) {
+  __shared__ float peaks[kIntegers == Format::kInt8 ? kMaxWarps * kWarp : kMaxWarps];
+  pdl_release();
+  for_each_live_row(call, call.chunk_capacity(), [&](int index) LAGUNA_INLINED {
+    activate_position<Results, kBatch, kIntegers>(call, chunk, index, peaks);
   });
   pdl_wait();
 }
@@ -218,7 +224,8 @@ void launch_activate(const Call& call, int chunk, cudaStream_t stream) {
 
 template <Format kIntegers>
 void launch_streamed(const Call& call, cudaStream_t stream) {
-  if (call.expected_routes * kMaxWarps <= 32 * call.card.multiprocessors) launch_activate<float4, 1, kIntegers>(call, 0, stream);
+  if (call.expected_routes * kMaxWarps <= 32 * call.card.multiprocessors)
+    launch_activate<float4, 1, kIntegers>(call, 0, stream);
   else launch_activate<float4, 2, kIntegers>(call, 0, stream);
 }
 

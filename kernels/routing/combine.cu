@@ -180,8 +180,7 @@ void combine(const Call& call, const Gemm& down, cudaStream_t stream) {
   const bool wide = shares == 1 && blocks % (kWarps * kWideSpan) == 0;
   auto kernel = wide ? combine_kernel<RotateEach, kWideSpan> : combine_kernel<RotateEach, 1>;
   if (call.scales.shared_outputs) kernel = wide ? combine_kernel<RotateSums, kWideSpan> : combine_kernel<RotateSums, 1>;
-  launch(kernel, {dim3(rows, shares), kWarps * kWarp, most_terms(call) * int(sizeof(Term))}, stream, call,
-         down);
+  launch(kernel, {dim3(rows, shares), kWarps * kWarp, most_terms(call) * int(sizeof(Term))}, stream, call, down);
 }
 
 }  // namespace laguna

@@ -31,9 +31,8 @@ __device__ __forceinline__ void plan_few_routes(const Call& call, const Plan& pl
   const int slot = max(hot_slot, expert >= 0 && call.tail.slots ? call.tail.slots[expert] : -1);
   publish(slot >= 0 ? expert : kAbsent);
   int count = 0, rank = 0;
-  for_each_key(slot >= 0, [&](int other, uint32_t key) {
-    count += key == expert, rank += key == expert && other < route;
-  });
+  for_each_key(slot >= 0,
+               [&](int other, uint32_t key) { count += key == expert, rank += key == expert && other < route; });
   __syncthreads();
 
   // Keys now order as positions do. The lowest bit marks the first route of a tile.

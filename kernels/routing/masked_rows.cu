@@ -86,8 +86,8 @@ __global__ void __launch_bounds__(kThreads) scatter_kernel(MaskedRows masked, co
 
 }  // namespace
 
-void gather_masked(const MaskedRows& masked, const Fp8Scales& scales, Half* x, int* ids, float* weights,
-                   int* live_rows, cudaStream_t stream) {
+void gather_masked(const MaskedRows& masked, const Fp8Scales& scales, Half* x, int* ids, float* weights, int* live_rows,
+                   cudaStream_t stream) {
   launch(gather_kernel, {dim3(masked.expected_rows), kThreads}, stream, masked, scales, x, ids, weights, live_rows);
 }
 

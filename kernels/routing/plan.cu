@@ -21,7 +21,8 @@ __device__ int run_of(const Call& call, int route) {
 template <class Visit>
 __device__ void for_each_route(const Call& call, Visit visit) {
   const int routes = live_routes(call);
-  for (int first = blockIdx.x * kBatch * kThreads + threadIdx.x; first < routes; first += gridDim.x * kBatch * kThreads) {
+  for (int first = blockIdx.x * kBatch * kThreads + threadIdx.x; first < routes;
+       first += gridDim.x * kBatch * kThreads) {
     int runs[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) runs[i] = first + i * kThreads < routes ? run_of(call, first + i * kThreads) : -1;
@@ -194,8 +195,9 @@ __global__ void __launch_bounds__(kThreads) plan_kernel(const __grid_constant__ 
 }  // namespace
 
 void plan_routes(const Call& call, cudaStream_t stream) {
-  const int planners =
-      call.expected_routes <= kLoneRoutes ? 1 : min(Plan::kMaxPlanners, ceil_div(call.expected_routes, kBatch * kThreads));
+  const int planners = call.expected_routes <= kLoneRoutes
+                           ? 1
+                           : min(Plan::kMaxPlanners, ceil_div(call.expected_routes, kBatch * kThreads));
   const Grid grid{dim3(planners), kThreads, int(call.runs() * sizeof(Run) + call.experts * sizeof(int16_t))};
   if (planners > 1) launch(count_kernel, grid, stream, call);
   launch(plan_kernel, grid, stream, call);

@@ -13,9 +13,6 @@ __device__ __forceinline__ int live_routes(const Call& call) {
 // Calls `body` with this thread block's share of up to `rows` rows. Without padding that is one.
 template <class Body>
 __device__ __forceinline__ void for_each_live_row(const Call& call, int rows, Body body) {
-#ifdef NOLOOP
-  return body(blockIdx.x);
-#endif
   const int end = min(rows, live_routes(call));
 #pragma unroll 1
   for (int row = blockIdx.x; row < end; row += gridDim.x) {

@@ -117,13 +117,6 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp) stage_rows_kernel(const __gr
   if (streams && is_last) prefetch_tables(call.hot, call.experts), prefetch_tables(call.tail, call.experts);
   // Otherwise this runs beside the plan.
   if (call.int8 || call.has_few_routes()) pdl_wait();
-#if TICKET
-  if (streams && is_last) {
-    for (int i = threadIdx.x; i < 320; i += blockDim.x) call.plan.counts[Plan::kMaxPlanners * call.runs() - 320 + i] = 0;
-    __threadfence();
-    __syncthreads();
-  }
-#endif
   pdl_release();
   if (blockIdx.y == call.row_copies()) {
     if (is_last) plan_few_routes(call, call.plan, keys);
@@ -142,7 +135,8 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp) stage_rows_kernel(const __gr
 
 void stage_rows(const Call& call, int chunk, cudaStream_t stream) {
   // A small batch fills the chip by sharing each row between more warps.
-  const int rows = call.row_blocks(call.row_count()), copies = rows * call.row_copies(), wanted_warps = 24 * call.card.multiprocessors;
+  const int rows = call.row_blocks(call.row_count()), copies = rows * call.row_copies(),
+            wanted_warps = 24 * call.card.multiprocessors;
   const int turns = min(2 * kBatch, ceil_div(copies * call.hidden_blocks(), wanted_warps));
   const int threads = min(kMaxWarps, ceil_div(call.hidden_blocks(), turns)) * kWarp;
   const bool plans = call.has_few_routes();

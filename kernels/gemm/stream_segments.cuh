@@ -1,0 +1,149 @@
+// How a warp of the streaming kernel finds its steps, and copies them into its ring.
+#pragma once
+
+#include <algorithm>
+
+#include "gemm/stream_steps.cuh"
+
+namespace laguna {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kCopyBytes = kChunkBytes * kWarp;
+
+// A row of results on its way to a rotation. The padding avoids bank conflicts.
+constexpr int kResultRowBytes = 2 * kBlock + 16;
+
+template <bool kHot>
+using CodecsOf = std::conditional_t<kHot, HotCodecs, TailCodecs>;
+
+// A stage is one step's inputs and then its weights. A step takes longer than a copy, so two are enough.
+constexpr int kStages = 2;
+constexpr int kStageBytes =
+    ceil_div(std::max(kStreamInputBytes + AllCodecs::kMaxStepBytes, kStreamRows* kResultRowBytes), 128) * 128;
+
+// One run of steps, and a thread block's share of it.
+struct Share {
+  const Tile* tiles;
+  const int* input_rows;
+  int units, begin, end;
+};
+
+// Some consecutive steps of one unit.
+struct alignas(16) Segment {
+  const uint8_t *weights, *inputs;
+  int steps, step_bytes, input_step_bytes, codec;
+  int first, slot;
+  int16_t rows, part, block, result_block;
+  uint32_t row_chunks[kStreamRows];
+};
+
+// A warp's shared memory. It looks up several segments at once, which keeps that out of the loop.
+// Up to 4.5 bits, two thread blocks fit in 100 KB. Above, one block has enough bytes in flight.
+struct alignas(128) Ring {
+  static constexpr int kSegments = 8, kSegmentLanes = kWarp / kSegments;
+
+  uint8_t stages[kStages][kStageBytes];
+  Segment segments[kSegments];
+};
+
+// Lists the warp's segments from its `first_turn`-th unit on, and returns their number.
+template <bool kHot>
+__device__ __forceinline__ int list_segments(Segment* segments, const Gemm& gemm, const Share& share, int first_turn,
+                                             int warp, int lane) {
+  const Matrices& sizes = kHot ? gemm.hot : gemm.tail;
+  const int turn = first_turn + lane / Ring::kSegmentLanes, start = turn * sizes.steps;
+  const unsigned unit = min(turn * kWarps + warp, share.units - 1), matrix = unit / sizes.blocks;
+  const int block = unit % sizes.blocks, part_index = matrix % sizes.parts;
+  const Tile tile = share.tiles[matrix / sizes.parts];
+  const int rows[2] = {lane % Ring::kSegmentLanes, lane % Ring::kSegmentLanes + Ring::kSegmentLanes};
+  uint32_t chunks[2];
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    chunks[i] = gemm.input_rows ? gathered_chunk(gemm, share.input_rows, tile.first + min(rows[i], tile.rows - 1))
+                                : rows[i] * (kStreamRowBytes / kChunkBytes);
+  }
+  const Part part(gemm, kHot, tile.slot, part_index);
+  const int first_step = max(share.begin - start, 0), steps = min(share.end - start, part.steps) - first_step;
+  const bool exists = turn * kWarps + warp < share.units && block < part.blocks && steps > 0;
+  const uint32_t existing = __ballot_sync(kAllLanes, exists);
+  if (exists) {
+    Segment& segment = segments[__popc(existing & ((1u << lane) - 1)) / Ring::kSegmentLanes];
+    segment.row_chunks[rows[0]] = chunks[0], segment.row_chunks[rows[1]] = chunks[1];
+    if (rows[0] == 0) {
+      const int input_step_bytes = gemm.input_rows ? kStreamRowBytes : tile.rows * kStreamRowBytes;
+      segment.weights = part.block_weights(block) + first_step * part.step_bytes;
+      segment.inputs = part.inputs(gemm, tile) + first_step * input_step_bytes;
+      segment.steps = steps, segment.step_bytes = part.step_bytes, segment.input_step_bytes = input_step_bytes,
+      segment.codec = part.codec;
+      segment.first = tile.first, segment.slot = tile.slot, segment.rows = tile.rows;
+      segment.part = part_index, segment.block = block,
+      segment.result_block = part.result_block + block * part.result_step;
+    }
+  }
+  __syncwarp();
+  return __popc(existing) / Ring::kSegmentLanes;
+}
+
+// Walks a warp's steps ahead of the arithmetic, copying each into the ring.
+template <bool kHot>
+class Loader {
+  static constexpr int kRowLanes = kStreamRowBytes / kChunkBytes, kTurnRows = kWarp / kRowLanes;
+  static constexpr int kTurns = kStreamRows / kTurnRows;
+
+ public:
+  __device__ Loader(const Gemm& gemm, const Segment* first, int count, int lane) : next_(first), end_(first + count) {
+    enter_segment(gemm, lane);
+  }
+
+  __device__ void copy_weights(uint8_t* stage, int lane) const {
+    using Codecs = CodecsOf<kHot>;
+    const int offset = lane * kChunkBytes;
+#pragma unroll
+    for (int i = 0; i < Codecs::kMaxStepBytes; i += kCopyBytes) {
+      uint8_t* target = stage + kStreamInputBytes + offset + i;
+      if (i + kCopyBytes <= Codecs::kMinStepBytes) copy_async(target, weights_ + i);
+      else copy_async_if(offset + i < step_bytes_, target, weights_ + i);
+    }
+  }
+
+  __device__ void copy_inputs(uint8_t* stage, int lane) const {
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      copy_async_if(chunks_[turn] != kNoRow, stage + turn * kCopyBytes + lane * kChunkBytes,
+                    inputs_ + uint64_t(chunks_[turn]) * kChunkBytes);
+    }
+  }
+
+  __device__ bool done() const { return left_ == 0; }
+
+  __device__ void advance(const Gemm& gemm, int lane) {
+    weights_ += step_bytes_, inputs_ += input_step_bytes_;
+    if (--left_ == 0) enter_segment(gemm, lane);
+  }
+
+ private:
+  static constexpr uint32_t kNoRow = ~0u;
+
+  __device__ void enter_segment(const Gemm& gemm, int lane) {
+    if (next_ == end_) return;
+    const Segment& segment = *next_++;
+    weights_ = segment.weights + lane * kChunkBytes, inputs_ = segment.inputs;
+    left_ = segment.steps, input_step_bytes_ = segment.input_step_bytes;
+    step_bytes_ = CodecsOf<kHot>::kCount == 1 ? CodecsOf<kHot>::kMaxStepBytes : segment.step_bytes;
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      // A gathered row is swizzled on its way in.
+      const int row = turn * kTurnRows + lane / kRowLanes, chunk = lane % kRowLanes ^ (gemm.input_rows ? row : 0);
+      chunks_[turn] = row < segment.rows ? segment.row_chunks[row] + chunk : kNoRow;
+    }
+  }
+
+  const Segment *next_, *end_;
+  const uint8_t *weights_ = nullptr, *inputs_ = nullptr;
+  int left_ = 0, step_bytes_ = 0, input_step_bytes_ = 0;
+  uint32_t chunks_[kTurns] = {};
+};
+
+}  // namespace
+}  // namespace laguna
