@@ -28,6 +28,9 @@ X = lossless_rows(64, recipes.HIDDEN, torch.Generator().manual_seed(0))
 PLACEMENT = json.dumps({"physical_to_logical_map": [[5, 0, 3, 6, 1, 2, 7, 4, 0, 3]] * 2})
 REPLICAS = f"--ep-num-redundant-experts 2 --init-expert-location {PLACEMENT.replace(' ', '')}"
 PAD_HEADS = "sglang.srt.model_executor.model_runner.adjust_config_with_unaligned_cpu_tp"
+QWEN3_MOE = recipes.Recipe(
+    {"num_experts": recipes.EXPERTS, "moe_intermediate_size": recipes.WIDTH, "norm_topk_prob": True}
+)
 FP8 = "--deepep-dispatcher-output-dtype fp8"
 
 
@@ -38,7 +41,8 @@ def case(family, arguments="", mtp=False, usual=False):
 
 
 @pytest.fixture
-def model(request, tmp_path):
+def model(request, tmp_path, monkeypatch):
+    monkeypatch.setitem(recipes.RECIPES, "qwen3_moe", QWEN3_MOE)
     family, arguments, mtp = request.param
     pack, twin, _ = writers.write_family(family, "stock", tmp_path, mtp=mtp)
     reference = twins.load_draft(twin)[0] if mtp else twins.load(twin)
@@ -49,7 +53,7 @@ def model(request, tmp_path):
 @pytest.mark.parametrize(
     "model",
     [
-        *(case(name) for name in recipes.RECIPES if FAMILIES[name].all_to_all),
+        *(case(name) for name, family in FAMILIES.items() if family.all_to_all),
         case("glm4_moe", REPLICAS, usual=True),
         case("deepseek_v3", FP8, mtp=True, usual=True),
     ],
