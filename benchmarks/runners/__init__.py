@@ -38,6 +38,7 @@ _PARTS = (*_SGLANG, "exllamav3")
 RUNNERS = {
     "ours": Runner("Ours", f"{_HERE}.ours:Ours", True),
     "portable": Runner("Ours, portable", f"{_HERE}.ours:Portable", True),
+    "portable_100kb": Runner("Ours, portable, 100 KB", f"{_HERE}.ours:PortableSmall", True),
     "int8": Runner("Ours, int8", f"{_HERE}.ours:Int8", True, serves=_MUL1, int8=True),
     "portable_int8": Runner(
         "Ours, portable int8", f"{_HERE}.ours:PortableInt8", True, serves=_MUL1, int8=True
@@ -56,4 +57,4 @@ RUNNERS = {
     ),
     "bf16": Runner("bf16 grouped GEMM", f"{_HERE}.bf16:Bf16", False, _SGLANG),
 }
-DEFAULT_RUNNERS = tuple(name for name in RUNNERS if name != "deterministic")
+DEFAULT_RUNNERS = tuple(name for name in RUNNERS if name not in ("deterministic", "portable_100kb"))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
@@ -14,7 +15,7 @@ from benchmarks.cases import MODELS, PLANNED_ROWS, Case
 from benchmarks.runners.base import Variant
 from sglang_laguna.bench.workload import Batch
 from sglang_laguna.formats.experts import LayerWeights
-from sglang_laguna.ops import moe
+from sglang_laguna.ops import cuda, moe
 from sglang_laguna.ops.layer import HybridLayer, prepare_layer
 from sglang_laguna.ops.options import MoeOptions
 from sglang_laguna.ops.workspace import Workspace
@@ -26,6 +27,8 @@ class Ours:
     portable, int8 = False, False
 
     def __init__(self, copies: Iterable[LayerWeights], cases: Sequence[Case]) -> None:
+        # A server's library has only its own encodings, and one with more of them is slower.
+        self._libraries: dict[torch.device, list[cuda.Kernels]] = {}
         with self._setting():
             before = torch.cuda.memory_allocated()
             self._layers = [
@@ -55,7 +58,8 @@ class Ours:
     @contextmanager
     def _setting(self) -> Iterator[None]:
         """Set either way, so that the user's shell cannot put one path under another's name."""
-        with patch.dict(os.environ, {_PORTABLE: "1", _ACTIVATIONS: "int8"}):
+        settings = {_PORTABLE: "1", _ACTIVATIONS: "int8"}
+        with patch.dict(os.environ, settings), patch.object(cuda, "_loaded", self._libraries):
             if not self.portable:
                 del os.environ[_PORTABLE]
             if not self.int8:
@@ -65,6 +69,15 @@ class Ours:
 
 class Portable(Ours):
     portable = True
+
+
+class PortableSmall(Portable):
+    """The shapes for a card with 100 KB of shared memory a multiprocessor."""
+
+    def __init__(self, copies: Iterable[LayerWeights], cases: Sequence[Case]) -> None:
+        super().__init__(copies, cases)
+        for loaded in self._libraries.values():
+            loaded[0] = replace(loaded[0], card=replace(loaded[0].card, shared_bytes=100 << 10))
 
 
 class Int8(Ours):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal
 
+from sglang_laguna.formats.encodings import Trellis
 from sglang_laguna.ops.layer import HybridLayer
 from sglang_laguna.ops.quant_info import PackedTail, is_linear
 
@@ -20,6 +21,8 @@ _HOPPER_SHORT_ROWS = 56
 _MOST_STREAMED_ROWS = 6
 # A linear codebook takes twice the MMAs from five rows on. Hopper's short tile is then faster.
 _MOST_STREAMED_LINEAR_ROWS = 3.7
+# It is so sooner with several rates, for which streaming has a slower loop.
+_MOST_STREAMED_MIXED_ROWS = 2.2
 # Streaming has no chunks, so its workspace grows with the routes.
 _MOST_STREAMED_ROUTES = 8192
 # Up to here, not waiting for the plan saves more than staging a route at a time costs.
@@ -39,6 +42,7 @@ class Problem:
     shared_inputs: bool
     any_linear: bool
     ep_size: int = 1
+    several_rates: bool = False
 
     @classmethod
     def of(cls, layer: HybridLayer, rows: int, top_k: int, ep_size: int = 1) -> Problem:
@@ -47,7 +51,8 @@ class Problem:
             shared, linear = tail.shared_inputs, tail.any_linear
         else:
             shared, linear = not tail, any(map(is_linear, layer.encodings))
-        return cls(rows, top_k, layer.num_experts, shared, linear, ep_size)
+        several_rates = sum(isinstance(each, Trellis) for each in layer.encodings) > 1
+        return cls(rows, top_k, layer.num_experts, shared, linear, ep_size, several_rates)
 
     @property
     def routes(self) -> int:
@@ -79,7 +84,9 @@ def choose_schedule(
     if deterministic:
         return tiled_schedule(problem, "tiled", SHORT_ROWS)
     rows = problem.mean_rows
-    most = _MOST_STREAMED_LINEAR_ROWS if hopper and problem.any_linear else _MOST_STREAMED_ROWS
+    most: float = _MOST_STREAMED_ROWS
+    if hopper and problem.any_linear:
+        most = _MOST_STREAMED_MIXED_ROWS if problem.several_rates else _MOST_STREAMED_LINEAR_ROWS
     if rows <= most and problem.routes <= _MOST_STREAMED_ROUTES:
         return stream_schedule(problem)
     method: Method = "hopper" if hopper else "tiled"

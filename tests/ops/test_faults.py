@@ -11,6 +11,7 @@ from sglang_laguna.ops.options import PLAIN, MoeOptions
 from sglang_laguna.ops.reference import reference_moe
 from sglang_laguna.ops.workspace import Workspace
 from tests.ops.cases import assert_close, layer_with, random_batch, small_layer
+from tests.ops.ranges import RANGE_CASES, rows_far_above_and_below_fp16s_range
 
 
 @pytest.fixture(params=["mcg", "mul1", "shared mul1"])
@@ -20,22 +21,13 @@ def weights(request):
     return layer_with(((3, 0), "nvfp4", 256), tail, hidden=256, shared="shared" in request.param)
 
 
-def test_rows_far_above_and_below_fp16s_range(any_path, weights):
-    x, router, ids = random_batch(weights, 6, top_k=4)
-    x = x * torch.tensor([3e3, 1e6, 1, 1e-4, 1e-9, 0]).to(x.dtype)[:, None]
-    peaks = any_path.check(weights, (x, router, ids)).abs().amax(1)
-    assert peaks[0] > 1e6 and 0 < peaks[4] < 1e-15
+@pytest.mark.parametrize("case", RANGE_CASES)
+def test_range(path, weights, case):
+    case(path, weights)
 
 
-def test_one_channel_far_above_the_rest(path, weights):
-    x, router, ids = random_batch(weights, 2, top_k=4)
-    x[:, 5] = 3e4
-    # The model ignores that channel, so the others must keep their precision beside it.
-    for matrix in (weights.tail[0].gate, weights.tail[0].up):
-        matrix.suh[..., 5] = 0
-    for matrix in (weights.hot[0].gate, weights.hot[0].up):
-        matrix.codes[..., 2] &= 0x0F
-    path.check(weights, (x, router, ids))
+def test_range_in_int8(int8_path, weights):
+    rows_far_above_and_below_fp16s_range(int8_path, weights)
 
 
 def test_the_largest_sums_stay_finite(path):
@@ -45,20 +37,6 @@ def test_the_largest_sums_stay_finite(path):
         matrix.scales.view(torch.uint8).fill_(0x7E)
     x, router, ids = random_batch(weights, 1)
     path.check(weights, (torch.full_like(x, 1.99), router, ids))
-
-
-def test_rows_that_rotate_into_a_constant_keep_their_precision(path, weights):
-    """mul1's sums carry an offset times the sum of the inputs, which is then at its largest."""
-    x, router, ids = random_batch(weights, 3, top_k=4)
-    x[:, ::128] = 500 * weights.tail[0].gate.suh[0, 0, ::128].sign()
-    path.check(weights, (x, router, ids))
-
-
-def test_channel_scales_at_the_ends_of_fp16(path, weights):
-    for matrix, factor in ((weights.tail[0].gate, 2.0**-13), (weights.tail[0].down, 2.0**15)):
-        matrix.suh[:, 0] *= factor
-        matrix.svh[:, 0] /= factor
-    path.check(weights, random_batch(weights, 2))
 
 
 def test_ids_outside_the_experts_add_nothing(path, weights):
@@ -106,6 +84,17 @@ def test_every_row_on_the_same_ten_experts(path):
     weights = small_layer(num_experts=12, hot_count=5, width=128, slices=1)
     x, router, ids = random_batch(weights, 18, top_k=10)
     path.check(weights, (x, router, ids[:1].expand_as(ids)))
+
+
+@pytest.mark.parametrize("routes", [96, 97])
+def test_either_side_of_the_routes_that_need_no_plan_kernel(scheduled_path, routes):
+    """Experts with no tile, a thin one, a fuller one and several, in both tiers."""
+    weights = layer_with(((0, 2, 4), "nvfp4", 128), ((1, 3, 5, 6, 99), "K4-mul1", 128))
+    counts = torch.tensor([17, 8, 1, 4, 0, 5, 25, routes - 60])
+    ids = torch.arange(8).repeat_interleave(counts)
+    ids = ids[torch.randperm(routes, generator=torch.Generator().manual_seed(0)), None]
+    x, router, _ = random_batch(weights, routes, top_k=1)
+    scheduled_path.check(weights, (x, router, ids))
 
 
 def test_more_rows_than_the_workspace_was_sized_for(scheduled_path, weights):

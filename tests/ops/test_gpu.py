@@ -1,5 +1,7 @@
 """What only a GPU can show: full size, graphs, streams and long runs."""
 
+from itertools import product
+
 import pytest
 import torch
 import tvm_ffi
@@ -15,6 +17,8 @@ from sglang_laguna.ops.reference import reference_moe
 from sglang_laguna.ops.workspace import Workspace
 from sglang_laguna.testing.tolerance import ROW_LIMIT
 from tests.ops.cases import assert_close, layer_with, random_batch
+from tests.ops.conftest import KERNELS
+from tests.ops.ranges import RANGE_CASES
 
 pytestmark = pytest.mark.gpu
 
@@ -70,6 +74,16 @@ def test_every_encoding_alone_and_mixed(names, monkeypatch):
             for portable in "01":
                 monkeypatch.setenv("LAGUNA_HYBRID_PORTABLE", portable)
                 check_eager_graphed_and_deterministic(case)
+
+
+@pytest.mark.parametrize("path", [f"gpu-{kernel}" for kernel in KERNELS], indirect=True)
+@pytest.mark.parametrize("names", BUILDS, ids=" ".join)
+def test_every_encoding_at_the_ends_of_the_range(path, names, monkeypatch):
+    monkeypatch.setattr(cuda, "_expected", {ENCODINGS[name] for name in names})
+    hot = [((3, 0), name, 256) for name in names if not name.startswith("K")]
+    for name, shared, case in product(names[len(hot) :], (False, True), RANGE_CASES):
+        tail = (1, 2) if hot else range(4), name, 256, 2
+        case(path, layer_with(*hot, tail, hidden=256, shared=shared))
 
 
 def check_eager_graphed_and_deterministic(case):
