@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -11,6 +11,7 @@ from sglang_laguna.convert.quantizers.hessian import Hessians
 from sglang_laguna.convert.quantizers.ldlq import Feedback, feedback, ldlq
 from sglang_laguna.convert.quantizers.scales import divided, hidden_scales, intermediate_scales
 from sglang_laguna.convert.quantizers.search import (
+    DISTORTION,
     TileSearch,
     best_deviation,
     unbiased_distortion,
@@ -23,6 +24,8 @@ from sglang_laguna.formats.exl3 import TILE, Exl3Matrix, rotate
 _BATCH_BYTES = 6 << 30
 _MAX_BATCH = 32
 _CPU_TASKS_A_THREAD = 2
+# Weakening a matrix weakens its noise too, so a little pays: this share of its distortion.
+_SHRINKAGE, _SHRINKAGE_UNDER_3_BITS = 0.15, 0.35
 _ROTATED_DAMPING = 0.003  # channels with a scale of zero would leave a Hessian singular
 
 
@@ -63,8 +66,17 @@ def encode_matrices(tasks: Sequence[Task], encoding: Trellis, search: TileSearch
     for task, matrix, found in zip(tasks, prepared, states, strict=True):
         trellis = pack_states(found, int(encoding.bits))
         coded = Exl3Matrix(trellis, matrix.suh, matrix.svh, encoding.codebook)
-        results.append(checked(coded, task))
+        results.append(checked(shrunk(coded, task.side), task))
     return results
+
+
+def shrunk(matrix: Exl3Matrix, side: Side) -> Exl3Matrix:
+    """Through the intermediate-side vector, since the other may be the layer's."""
+    share = _SHRINKAGE_UNDER_3_BITS if matrix.bits < 3 else _SHRINKAGE
+    factor = 1 - share * DISTORTION[int(matrix.bits)]
+    if side == Side.FRONT:
+        return replace(matrix, svh=matrix.svh * factor)
+    return replace(matrix, suh=matrix.suh * factor)
 
 
 def checked(matrix: Exl3Matrix, task: Task) -> Encoded:
