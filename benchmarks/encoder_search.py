@@ -8,6 +8,8 @@ from __future__ import annotations
 import argparse
 import json
 import time
+import timeit
+from functools import partial
 
 import torch
 
@@ -16,6 +18,8 @@ from sglang_laguna.convert.devices import compute_device
 from sglang_laguna.convert.quantizers.search import best_deviation, cpu_search, load_search
 from sglang_laguna.formats.codebooks import STATE_BITS
 from sglang_laguna.formats.encodings import ENCODINGS, Trellis
+
+REPEATS = 9
 
 
 def exact_search(tiles: torch.Tensor, encoding: Trellis) -> torch.Tensor:
@@ -57,13 +61,13 @@ def measure(encoding: Trellis, count: int, machines: list[str]) -> dict[str, obj
     other = load_search(device) if device.type == "cuda" else exact_search
     microseconds = {}
     for machine in machines:
-        cpu_search(tiles[:1], encoding, machine)
-        start = time.process_time()
-        states = cpu_search(tiles, encoding, machine)
-        microseconds[machine] = (time.process_time() - start) / tiles.numel() * 1e6
+        search = partial(cpu_search, tiles, encoding, machine)
+        # The least of several runs, since a virtual core's speed depends on its neighbours.
+        seconds = min(timeit.repeat(search, timer=time.process_time, repeat=REPEATS, number=1))
+        microseconds[machine] = seconds / tiles.numel() * 1e6
     return {
         "encoding": str(encoding),
-        "distortion": distortion(tiles, states, encoding),
+        "distortion": distortion(tiles, cpu_search(tiles, encoding), encoding),
         "reference_distortion": distortion(tiles, other(tiles.to(device), encoding), encoding),
         "microseconds_a_weight_a_core": microseconds,
     }

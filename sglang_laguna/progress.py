@@ -29,7 +29,7 @@ def progress(stage: str, total: int, unit: str, done: int = 0, steps_a_unit: int
     """The estimate averages over the whole run, since work finishes in large steps."""
     on_terminal = sys.stderr.isatty()
     look = "{l_bar}{bar}| " if on_terminal else "{desc}: {percentage:.0f}%, "
-    return (tqdm if on_terminal else _Lines)(
+    bar = (tqdm if on_terminal else _Lines)(
         desc=stage,
         total=total,
         initial=done,
@@ -41,3 +41,5 @@ def progress(stage: str, total: int, unit: str, done: int = 0, steps_a_unit: int
         leave=on_terminal,
         disable=done == total,
     )
+    bar.initial = done / steps_a_unit  # tqdm scales every count but this, which spoils its rate
+    return bar

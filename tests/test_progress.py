@@ -25,3 +25,9 @@ def test_on_a_terminal_it_is_a_bar(capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     run()
     assert "\router: 100%|" in capsys.readouterr().err
+
+
+def test_a_resumed_run_estimates_from_its_own_work():
+    with progress("encode", 96, "expert", done=60, steps_a_unit=3) as bar:
+        bar.update(6)
+        assert "[00:10 so far, 00:50 left]" in bar.format_meter(**bar.format_dict | {"elapsed": 10})

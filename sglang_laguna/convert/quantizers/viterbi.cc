@@ -29,7 +29,7 @@ constexpr int kWindowStride = kCodes - kSpan;
 // A step whose best path costs more than this has lost too many others, and is redone in floats.
 constexpr int kStrained = 128;
 // The steps before the ring's seam that have a say in its node.
-constexpr int kLead = BITS <= 3 ? 96 / BITS : 52;
+constexpr int kLead = BITS <= 3 ? std::min(96 / BITS, 64) : 52;
 static_assert(kLead % 2 == 0, "the run-up must end in the first of its two buffers");
 // The last steps, whose bits that node dictates. Paths with other bits would crowd it out.
 constexpr int kClosing = (16 - BITS) / BITS, kOpen = kRing - kClosing;
@@ -49,9 +49,11 @@ int state_read_at(int place) {
   return oldest * kNodes + middle * kBranches + newest;
 }
 
-uint8_t least_of(const Costs& costs) {
-  uint8_t least = kDead;
-  for (uint8_t cost : costs.of) least = std::min(least, cost);
+template <typename Cost>
+Cost least_of(const Cost* costs, int count) {
+  Cost least = costs[0];
+#pragma omp simd reduction(min : least)
+  for (int i = 0; i < count; ++i) least = costs[i] < least ? costs[i] : least;
   return least;
 }
 
@@ -96,10 +98,9 @@ uint8_t step(const Costs& last, Costs& next, const Window& window, CostTable tab
       cheapest([&](int oldest) { return Lanes::all(before[oldest * kMiddles]); }).store(next.of + node);
     }
   }
-  uint8_t lanes[Lanes::kCount], result = kDead;
+  uint8_t lanes[Lanes::kCount];
   least.store(lanes);
-  for (uint8_t lane : lanes) result = std::min(result, lane);
-  return result;
+  return least_of(lanes, Lanes::kCount);
 }
 
 class Codebook {
@@ -126,14 +127,14 @@ class Codebook {
       floor = advance(history[t % 2], history[1 - t % 2], targets[kRing - kLead + t], floor);
     run_open(targets, history, floor);
     const uint8_t* ends = history[kOpen].of;
-    const int best = std::find(ends, ends + kNodes, least_of(history[kOpen])) - ends;
-    const int junction = trace_back(targets, best, history, states);
+    const int best = std::find(ends, ends + kNodes, least_of(ends, kNodes)) - ends;
+    const int junction = trace_back(targets, best, history, states, -1);
     // The path that ends there nearly always joins that one. If not, it is made to.
-    if (close(targets, junction, history, states) != junction) {
+    if (close(targets, junction, history, states, junction) != junction) {
       std::fill_n(history[0].of, kNodes, kDead);
       history[0].of[junction] = 0;
       run_open(targets, history, 0);
-      close(targets, junction, history, states);
+      close(targets, junction, history, states, -1);
     }
     // Should the ring not have closed, report the states that its bits do decode to.
     for (int t = 0; t < 16; ++t)
@@ -146,7 +147,8 @@ class Codebook {
   }
 
   // Finds the cheapest path that ends at `junction`, and returns the node that it starts at.
-  int close(const float* targets, int junction, const Costs* history, uint16_t* states) const {
+  int close(const float* targets, int junction, const Costs* history, uint16_t* states,
+            int known_start) const {
     // A way there is the bits that come before the junction's. Each step back adds a branch's.
     auto bits_of = [&](int way, int steps) { return (way * kNodes + junction) >> steps * BITS; };
     float to_go[kNodes] = {};
@@ -158,20 +160,24 @@ class Codebook {
               to_go[way] + cost_of(bits_of(branch * ways + way, steps), targets[kRing - 1 - steps]);
     for (int way = 0; way < ways; ++way)
       to_go[way] += cost_of(history[kOpen].of[bits_of(way, kClosing)]);
-    const int best = std::min_element(to_go, to_go + ways) - to_go;
+    const int best = std::find(to_go, to_go + ways, least_of(to_go, ways)) - to_go;
     for (int steps = 0; steps < kClosing; ++steps) states[kRing - 1 - steps] = bits_of(best, steps);
-    return trace_back(targets, bits_of(best, kClosing), history, states);
+    return trace_back(targets, bits_of(best, kClosing), history, states, known_start);
   }
 
-  int trace_back(const float* targets, int node, const Costs* history, uint16_t* states) const {
+  // If `states` already holds a path through `history`, from `known_start`, it stops on joining it.
+  int trace_back(const float* targets, int node, const Costs* history, uint16_t* states,
+                 int known_start) const {
     for (int t = kOpen - 1; t >= 0; --t) {
-      float best = std::numeric_limits<float>::infinity();
-      states[t] = node;
+      float least = std::numeric_limits<float>::infinity();
+      int best = node;
       for (int state = node; state < kStates; state += kNodes) {
         const float cost = cost_of(history[t].of[state >> BITS]) + cost_of(state, targets[t]);
-        if (cost < best) best = cost, states[t] = state;
+        if (cost < least) least = cost, best = state;
       }
-      node = states[t] >> BITS;
+      if (known_start >= 0 && states[t] == best) return known_start;
+      states[t] = best;
+      node = best >> BITS;
     }
     return node;
   }
@@ -206,9 +212,7 @@ class Codebook {
         to[newest] = cost < to[newest] ? cost : to[newest];
       }
     }
-    float least = best[0];
-#pragma omp simd reduction(min : least)
-    for (int node = 0; node < kNodes; ++node) least = best[node] < least ? best[node] : least;
+    const float least = least_of(best, kNodes);
     for (int node = 0; node < kNodes; ++node) {
       const float cost = best[node] - least + 0.5f;
       next.of[node] = int(cost < kDead ? cost : kDead);
