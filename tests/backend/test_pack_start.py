@@ -222,11 +222,13 @@ def test_one_bar_counts_the_tail_of_the_layers_that_the_first_rank_builds(folder
 def test_mxfp8_outside_the_experts_does_not_take_the_runner_away(folder):
     """As for MiniMax-M3, where SGLang takes its `quantization` from the config."""
     from sglang.srt.arg_groups import overrides
+    from sglang.srt.arg_groups.model_override_base import model_config_of
     from sglang.srt.server_args import prepare_server_args
 
     from sglang_laguna.backend import NAME, launch
 
     def resolve_as_sglang_does(server_args):
+        model_config_of(server_args)  # which it reads first, and keeps
         overrides.declare_resolution(server_args, "model", quantization="mxfp8")
         view = overrides.resolving_view(server_args)
         chosen = overrides._moe_runner_backend_quant_constraints(view)
