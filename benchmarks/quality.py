@@ -33,12 +33,13 @@ from sglang_laguna.storage.hub import fetch_model
 
 # The last of a row has no next token, so a few more than 16,384 give that many predictions.
 TOKENS = 16400
-QUESTIONS = (
-    "What is the capital of France?",
-    "What is 12 times 12?",
-    "Translate into German: The weather is nice today.",
+PROMPTS = (
+    "The capital of France is",
+    "12 times 12 equals",
+    "English: The weather is nice.\nGerman:",
 )
-ANSWER_TOKENS = 20
+# The CPU path decodes each expert that it uses at every step, which takes many seconds a token.
+ANSWER_TOKENS = 4
 
 
 def measure(
@@ -123,20 +124,18 @@ def ask(model: Path, report: Path) -> None:
     from sglang_laguna.testing.network import loopback_only
     from sglang_laguna.testing.server import start_server
 
-    answers, arguments = {}, [*FLAG.split(), "--skip-server-warmup"]
+    arguments = [*FLAG.split(), "--skip-server-warmup"]
     with (
         tempfile.TemporaryDirectory() as folder,
         loopback_only(),
         start_server(model, "cpu", Path(folder, "server.log"), arguments) as server,
     ):
         server.wait_for()
-        for question in QUESTIONS:
-            messages = [{"role": "user", "content": question}]
-            body = {"messages": messages, "temperature": 0, "max_tokens": ANSWER_TOKENS}
-            reply = server.post("/v1/chat/completions", body)
-            reply.raise_for_status()
-            answers[question] = reply.json()["choices"][0]["message"]["content"]
-            print(question, repr(answers[question]), flush=True)
+        sampling = {"temperature": 0, "max_new_tokens": ANSWER_TOKENS}
+        reply = server.post("/generate", {"text": PROMPTS, "sampling_params": sampling})
+        reply.raise_for_status()
+    answers = {prompt: it["text"] for prompt, it in zip(PROMPTS, reply.json(), strict=True)}
+    print(json.dumps(answers))
     write_json(report, {"versions": versions(), "max_tokens": ANSWER_TOKENS, "answers": answers})
 
 
