@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 import torch
 
-from benchmarks.provenance import RESULTS, current_commit, file_stem, versions, write_json
+from benchmarks.provenance import RESULTS, commit_to_record, file_stem, versions, write_json
 from benchmarks.tables import build_line
 from sglang_laguna.formats.encodings import ENCODINGS
 from sglang_laguna.ops.cuda import card_arch
@@ -36,9 +36,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--out", type=Path, default=RESULTS, help="the folder for <card>-build.json")
     add("--commit", help="the code's commit, where git cannot tell")
     args = parser.parse_args(argv)
-    commit = args.commit or current_commit()
-    if commit is None:
-        parser.error("this is not a git checkout: name the code with --commit")
+    commit = commit_to_record(parser, args.commit)
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA GPU")
     encodings, card = list(dict.fromkeys(args.encodings)), torch.cuda.get_device_name()

@@ -21,7 +21,7 @@ from benchmarks.cases import (
     usual_cases,
 )
 from benchmarks.events import Absent, Event, Failed, Fatal, Finished, Task, Timed
-from benchmarks.provenance import RESULTS, current_commit
+from benchmarks.provenance import RESULTS, commit_to_record
 from benchmarks.results import Results
 from benchmarks.runners import DEFAULT_RUNNERS, RUNNERS
 from benchmarks.supervisor import supervise
@@ -57,9 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     if args.tokens and min(args.tokens) < 1:
         parser.error("--tokens must be at least 1")
-    commit = args.commit or current_commit()
-    if commit is None:
-        parser.error("this is not a git checkout: name the code with --commit")
+    commit = commit_to_record(parser, args.commit)
     if args.models or args.tp:
         models, tp_sizes = args.models or list(MODELS), args.tp or TP_SIZES
         cases = select_cases(models, args.tiers, tp_sizes, args.routings, args.tokens)

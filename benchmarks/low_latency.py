@@ -14,7 +14,7 @@ import torch
 
 from benchmarks.cases import LOW_LATENCY_TOKENS, LOW_LATENCY_WIRES, MODELS, TIERS, Model
 from benchmarks.inputs import clone_weights, draw_layer
-from benchmarks.provenance import RESULTS, current_commit, file_stem, versions, write_json
+from benchmarks.provenance import RESULTS, commit_to_record, file_stem, versions, write_json
 from benchmarks.tables import low_latency_table
 from sglang_laguna.bench import accuracy
 from sglang_laguna.bench.gpu import Gpu
@@ -96,9 +96,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if not all(1 <= tokens <= MOST_TOKENS for tokens in args.tokens):
         parser.error(f"--tokens must be from 1 to {MOST_TOKENS}")
-    commit = args.commit or current_commit()
-    if commit is None:
-        parser.error("this is not a git checkout: name the code with --commit")
+    commit = commit_to_record(parser, args.commit)
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA GPU")
     gpu = Gpu()

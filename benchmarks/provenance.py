@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import json
 import re
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 from sglang_laguna.bench.versions import first_line, versions
 
-__all__ = ["RESULTS", "current_commit", "file_stem", "versions", "write_json"]
+__all__ = ["RESULTS", "commit_to_record", "current_commit", "file_stem", "versions", "write_json"]
 
 RESULTS = Path(__file__).parent / "results"
 
@@ -17,6 +18,14 @@ RESULTS = Path(__file__).parent / "results"
 def current_commit(checkout: Path = Path(__file__).parent) -> str | None:
     describe = ("describe", "--always", "--dirty", "--abbrev=12", "--exclude=*")
     return first_line("git", "-C", str(checkout), *describe)
+
+
+def commit_to_record(parser: argparse.ArgumentParser, given: str | None) -> str:
+    """`given` is the value of `--commit`."""
+    commit = given or current_commit()
+    if commit is None:
+        parser.error("this is not a git checkout: name the code with --commit")
+    return commit
 
 
 def file_stem(card: str) -> str:

@@ -28,7 +28,7 @@ from benchmarks.client import (
     load_client,
     prefill_figures,
 )
-from benchmarks.provenance import RESULTS, current_commit, file_stem, versions, write_json
+from benchmarks.provenance import RESULTS, commit_to_record, file_stem, versions, write_json
 from benchmarks.tables import serve_table
 from sglang_laguna.backend import NAME
 from sglang_laguna.ops.settings import ACTIVATIONS_SETTING
@@ -148,9 +148,7 @@ def compare_servers(
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
-    commit = args.commit or current_commit()
-    if commit is None:
-        parser.error("this is not a git checkout: name the code with --commit")
+    commit = commit_to_record(parser, args.commit)
     if min(args.sparse_layers, args.turns, args.rounds, *args.concurrency) < 1:
         parser.error("--sparse-layers, --turns, --rounds and --concurrency must be at least 1")
     needed = _DISK_GB + _DISK_GB_A_LAYER * args.sparse_layers

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from safetensors.torch import load_file
 
-from benchmarks.provenance import RESULTS, current_commit, file_stem, versions, write_json
+from benchmarks.provenance import RESULTS, commit_to_record, file_stem, versions, write_json
 from benchmarks.real_weights.cut import TEXT, VOCABULARY, WEIGHTS
 from benchmarks.real_weights.encode import RATES, Quantizer, Tensors, encode_experts, exllamav3_mul1
 from sglang_laguna.backend import NAME
@@ -147,9 +147,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--log", type=Path, default=Path(tempfile.gettempdir(), "laguna-real-weights.log"))
     add("--commit", help="the code's commit, where git cannot tell")
     args = parser.parse_args(argv)
-    commit = args.commit or current_commit()
-    if commit is None:
-        parser.error("this is not a git checkout: name the code with --commit")
+    commit = commit_to_record(parser, args.commit)
     if not (args.cut / TEXT).is_file():
         parser.error(f"{args.cut} has no {TEXT}: make it with benchmarks.real_weights.cut")
     if not torch.cuda.is_available():
