@@ -20,7 +20,7 @@ from sglang_laguna.bench import accuracy
 from sglang_laguna.bench.gpu import Gpu
 from sglang_laguna.bench.workload import Batch, copy_count, draw_batches, uniform_routing
 from sglang_laguna.ops.layer import HybridLayer, prepare_layer
-from sglang_laguna.ops.masked import gather_live_rows, scatter_live_rows
+from sglang_laguna.ops.masked import gather_live_rows, most_live_rows, scatter_live_rows
 from sglang_laguna.ops.moe import cast_output, fused_moe
 from sglang_laguna.ops.options import PLAIN, MoeOptions
 from sglang_laguna.ops.workspace import Workspace
@@ -38,7 +38,7 @@ def measure(gpu: Gpu, model: Model, counts: Sequence[int]) -> Iterator[dict[str,
     weights = draw_layer(replace(model, num_experts=experts), TIERS["mixed"], rng)
     copies = copy_count(weights, experts, _CAPACITY, gpu.l2_bytes)
     layers = [prepare_layer(clone_weights(weights), gpu.device) for _ in range(copies)]
-    most_rows = _CAPACITY * min(top_k, experts)
+    most_rows = most_live_rows(experts, _CAPACITY, top_k)
     plain, padded = (
         Workspace(layers, _CAPACITY, top_k),
         Workspace(layers, most_rows, 1, padded=True),

@@ -16,6 +16,7 @@ from sglang_laguna.errors import LagunaError
 from sglang_laguna.ops.settings import ACTIVATIONS_SETTING, PORTABLE_SETTING
 from sglang_laguna.ops.toolkit import find_nvcc, nvcc_version
 from sglang_laguna.testing.tolerance import OVERALL_LIMIT, ROW_LIMIT
+from sglang_laguna.units import GIB
 
 HEADER = "Tokens        us  Byte floor  FLOP floor  Over floor    Error  Kernels"
 
@@ -29,7 +30,7 @@ def describe_machine(gpu: Gpu) -> dict[str, str]:
     names = (ACTIVATIONS_SETTING, PORTABLE_SETTING)
     settings = [f"{name}={os.environ[name]}" for name in names if os.environ.get(name)]
     return {
-        "card": f"{card.name}, sm_{card.major}{card.minor}, {card.total_memory / 2**30:.1f} GiB, "
+        "card": f"{card.name}, sm_{card.major}{card.minor}, {card.total_memory / GIB:.1f} GiB, "
         f"{card.multi_processor_count} multiprocessors",
         "rates": f"{gpu.bytes_per_second / 1e9:.0f} GB/s read, "
         f"{gpu.flops_per_second / 1e12:.0f} bf16 TFLOP/s",

@@ -41,6 +41,11 @@ def dequantize_rows(
     return (blocks * scales[..., None]).flatten(-2).to(dtype)
 
 
+def most_live_rows(experts: int, capacity: int, top_k: int) -> int:
+    """All ranks send `capacity` tokens at most, and a route takes one row, replica or not."""
+    return capacity * min(top_k, experts)
+
+
 def gather_live_rows(
     values: torch.Tensor,
     scales: torch.Tensor | None,

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from sglang_laguna.reports.summary import LayerSummary, Summary
+from sglang_laguna.units import GIB
 
-_GIB = 2**30
 _SHOWN_EXPERTS = 4
 
 
@@ -14,7 +14,7 @@ def render(summary: Summary) -> str:
     lines = [*_overview(summary), "", "Weights on each rank, in GiB"]
     lines.append(" TP  hybrid experts    other    total")
     for rank in summary.memory:
-        experts, other = rank.expert_bytes / _GIB, rank.other_bytes / _GIB
+        experts, other = rank.expert_bytes / GIB, rank.other_bytes / GIB
         lines.append(f"{rank.tp:3d} {experts:15.3f} {other:8.3f} {experts + other:8.3f}")
     header = "Layer   hot  tail  tail bits  bits a weight"
     if any(layer.saliency for layer in summary.layers):
@@ -40,7 +40,7 @@ def _overview(summary: Summary) -> Iterator[str]:
     if summary.decoded_matrices:
         yield (
             f"Decoded   {summary.decoded_matrices} trellis matrices outside the experts, "
-            f"which adds {summary.decoding_adds_bytes / _GIB:.3f} GiB"
+            f"which adds {summary.decoding_adds_bytes / GIB:.3f} GiB"
         )
     if divided := [layer.layer for layer in summary.layers if layer.up_scale not in (1, None)]:
         yield f"Up        stored divided by 128 in layers {_listed(divided)}"
