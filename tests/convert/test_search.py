@@ -32,7 +32,7 @@ def test_the_search_is_within_2_percent_of_an_exact_one(encoding):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="compares x86's forms")
-@pytest.mark.parametrize("encoding", [RATES[2], RATES[5]], ids=str)
+@pytest.mark.parametrize("encoding", [RATES[0], RATES[2], RATES[5]], ids=str)
 def test_every_form_and_thread_count_gives_the_same_states(encoding, monkeypatch):
     tiles = gaussian_tiles(6, encoding)
     expected = search.cpu_search(tiles, encoding)
@@ -42,7 +42,7 @@ def test_every_form_and_thread_count_gives_the_same_states(encoding, monkeypatch
         assert torch.equal(search.cpu_search(tiles, encoding, machine), expected)
 
 
-@pytest.mark.parametrize("encoding", [RATES[1], RATES[4], RATES[7]], ids=str)
+@pytest.mark.parametrize("encoding", [RATES[0], RATES[1], RATES[4], RATES[5], RATES[7]], ids=str)
 @pytest.mark.parametrize("outlier", [4.0, -30.0, 1e30, torch.inf, torch.nan])
 def test_an_outlier_does_not_derail_its_tile(encoding, outlier):
     tiles = gaussian_tiles(4, encoding)
@@ -68,7 +68,7 @@ def test_exllamav3s_build_finds_ninja_and_its_failure_is_one_line(tmp_path, monk
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("encoding", [*RATES[1:5], Trellis(3, MCG)], ids=str)
+@pytest.mark.parametrize("encoding", [*RATES, Trellis(3, MCG)], ids=str)
 def test_the_two_back_ends_agree_within_2_percent(encoding):
     pytest.importorskip("exllamav3.modules.quant.exl3_lib.quantize")
     tiles = gaussian_tiles(400, encoding)

@@ -14,6 +14,8 @@ constexpr uint8_t kDead = 255;
 // A cost table has an entry for each 7-bit code. All are dead, but for some inside a span whose
 // first and last entries are dead too.
 constexpr int kCodes = 128, kSpan = 48;
+// A short table has any costs, for codes below this.
+constexpr int kFewCodes = 32;
 
 #if defined(__AVX512VBMI__)
 
@@ -45,9 +47,14 @@ struct CostTable {
   Lanes low, high;
 
   CostTable(const uint8_t* costs, int) : low(Lanes::load(costs)), high(Lanes::load(costs + 64)) {}
-  Lanes operator[](Lanes codes) const {
-    return {_mm512_permutex2var_epi8(low.bytes, codes.bytes, high.bytes)};
-  }
+  Lanes operator[](Lanes codes) const { return {_mm512_permutex2var_epi8(low.bytes, codes.bytes, high.bytes)}; }
+};
+
+struct ShortCostTable {
+  Lanes costs;
+
+  explicit ShortCostTable(const uint8_t* costs) : costs(Lanes::load(costs)) {}
+  Lanes operator[](Lanes codes) const { return {_mm512_permutexvar_epi8(codes.bytes, costs.bytes)}; }
 };
 
 #elif defined(__AVX2__)
@@ -97,6 +104,18 @@ struct CostTable {
   }
 };
 
+struct ShortCostTable {
+  __m256i low, difference;
+
+  explicit ShortCostTable(const uint8_t* costs)
+      : low(_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)costs))),
+        difference(low ^ _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)costs + 1))) {}
+  Lanes operator[](Lanes codes) const {
+    return {_mm256_shuffle_epi8(low, codes.bytes) ^
+            _mm256_shuffle_epi8(difference, _mm256_sub_epi8(codes.bytes, Lanes::all(16).bytes))};
+  }
+};
+
 #else
 
 struct Lanes {
@@ -124,7 +143,7 @@ struct Lanes {
 struct CostTable {
   const uint8_t* costs;
 
-  CostTable(const uint8_t* costs, int) : costs(costs) {}
+  explicit CostTable(const uint8_t* costs, int = 0) : costs(costs) {}
   Lanes operator[](Lanes codes) const {
     uint64_t words[2], found[2] = {};
     std::memcpy(words, &codes, sizeof words);
@@ -133,5 +152,6 @@ struct CostTable {
     return Lanes::load((const uint8_t*)found);
   }
 };
+using ShortCostTable = CostTable;
 
 #endif

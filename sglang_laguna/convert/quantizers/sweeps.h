@@ -1,0 +1,184 @@
+// One step of the search, which gives each node the cost of the cheapest path that ends there.
+//
+// A state is  [oldest K bits | middle | newest K bits].  Its low 16 - K bits are the node that it
+// leads to, and its high 16 - K bits the node that it comes from.
+//
+// Costs are bytes, so that a vector holds many. That is enough because only paths within about
+// twenty times the mean squared error of the best can still win. Values are measured in units, a
+// fraction of the expected error.
+//
+// A sweep is built from the codebook's values. Its `step` returns the least of the new costs, all
+// of which are less by `floor` than their sums. The target must lie within the codebook's range.
+#pragma once
+
+#include <cmath>
+#include <numeric>
+#include <type_traits>
+#include <vector>
+
+#include "lanes.h"
+
+constexpr int kStates = 1 << 16;
+constexpr int kBranches = 1 << BITS, kNodes = kStates / kBranches, kMiddles = kNodes / kBranches;
+constexpr int kReach = kSpan / 2 - 1;  // the error, in units, that costs a path its life
+constexpr float kGain = float(kDead) / (kReach * kReach);
+
+struct alignas(64) Costs {
+  uint8_t of[kNodes];
+};
+
+inline uint8_t byte_cost(float error) { return std::min<int>(kDead, kGain * error * error + 0.5f); }
+
+template <typename Cost>
+Cost least_of(const Cost* costs, int count) {
+  Cost least = costs[0];
+#pragma omp simd reduction(min : least)
+  for (int i = 0; i < count; ++i) least = costs[i] < least ? costs[i] : least;
+  return least;
+}
+
+// A byte for each state, from which a table made for the target gives that state's cost.
+class alignas(64) Codes {
+ public:
+  template <typename CodeOf>
+  explicit Codes(CodeOf code_of_state) {
+    uint8_t* code = codes_;  // in the order in which `step` reads them
+    for (int middle = 0; middle < kMiddles; middle += Lanes::kCount)
+      for (int newest = 0; newest < kBranches; ++newest)
+        for (int oldest = 0; oldest < kBranches; ++oldest)
+          for (int lane = 0; lane < Lanes::kCount; ++lane)
+            *code++ = code_of_state(oldest * kNodes + (middle + lane) * kBranches + newest);
+  }
+
+  // Lanes run over middles.
+  template <typename Table>
+  uint8_t step(const Costs& last, Costs& next, Table table, uint8_t floor) const {
+    const Lanes lowering = Lanes::all(floor);
+    const uint8_t* codes = codes_;
+    Lanes least = Lanes::all(kDead);
+    for (int middle = 0; middle < kMiddles; middle += Lanes::kCount) {
+      Lanes in[kBranches], out[2][kBranches];
+#pragma GCC unroll 32
+      for (int i = 0; i < kBranches; ++i) in[i] = Lanes::load(last.of + i * kMiddles + middle);
+#pragma GCC unroll 8
+      for (Lanes& costs : out[0]) {
+        Lanes best[2];  // two chains, to hide latency
+#pragma GCC unroll 32
+        for (int oldest = 0; oldest < kBranches; ++oldest, codes += Lanes::kCount) {
+          const Lanes cost = in[oldest].plus(table[Lanes::load(codes)]);
+          best[oldest % 2] = oldest < 2 ? cost : best[oldest % 2].least(cost);
+        }
+        costs = best[0].least(best[1]).lowered(lowering);
+        least = least.least(costs);
+      }
+      // Transpose, since a node is its middle followed by its newest bits.
+#pragma GCC unroll 8
+      for (int round = 0; round < BITS; ++round) {
+        const Lanes* from = out[round % 2];
+#pragma GCC unroll 16
+        for (int i = 0; i < kBranches / 2; ++i)
+          Lanes::interleave(from[i], from[i + kBranches / 2], out[1 - round % 2] + 2 * i);
+      }
+#pragma GCC unroll 32
+      for (int i = 0; i < kBranches; ++i) out[BITS % 2][i].store(next.of + middle * kBranches + i * Lanes::kCount);
+    }
+    uint8_t lanes[Lanes::kCount];
+    least.store(lanes);
+    return least_of(lanes, Lanes::kCount);
+  }
+
+ private:
+  uint8_t codes_[kStates];
+};
+
+// At one bit the error is so large that a few levels can stand for all values, and a short table
+// is faster. They are spaced as is best for a Gaussian.
+class CoarseSweep {
+ public:
+  CoarseSweep(const std::vector<float>& values, float, float)
+      : spread_(std::sqrt(6 * std::inner_product(values.begin(), values.end(), values.begin(), 0.0) / kStates)),
+        codes_([&](int state) { return code_of(values[state]); }) {
+    int members[kFewCodes] = {};
+    for (float value : values) levels_[code_of(value)] += value, ++members[code_of(value)];
+    for (int code = 0; code < kFewCodes; ++code) levels_[code] /= std::max(members[code], 1);
+  }
+
+  uint8_t step(const Costs& last, Costs& next, float target, uint8_t floor) const {
+    uint8_t costs[kCodes] = {};
+    for (int code = 0; code < kFewCodes; ++code) costs[code] = byte_cost(levels_[code] - target);
+    return codes_.step(last, next, ShortCostTable(costs), floor);
+  }
+
+ private:
+  int code_of(float value) const {
+    return std::min<int>(kFewCodes / 2 * (1 + std::erf(value / spread_)), kFewCodes - 1);
+  }
+
+  double spread_;
+  Codes codes_;
+  float levels_[kFewCodes] = {};
+};
+
+// The codebook is stored once for each window of targets, as 7-bit offsets from that window.
+class WindowedSweep {
+ public:
+  WindowedSweep(const std::vector<float>& values, float lowest, float highest) : lowest_(lowest) {
+    for (int start = 0; start <= highest - lowest; start += kStride)
+      windows_.emplace_back([&](int state) {
+        return std::clamp<int>(std::lround(values[state] - lowest) + kReach - start, 0, kCodes - 1);
+      });
+  }
+
+  uint8_t step(const Costs& last, Costs& next, float target, uint8_t floor) const {
+    const int level = target - lowest_, first = level % kStride;
+    const float fraction = target - lowest_ - level;
+    uint8_t costs[kCodes];
+    std::fill_n(costs, kCodes, kDead);
+    for (int i = 0; i < kSpan; ++i) costs[first + i] = byte_cost(i - kReach - fraction);
+    return windows_[level / kStride].step(last, next, CostTable(costs, first), floor);
+  }
+
+ private:
+  static constexpr int kStride = kCodes - kSpan;
+  float lowest_;
+  std::vector<Codes> windows_;
+};
+
+// At high rates few states are within reach of a target, so only those are visited.
+class SparseSweep {
+ public:
+  SparseSweep(const std::vector<float>& values, float lowest, float highest)
+      : lowest_(lowest), by_level_(int(highest - lowest) + kSpan) {
+    for (int state = 0; state < kStates; ++state)
+      by_level_[std::lround(values[state] - lowest) + kReach].push_back(
+          {uint16_t(state / kBranches), uint16_t(state % kNodes)});
+  }
+
+  uint8_t step(const Costs& last, Costs& next, float target, uint8_t floor) const {
+    const int level = target - lowest_;
+    const float fraction = target - lowest_ - level;
+    int best[kNodes];
+    std::fill_n(best, kNodes, kDead);
+    for (int distance = 0, visited = 0; distance <= kReach && visited < kEnough; ++distance)
+      for (const int offset : {-distance, distance + 1}) {
+        const int cost = byte_cost(offset - fraction);
+        const std::vector<Branch>& branches = by_level_[level + kReach + offset];
+#pragma GCC unroll 4
+        for (const auto [from, to] : branches) best[to] = std::min(best[to], last.of[from] + cost);
+        visited += branches.size();
+      }
+    for (int node = 0; node < kNodes; ++node) next.of[node] = best[node] == kDead ? kDead : best[node] - floor;
+    return least_of(next.of, kNodes);
+  }
+
+ private:
+  // Where values lie densely, errors are small, and the far ones are never chosen.
+  static constexpr int kEnough = 2048;
+  struct Branch {
+    uint16_t from, to;
+  };
+  float lowest_;
+  std::vector<std::vector<Branch>> by_level_;
+};
+
+using Sweep = std::conditional_t<BITS == 1, CoarseSweep, std::conditional_t<BITS <= 5, WindowedSweep, SparseSweep>>;
