@@ -4,8 +4,10 @@ import re
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
-from sglang_laguna.testing.check import PROMPTS, Reference, ask
+from sglang_laguna.storage.files import save_tensors
+from sglang_laguna.testing.check import NEW_TOKENS, PROMPTS, Reference, ask
 from sglang_laguna.testing.tolerance import LOGPROB_LIMIT
 from tests.backend.test_parallel import serve_two_ranks, summaries
 from tests.models import recipes, twins, writers
@@ -26,6 +28,7 @@ GPU_ARGUMENTS = {
 }
 MTP = ("--speculative-algorithm", "EAGLE", "--speculative-num-steps", 2)
 MTP += ("--speculative-eagle-topk", 1, "--speculative-num-draft-tokens", 3)
+LIKELY_TOKENS = 4
 
 
 @pytest.mark.parametrize(
@@ -101,6 +104,49 @@ def test_trellis_mtp_experts_draft_for_their_target(family, device, serve, probe
         assert regrets.quantile(0.95) < LOGPROB_LIMIT
         body["sampling_params"] |= {"max_new_tokens": 8, "ignore_eos": True}
         assert server.post("/generate", body).json()["meta_info"]["spec_verify_ct"] > 0
+
+
+@pytest.mark.gpu
+def test_drafting_keeps_the_targets_greedy_output(serve, tmp_path):
+    pytest.importorskip("flash_mla", reason="EAGLE imports it whatever the attention backend")
+    pack = write_guessable_model(tmp_path)
+    drafting, plain = (serve(pack, "cuda", *ARGUMENTS, *more) for more in (MTP, ()))
+    drafting.wait_for()
+    plain.wait_for()
+    replies = generate(drafting)
+    outputs = [reply["output_ids"] for reply in replies]
+    same = sum(a == b["output_ids"] for a, b in zip(outputs, generate(plain), strict=True))
+    regrets = torch.tensor([regrets_of(plain, *it) for it in zip(PROMPTS, outputs, strict=True)])
+    # The prompt gives one token, and each verification one more than it accepts.
+    accepted = sum(NEW_TOKENS - 1 - reply["meta_info"]["spec_verify_ct"] for reply in replies)
+    print(f"SERVED {accepted} accepted, {same} same texts, not greedy: {regrets[regrets > 0]}")
+    assert accepted > 0
+    assert regrets.max() < LOGPROB_LIMIT  # the two attention kernels may break a tie differently
+
+
+def write_guessable_model(folder):
+    """It has so few likely tokens that a random draft hits some, and no route that can flip."""
+    routes = {"num_experts_per_tok": recipes.EXPERTS}
+    pack, _, _ = writers.write_family("glm4_moe", "stock", folder, mtp=True, **routes)
+    tensors = {name: it.clone() for name, it in load_file(pack / "model.safetensors").items()}
+    head = tensors["lm_head.svh"]
+    head[:10] = head[10 + LIKELY_TOKENS :] = 0
+    save_tensors(pack / "model.safetensors", tensors)
+    return pack
+
+
+def generate(server):
+    sampling = {"temperature": 0, "max_new_tokens": NEW_TOKENS, "ignore_eos": True}
+    return server.post("/generate", {"input_ids": PROMPTS, "sampling_params": sampling}).json()
+
+
+def regrets_of(server, prompt, tokens):
+    """How far the server puts each token below its likeliest, given those before it."""
+    body = {"input_ids": prompt + tokens, "sampling_params": {"max_new_tokens": 1}}
+    body |= {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 1}
+    found = server.post("/generate", body).json()["meta_info"]
+    steps = zip(found["input_top_logprobs"], found["input_token_logprobs"], strict=True)
+    return [best[0][0] - given[0] for best, given in list(steps)[len(prompt) :]]
 
 
 @torch.no_grad()
