@@ -16,6 +16,7 @@ from sglang_laguna.checkpoint.markers import UNFINISHED_MARKER, refuse_unfinishe
 from sglang_laguna.checkpoint.placement import WHOLE, Group, Placement
 from sglang_laguna.checkpoint.reader import read_group
 from sglang_laguna.checkpoint.stored import ExpertForm, is_hot
+from sglang_laguna.checkpoint.tables import check_tables
 from sglang_laguna.checkpoint.up_scale import UP_SCALE, forced_up_scale, measure_up_scale
 from sglang_laguna.checkpoint.values import check_values
 from sglang_laguna.errors import LagunaError
@@ -215,5 +216,7 @@ def open_checkpoint(
         if snapshot:
             layout.fetch(snapshot)
         layout.open(layers)
+        if layers is None:
+            check_tables(layout.tensors, layout.spec)
         checkpoint._check(checkpoint.layers if layers is None else layers)
     return checkpoint

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sglang_laguna.checkpoint.hybrid import DESCRIPTIONS, Checkpoint, open_checkpoint, read_config
+from sglang_laguna.checkpoint.tables import check_tables
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.storage.hollow import write_hollow_shards
 from sglang_laguna.storage.hub import Snapshot, commit_of, local_folder
@@ -31,6 +32,7 @@ class Preview:
         checkpoint = open_checkpoint(self.folder, weights=False)
         if needs_shards or self.has_shards:
             checkpoint.layout.open_headers()
+            check_tables(checkpoint.tensors, checkpoint.spec)
         return checkpoint
 
     def shown(self, text: str) -> str:

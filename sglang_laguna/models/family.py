@@ -6,9 +6,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
+
 from sglang_laguna.storage.fields import as_integer, as_list, as_number
 
 Config = Mapping[str, Any]
+# By layer, and by name within it, each tensor's type if SGLang takes only one.
+Tables = dict[int, dict[str, torch.dtype | None]]
 MAX_LAYERS = 1 << 10
 # The values of `--moe-a2a-backend` whose formats the backend takes.
 ALL_TO_ALL = ("deepep", "mooncake", "nixl")
@@ -103,6 +107,8 @@ class Family:
     joined_modules: tuple[tuple[str, tuple[str, ...]], ...] = ()
     # The layers in which exllamav3 stores the routed `up_proj` divided by 128.
     may_divide_up: Callable[[int], bool] = lambda layer: False
+    # The n-gram tables.
+    tables: Callable[[Config], Tables] = lambda config: {}
     # Why transformers cannot run a model with this config, if it cannot.
     transformers_gap: Callable[[Config], str | None] = lambda config: None
 

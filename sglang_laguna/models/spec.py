@@ -8,10 +8,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
+import torch
+
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.exl3 import ROTATION
 from sglang_laguna.models.families import FAMILIES
-from sglang_laguna.models.family import MAX_LAYERS, Activation, Config, Family
+from sglang_laguna.models.family import MAX_LAYERS, Activation, Config, Family, Tables
 from sglang_laguna.storage.fields import as_integer, as_object, as_word, shown, wrong
 
 PROJECTIONS = ("gate", "up", "down")
@@ -48,6 +50,7 @@ class ModelSpec:
     # MTP layers, numbered on from the model's own. A checkpoint may lack them.
     draft_layers: tuple[int, ...] = ()
     draft_experts: int = 0  # in each of those
+    tables: Tables = field(default_factory=dict, compare=False, repr=False)
     # `config.json`, with any nested `text_config` laid over it.
     text_config: Config = field(default_factory=dict, compare=False, repr=False)
 
@@ -59,6 +62,15 @@ class ModelSpec:
     def layer_prefix(self) -> str:
         """What stands before a layer's number in its tensors' names."""
         return self.family.block.partition("{layer}")[0]
+
+    @property
+    def table_tensors(self) -> dict[str, torch.dtype | None]:
+        """The n-gram tables' tensors, each with its type if SGLang takes only one."""
+        return {
+            f"{self.layer_prefix}{layer}.{name}": dtype
+            for layer in range(self.num_layers)
+            for name, dtype in self.tables.get(layer, {}).items()
+        }
 
     def experts_in(self, layer: int) -> int:
         return self.draft_experts if layer in self.draft_layers else self.num_experts
@@ -168,5 +180,6 @@ def model_spec(config: Config) -> ModelSpec:
         activation=family.activation(text),
         draft_layers=tuple(range(num_layers, num_layers + drafts)),
         draft_experts=size(first_set((family.draft_experts_key, experts_key)), MAX_EXPERTS),
+        tables=family.tables(text),
         text_config=text,
     )

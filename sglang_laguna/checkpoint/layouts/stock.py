@@ -193,7 +193,8 @@ class StockLayout(Layout):
 
     def _check_other_codes(self) -> None:
         """Without a description, SGLang would copy codes into a 16-bit layer as if weights."""
-        others = (self.tensors[name] for name in self.other_names)
+        tables = self.spec.table_tensors  # one of a fixed type is read whatever the description
+        others = (self.tensors[name] for name in self.other_names if not tables.get(name))
         codes = next(filter(_holds_codes, others), None)
         if codes is None:
             # It is left from a source of which no quantized tensor remains.

@@ -2,8 +2,15 @@
 
 from dataclasses import replace
 
+import torch
+
 from sglang_laguna.models.families.deepseek_v3 import DEEPSEEK_V3
 from sglang_laguna.models.family import QKV, every_layer, layer_numbers
+
+_ENGRAM: dict[str, torch.dtype | None] = {
+    "engram.embed.weight": torch.float8_e4m3fn,
+    "engram.embed.scale": torch.float8_e8m0fnu,
+}
 
 DEEPSEEK_V4 = replace(
     DEEPSEEK_V3,
@@ -18,5 +25,7 @@ DEEPSEEK_V4 = replace(
     vision_parts=(("wqkv", QKV), ("w1", ("gate_proj", "up_proj"))),
 )
 DEEPSEEK_V41 = replace(
-    DEEPSEEK_V4, transformers_gap=lambda config: "transformers has no class for DeepSeek-V4.1"
+    DEEPSEEK_V4,
+    tables=lambda config: dict.fromkeys(layer_numbers(config, "engram_layer_ids"), _ENGRAM),
+    transformers_gap=lambda config: "transformers has no class for DeepSeek-V4.1",
 )

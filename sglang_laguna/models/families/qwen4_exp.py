@@ -1,5 +1,21 @@
 """Qwen3.8-Flash-Next, whose MoE block and tensor names are Qwen3.5's."""
 
-from sglang_laguna.models.families.qwen3_5_moe import QWEN3_5_MOE
+from dataclasses import replace
 
-QWEN4_EXP = QWEN3_5_MOE
+from sglang_laguna.models.families.qwen3_5_moe import QWEN3_5_MOE
+from sglang_laguna.models.family import Config, Tables, layer_numbers
+from sglang_laguna.storage.fields import as_integer
+
+_USUAL_PARTS, _MAX_PARTS = 512, 1 << 12
+
+
+def _tables(config: Config) -> Tables:
+    parts = config.get("split_ngram_parts") or _USUAL_PARTS
+    names = dict.fromkeys(
+        f"ple.ple_embedding.ngram_embedding.shard_{part}.weight"
+        for part in range(as_integer(parts, "split_ngram_parts", 1, _MAX_PARTS))
+    )
+    return {number - 1: names for number in layer_numbers(config, "ple_layer_ids")}
+
+
+QWEN4_EXP = replace(QWEN3_5_MOE, tables=_tables)
