@@ -70,6 +70,9 @@ def _marker(tensors: TensorFolder, prefix: str) -> tuple[StoredTensor | None, Co
             if marker.info.dtype not in MARKER_DTYPES or prod(marker.info.shape) != 1:
                 raise marker.fault("must be one 32-bit or 64-bit integer.")
             found, codebook = marker, candidate
+    for name in () if found else CODEBOOKS:
+        if f"{prefix}.{name}" in tensors.absent:  # without it, the matrix would pass for 3inst
+            tensors.info(f"{prefix}.{name}")  # refuses, naming it or its shard
     return found, codebook
 
 

@@ -79,6 +79,15 @@ def test_a_config_with_another_width_is_refused(tmp_path, refused, name, width):
         open_checkpoint(pack.write(tmp_path))
 
 
+def test_a_marker_that_only_the_index_has_is_not_taken_for_3inst(tmp_path, refused, edit_tensors):
+    marker = f"{E}.0.up_proj.mcg"
+    shard = open_checkpoint(packs.experts_only().write(tmp_path)).tensors.path(marker)
+    with edit_tensors(shard) as (tensors, _):
+        del tensors[marker]
+    with refused(f"{marker}' is missing"):
+        open_checkpoint(tmp_path)
+
+
 def test_a_missing_shard_is_named(tmp_path, refused):
     (packs.experts_only().write(tmp_path) / "model-1.safetensors").unlink()
     with refused("'model-1.safetensors' is missing"):
