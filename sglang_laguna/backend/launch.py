@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import os
 from collections.abc import Callable
@@ -18,6 +19,9 @@ from sglang_laguna.checkpoint.description import SLICED_KEY, is_exl3
 from sglang_laguna.environment import unknown_settings
 from sglang_laguna.errors import LagunaError
 
+# SGLang's words for a `quant_method` that it has not heard of.
+_UNKNOWN_EXL3 = "Unknown quantization method: exl3."
+
 
 def resolve_arguments(original: Callable[[Any], None], server_args: Any) -> None:
     """Wraps SGLang's resolution of its arguments."""
@@ -27,8 +31,7 @@ def resolve_arguments(original: Callable[[Any], None], server_args: Any) -> None
     try:
         original(server_args)
     except ValueError as error:
-        # SGLang's words for a `quant_method` that it has not heard of.
-        if "Unknown quantization method: exl3." in str(error):
+        if _UNKNOWN_EXL3 in str(error):
             raise _needs_flag(server_args, "an EXL3 checkpoint") from None
         raise
     _refuse_hybrid_checkpoint(server_args)
@@ -45,6 +48,9 @@ def _resolve_hybrid(original: Callable[[Any], None], server_args: Any) -> None:
     check_arguments(arguments)
     if arguments.model_path.startswith("~"):
         declare_resolution(server_args, NAME, model_path=os.path.expanduser(arguments.model_path))
+    # Workers know the checkpoint's own MTP layers by the path's spelling.
+    if _is_same_folder(arguments.speculative_draft_model_path, arguments.model_path):
+        declare_resolution(server_args, NAME, speculative_draft_model_path=arguments.model_path)
     if envs.SGLANG_USE_MODELSCOPE.get() and not os.path.isdir(arguments.model_path):
         raise refusal("ModelScope ids", "download the model, and give --model-path its folder")
     choose_draft_runner = arguments.speculative_moe_runner_backend is None
@@ -56,11 +62,17 @@ def _resolve_hybrid(original: Callable[[Any], None], server_args: Any) -> None:
     checkpoint = open_served_checkpoint(arguments)
     for warning in checkpoint.layout.ignored_settings():
         logging.getLogger(__name__).warning("%s: %s", NAME, warning)
+    _check_plain_json(checkpoint.model_dir / "config.json")
     _check_libraries(arguments, checkpoint)
     if checkpoint.snapshot:
         _pin_commit(server_args, checkpoint.snapshot.commit)
 
     original(server_args)
+    if (arguments.quantization, arguments.moe_a2a_backend) == ("minimax_m3_nvfp4", "megamoe"):
+        raise refusal(
+            "megamoe, which SGLang chooses on Blackwell for the NVFP4 form of MiniMax-M3.1",
+            "serve a pack whose other weights are 16-bit or trellis",
+        )
     check_arguments(arguments)  # some flags switch others on
     check_all_to_all(arguments, checkpoint, model_config_of(server_args).dtype)
     if arguments.quantization == "mxfp8" and server_args.quantization is None:
@@ -74,9 +86,26 @@ def _resolve_hybrid(original: Callable[[Any], None], server_args: Any) -> None:
     tp_size, ep_size = moe_tp_size_of(arguments), moe_ep_size_of(arguments)
     slots = with_replicas(checkpoint.spec.num_experts, arguments.ep_num_redundant_experts)
     checkpoint.check_placement(Placement(tp_size=tp_size, ep_size=ep_size, slots=slots))
-    if choose_draft_runner and arguments.speculative_draft_model_path:
-        runner = compat.stock_runner(_draft_quantization(server_args))
-        declare_resolution(server_args, NAME, speculative_moe_runner_backend=runner)
+    if arguments.speculative_draft_model_path:
+        draft = _checked_draft_config(server_args)
+        if choose_draft_runner:
+            runner = compat.stock_runner(draft.quantization)
+            declare_resolution(server_args, NAME, speculative_moe_runner_backend=runner)
+
+
+def _is_same_folder(first: str | None, second: str) -> bool:
+    folders = [os.path.expanduser(path or "") for path in (first, second)]
+    return all(map(os.path.isdir, folders)) and os.path.samefile(*folders)
+
+
+def _check_plain_json(path: Path) -> None:
+    """Our reader takes more encodings than that of transformers, which would not say why."""
+    try:
+        json.loads(path.read_text("utf-8"))
+    except ValueError:
+        raise LagunaError(
+            f"{path}: SGLang reads only UTF-8 without a byte-order mark; save the file that way."
+        ) from None
 
 
 def _check_kernels(arguments: Any) -> None:
@@ -133,7 +162,7 @@ def _pin_commit(server_args: Any, commit: str) -> None:
     declare_resolution(server_args, NAME, **pinned)
 
 
-def _draft_quantization(server_args: Any) -> str | None:
+def _checked_draft_config(server_args: Any) -> Any:
     from sglang.srt.configs.model_config import ModelConfig
 
     arguments = resolving_view(server_args)
@@ -141,23 +170,40 @@ def _draft_quantization(server_args: Any) -> str | None:
         arguments.speculative_draft_model_path,
         arguments.speculative_draft_model_revision,
     )
-    quantization: str | None = ModelConfig.from_server_args(
-        server_args, model_path=path, model_revision=revision, is_draft_model=True
-    ).quantization
-    return quantization
+    foreign = refusal(
+        "a draft with trellis experts from another checkpoint",
+        "remove --speculative-draft-model-path, or give it a draft that SGLang itself can load",
+    )
+    try:
+        draft = ModelConfig.from_server_args(
+            server_args, model_path=path, model_revision=revision, is_draft_model=True
+        )
+    except ValueError as error:
+        if _UNKNOWN_EXL3 in str(error):
+            raise foreign from None
+        raise
+    if path != arguments.model_path and _has_trellis_experts(draft):
+        raise foreign
+    return draft
 
 
 def _refuse_hybrid_checkpoint(server_args: Any) -> None:
-    """Some of SGLang's models would serve one with its trellis experts uninitialised."""
     if resolving_view(server_args).model_path.lower() in ("none", "dummy"):  # names for no model
         return
-    model = model_config_of(server_args)
+    if _has_trellis_experts(model_config_of(server_args)):
+        raise _needs_flag(server_args, "a hybrid checkpoint")
+
+
+def _has_trellis_experts(model: Any) -> bool:
+    """Some of SGLang's models would serve such a `ModelConfig` with them uninitialised."""
     if model.quantization == "exl3":  # SGLang accepted it, so another plugin reads EXL3
-        return
-    for config in (model.hf_config, model.hf_text_config):
-        marked = getattr(config, NAME, None) or getattr(config, SLICED_KEY, None)
-        if marked or is_exl3(getattr(config, "quantization_config", None)):
-            raise _needs_flag(server_args, "a hybrid checkpoint")
+        return False
+    return any(
+        getattr(config, NAME, None)
+        or getattr(config, SLICED_KEY, None)
+        or is_exl3(getattr(config, "quantization_config", None))
+        for config in (model.hf_config, model.hf_text_config)
+    )
 
 
 def _needs_flag(server_args: Any, kind: str) -> LagunaError:

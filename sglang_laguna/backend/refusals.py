@@ -102,7 +102,11 @@ def check_arguments(arguments: Any) -> None:
 
 def check_all_to_all(arguments: Any, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
     backend = arguments.moe_a2a_backend or "none"
-    own_draft = arguments.speculative_draft_model_path == arguments.model_path
+    # For some families SGLang leaves the path of an MTP draft unset.
+    draft = arguments.speculative_draft_model_path or (
+        arguments.speculative_algorithm and arguments.model_path
+    )
+    own_draft = draft == arguments.model_path
     hybrid_draft = own_draft and set(checkpoint.spec.draft_layers).intersection(checkpoint.layers)
     if hybrid_draft and arguments.speculative_moe_a2a_backend not in (None, "none", backend):
         raise refusal(

@@ -72,10 +72,24 @@ def _description_for_sglang(checkpoint: Checkpoint) -> dict[str, Any] | None:
     description, decoded = checkpoint.layout.other_quantization, list(checkpoint.layout.dense)
     if not description:
         return description
+    if isinstance(layers := description.get("quantized_layers"), dict):
+        description = description | {"quantized_layers": _without_runner_needs(layers, checkpoint)}
     if "quantized_layers" in description and not (checkpoint.model_dir / MODELOPT_FILE).exists():
         # Unless a mixed-precision description mentions the KV cache, SGLang wants that file.
         description = {"kv_cache_quant_algo": None} | description
     return _ignoring(description, decoded) if decoded else description
+
+
+def _without_runner_needs(layers: dict[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
+    """On sm_100, SGLang refuses every runner but its own two for a Qwen's W4A16 experts."""
+
+    def entry(name: str, settings: Any) -> Any:
+        is_ours = ".experts" in name and checkpoint.spec.layer_of(name) in checkpoint.layout.forms
+        if is_ours and isinstance(settings, dict) and settings.get("quant_algo") == "W4A16_NVFP4":
+            return settings | {"quant_algo": "NVFP4"}
+        return settings
+
+    return {name: entry(name, settings) for name, settings in layers.items()}
 
 
 def _ignoring(description: dict[str, Any], decoded: list[str]) -> dict[str, Any]:

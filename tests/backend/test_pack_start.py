@@ -6,6 +6,7 @@ import os
 import shutil
 from contextlib import redirect_stderr
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -73,6 +74,80 @@ def test_sglang_takes_the_descriptions_that_we_accept_of_a_base(tmp_path, kind):
     assert type(layer.mlp.experts.quant_method).__name__ == "HybridMoeMethod"
     stored = model.layer_tensors(1)["model.layers.1.self_attn.o_proj.weight"]
     assert torch.equal(layer.self_attn.o_proj.weight, stored)
+
+
+def test_a_draft_is_the_checkpoints_own_however_its_path_is_spelled(tmp_path):
+    from sglang.srt.arg_groups.overrides import resolving_view
+
+    pack = GOLDEN / "packs/glm4-mcg"
+    (tmp_path / "link").symlink_to(pack)
+    os.environ["HOME"] = str(tmp_path)
+    for path in (f"{pack}/", tmp_path / "link", "~/link"):
+        arguments = resolving_view(resolve(pack, f"--speculative-draft-model-path {path}"))
+        assert arguments.speculative_draft_model_path == str(pack)
+
+
+def test_a_draft_from_another_pack_is_refused(tmp_path):
+    write_sliced(tmp_path)
+    for draft in (GOLDEN / "packs/laguna-mul1", tmp_path):
+        with pytest.raises(LagunaError, match=r"another checkpoint: remove --speculative-draft"):
+            resolve(GOLDEN / "packs/glm4-mcg", f"--speculative-draft-model-path {draft}")
+
+
+def test_a_config_that_sglang_cannot_decode_is_refused_saying_how_to_save_it(tmp_path):
+    config = shutil.copytree(GOLDEN / "packs/glm4-mcg", tmp_path / "pack") / "config.json"
+    text = config.read_text()
+    for encoding in ("utf-8-sig", "utf-16"):
+        config.write_text(text, encoding)
+        with pytest.raises(LagunaError, match=f"{config}: .* UTF-8 without a byte-order mark"):
+            resolve(config.parent)
+
+
+def test_w4a16_experts_do_not_make_sglang_want_its_own_runner_on_sm100(tmp_path):
+    from sglang.srt.arg_groups.model_overrides.qwen3_moe import _qwen3_moe_family_overrides
+    from sglang.srt.arg_groups.overrides import model_config_of
+    from sglang.srt.runtime_context import override_platform
+
+    folder = shutil.copytree(GOLDEN / "packs/qwen3-mixed", tmp_path / "pack")
+    module = "model.layers.1.self_attn.o_proj"
+    make_block_fp8(folder, module, [])
+    w4a16 = {"quant_algo": "W4A16_NVFP4", "group_size": 16}
+    layers = {f"model.layers.{at}.mlp.experts": w4a16 for at in (0, 1)} | {module: w4a16}
+    rest = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    change_config(
+        folder, quantization_config={"quant_method": "exl3", "non_routed_quantization": rest}
+    )
+    server_args = resolve(folder, "--quantization modelopt_mixed")
+    config = model_config_of(server_args).hf_config
+    assert config.quantization_config["quantized_layers"][module] == w4a16
+    with override_platform(is_sm100=True):
+        assert "moe_runner_backend" not in _qwen3_moe_family_overrides(server_args, config)
+        config.quantization_config = rest
+        with pytest.raises(ValueError, match="W4A16_NVFP4 MoE layers require"):
+            _qwen3_moe_family_overrides(server_args, config)
+
+
+def test_a_dispatcher_that_sglang_imposes_is_not_blamed_on_a_flag(folder):
+    from sglang.srt.arg_groups import overrides
+    from sglang.srt.arg_groups.model_overrides.minimax_m3 import _minimax_m3_overrides
+    from sglang.srt.runtime_context import override_platform
+    from sglang.srt.server_args import prepare_server_args
+
+    from sglang_laguna.backend import launch
+
+    def resolve_as_for_minimax(server_args):
+        config = SimpleNamespace(quantization_config=None)
+        overrides.declare_resolution(server_args, "model", quantization="minimax_m3_nvfp4")
+        with override_platform(is_blackwell=True):
+            chosen = _minimax_m3_overrides(server_args, config)
+        overrides.declare_resolution(server_args, "model", **chosen)
+
+    resolve(folder)
+    server_args = prepare_server_args(
+        ["--model-path", str(folder), "--device", "cpu", *FLAG.split()]
+    )
+    with pytest.raises(LagunaError, match="megamoe, which SGLang chooses on Blackwell"):
+        launch.resolve_arguments(resolve_as_for_minimax, server_args)
 
 
 def test_a_stale_description_does_not_reach_sglang(tmp_path):

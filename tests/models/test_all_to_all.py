@@ -4,11 +4,13 @@ import json
 import multiprocessing
 import os
 import re
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.models.families import FAMILIES
@@ -18,6 +20,7 @@ from sglang_laguna.testing.network import free_port
 from sglang_laguna.testing.tolerance import LOGPROB_LIMIT, ROW_LIMIT
 from tests.backend import deepep
 from tests.backend.in_process import resolve
+from tests.backend.models import edited_tensors
 from tests.backend.test_parallel import serve_two_ranks
 from tests.models import recipes, test_blocks, twins, writers
 from tests.models.stand_ins import load_draft, worker
@@ -134,18 +137,26 @@ def packs(request, tmp_path):
 
 
 @pytest.mark.in_sglang
-@pytest.mark.parametrize("packs", [[("glm4_moe", True), ("minimax_m2", False)]], indirect=True)
+@pytest.mark.parametrize(
+    "packs", [[("glm4_moe", True), ("minimax_m2", False), ("qwen3_next", True)]], indirect=True
+)
 def test_what_would_not_work_is_refused_by_name(packs):
-    glm, minimax = packs
+    glm, minimax, qwen = packs
     nixl = "--moe-a2a-backend nixl"
     resolve(glm, f"{nixl} --deepep-mode low_latency")
     draft = f"--speculative-draft-model-path {glm} --speculative-moe-a2a-backend deepep"
+    unnamed_draft = "--speculative-algorithm EAGLE --speculative-moe-a2a-backend deepep"
     for pack, arguments, message in (
         (minimax, nixl, "nixl for minimax_m2, .*: use --moe-a2a-backend deepep or none"),
         (glm, nixl, "normal mode, which nixl lacks: use --deepep-mode low_latency"),
         (glm, f"{DEEPEP} --deepep-dispatcher-output-dtype nvfp4", "this wire: .* bf16 or fp8"),
         (glm, f"{DEEPEP} --enable-single-batch-overlap", "remove --enable-single-batch-overlap"),
         (glm, f"{DEEPEP} --dtype float16", "float16: use --dtype bfloat16"),
+        (
+            qwen,
+            f"{unnamed_draft} --disable-radix-cache",
+            "MTP layers: remove --speculative-moe-a2a-backend",
+        ),
         (glm, draft, "MTP layers: remove --speculative-moe-a2a-backend"),
     ):
         with pytest.raises(LagunaError, match=message):
@@ -169,3 +180,39 @@ def test_a_draft_that_sglang_cannot_dispatch_to_is_refused(packs):
     )
     with worker(packs[0], "cpu", DEEPEP) as runner, refused:
         load_draft(runner)
+
+
+@pytest.mark.in_sglang
+@pytest.mark.parametrize("packs", [[("glm4_moe", False)]], indirect=True)
+def test_a_class_that_sums_its_experts_terms_itself_is_refused(packs):
+    from sglang.srt.layers.moe.ep_moe.layer import DeepEPMoE
+
+    deepep.install()
+    layer = partial(DeepEPMoE, no_combine=True)
+    with (
+        mock.patch("sglang.srt.models.glm4_moe.get_moe_impl_class", return_value=layer),
+        pytest.raises(LagunaError, match="its own way: use --moe-a2a-backend none"),
+        worker(packs[0], "cpu", DEEPEP),
+    ):
+        pass
+
+
+@pytest.fixture
+def with_kept_layer(tmp_path):
+    pack, _, source = writers.write_family(
+        "glm4_moe", "experts-only", tmp_path, first_k_dense_replace=0
+    )
+    plain, experts = load_file(source / "model.safetensors"), "model.layers.0.mlp.experts."
+    with edited_tensors(pack) as tensors:
+        for name in [name for name in tensors if name.startswith(experts)]:
+            del tensors[name]
+        tensors |= {name: it for name, it in plain.items() if name.startswith(experts)}
+    return pack
+
+
+@pytest.mark.in_sglang
+def test_a_kept_layer_that_sglang_cannot_dispatch_to_is_refused(with_kept_layer):
+    deepep.install()
+    refused = pytest.raises(LagunaError, match=r"kept layer 0, .*: use --moe-a2a-backend none")
+    with refused, worker(with_kept_layer, "cpu", DEEPEP):
+        pass
