@@ -25,6 +25,21 @@ class _Lines(tqdm):
         super().close()
 
 
+class DownloadLines(_Lines):
+    """In the place of the hub client's bars, which it redraws for every file."""
+
+    _shown_at = 0.0
+
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        look = {"bar_format": "{desc}: {n_fmt}/{total_fmt} [{elapsed} so far]", "leave": False}
+        super().__init__(*arguments, **settings | look)
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        if (elapsed := self.format_dict["elapsed"]) >= self._shown_at + _SECONDS_A_LINE:
+            self._shown_at = elapsed
+            super().display(msg, pos)
+
+
 def progress(stage: str, total: int, unit: str, done: int = 0, steps_a_unit: int = 1) -> tqdm[Any]:
     """The estimate averages over the whole run, since work finishes in large steps."""
     on_terminal = sys.stderr.isatty()

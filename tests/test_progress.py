@@ -1,7 +1,7 @@
 import re
 import sys
 
-from sglang_laguna.progress import progress
+from sglang_laguna.progress import DownloadLines, progress
 
 
 def run():
@@ -31,3 +31,12 @@ def test_a_resumed_run_estimates_from_its_own_work():
     with progress("encode", 96, "expert", done=60, steps_a_unit=3) as bar:
         bar.update(6)
         assert "[00:10 so far, 00:50 left]" in bar.format_meter(**bar.format_dict | {"elapsed": 10})
+
+
+def test_a_download_gives_a_line_every_ten_seconds_however_often_it_is_redrawn(capsys):
+    with DownloadLines(desc="Fetching", total=9) as bar:
+        for waited in (0, 6, 6, 6):
+            bar.start_t -= waited
+            bar.n += 1
+            bar.refresh()
+    assert capsys.readouterr().err == "Fetching: 3/9 [00:12 so far]\n"

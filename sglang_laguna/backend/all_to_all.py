@@ -31,7 +31,12 @@ from sglang_laguna.backend.runner import (
     HybridRunnerOutput,
     expert_options,
 )
-from sglang_laguna.ops.masked import dequantize_rows, gather_live_rows, scatter_live_rows
+from sglang_laguna.ops.masked import (
+    dequantize_rows,
+    gather_live_rows,
+    most_live_rows,
+    scatter_live_rows,
+)
 from sglang_laguna.ops.moe import cast_output
 from sglang_laguna.ops.workspace import Workspace
 
@@ -79,7 +84,7 @@ def pre_permute_low_latency(
         values,
         received.hidden_states_scale,
         received.masked_m,
-        _most_live_rows(experts, capacity, sent.shape[1]),
+        most_live_rows(experts, capacity, sent.shape[1]),
         # A rank gets about as many routes as it sends. `expected_m` is that, rounded up by expert.
         sent.numel() or experts * received.expected_m,
         config.params_dtype,
@@ -145,7 +150,7 @@ def warm_up_low_latency(layers: Sequence[Any], top_k: int) -> None:
         return
     tokens = compat.low_latency_tokens(first)
     experts, capacity = first.num_local_experts, tokens * first.moe_ep_size
-    rows = _most_live_rows(experts, capacity, top_k)
+    rows = most_live_rows(experts, capacity, top_k)
     plain, padded = infos[0].workspace, Workspace([it.layer for it in infos], rows, 1, padded=True)
     # The two formats never run at once.
     plain.scratch = padded.scratch = max(plain.scratch, padded.scratch, key=len)
@@ -165,8 +170,3 @@ def warm_up_low_latency(layers: Sequence[Any], top_k: int) -> None:
     del values
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
-
-
-def _most_live_rows(experts: int, capacity: int, top_k: int) -> int:
-    """All ranks send `capacity` tokens at most, and a route takes one row, replica or not."""
-    return capacity * min(top_k, experts)

@@ -18,7 +18,8 @@ from unittest.mock import patch
 
 import torch
 
-_MIB, _GIB = 2**20, 2**30
+from sglang_laguna.units import GIB, MIB
+
 _CAPACITY_READERS = ("arg_groups.memory_hook", "arg_groups.model_overrides.qwen3_vl")
 _PREFILL_GRAPHS = "sglang.srt.model_executor.cuda_graph_config.default_prefill_backend"
 # How SGLang says that memory is short. It has no exception for that.
@@ -79,7 +80,7 @@ class CacheSizer:
             ranks = runtime_context.SpawnRanks(world_rank=0, gpu_id=0)
             context = runtime_context.create_context(self._arguments, role="scheduler", ranks=ranks)
             free = patch.object(
-                kv_cache_configurator, "get_available_gpu_memory", return_value=free_after / _GIB
+                kv_cache_configurator, "get_available_gpu_memory", return_value=free_after / GIB
             )
             with (
                 runtime_context.use_context(context),
@@ -88,7 +89,7 @@ class CacheSizer:
                 patch.object(kv_cache_configurator, "gc"),
             ):
                 try:
-                    pools = self._configurator()._resolve_memory_pool_config(free_before / _GIB)
+                    pools = self._configurator()._resolve_memory_pool_config(free_before / GIB)
                 except (RuntimeError, ValueError) as error:
                     if any(words in str(error) for words in _TOO_LITTLE):
                         return 0
@@ -150,7 +151,7 @@ class CacheSizer:
 
                 for module in _CAPACITY_READERS:
                     name = f"sglang.srt.{module}.get_device_memory_capacity"
-                    stack.enter_context(patch(name, return_value=self._card.total_bytes / _MIB))
+                    stack.enter_context(patch(name, return_value=self._card.total_bytes / MIB))
                 stack.enter_context(
                     patch.object(torch.cuda, "get_device_capability", return_value=capability)
                 )

@@ -12,6 +12,7 @@ from sglang_laguna.backend import NAME
 from sglang_laguna.checkpoint.hybrid import Checkpoint
 from sglang_laguna.ops.moe import can_use_int8
 from sglang_laguna.ops.settings import wants_int8
+from sglang_laguna.units import MIB
 
 
 def log_fields(
@@ -82,4 +83,4 @@ def _joined(values: set[Any]) -> str:
 
 
 def _mib(count: int) -> str:
-    return f"{count / 2**20:.1f}MiB"
+    return f"{count / MIB:.1f}MiB"

@@ -17,10 +17,9 @@ from sglang.srt.runtime_context import (
     max_speculative_num_draft_tokens,
 )
 
+from sglang_laguna.backend import MOST_PLANNED_ROWS
 from sglang_laguna.ops.workspace import Workspace
 
-# More rows than this are no faster for each row, and would only take memory from the KV cache.
-_MOST_ROWS = 8192
 _USUAL_REQUESTS = 256
 
 
@@ -34,7 +33,8 @@ def planned_rows() -> int:
     decode = requests * (max_speculative_num_draft_tokens() or 1)
     prefill = max_prefill_buffer_tokens() * ranks or schedule.max_prefill_tokens
     by_role = {} if disaggregation.enable_pd_role_switch else {"prefill": prefill, "decode": decode}
-    return min(by_role.get(disaggregation.disaggregation_mode, max(prefill, decode)), _MOST_ROWS)
+    rows: int = by_role.get(disaggregation.disaggregation_mode, max(prefill, decode))
+    return min(rows, MOST_PLANNED_ROWS)
 
 
 def warm_up(layers: Sequence[Any], rows: int, top_k: int) -> Workspace:

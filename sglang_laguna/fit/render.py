@@ -4,7 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from sglang_laguna.fit.report import GIB, Cache, Fit
+from sglang_laguna.fit.report import ALL_TO_ALL_FLAG, DRAFT_FLAG, Cache, Fit
+from sglang_laguna.units import GIB
+
+_UNCOUNTED = {
+    ALL_TO_ALL_FLAG: "the transport's buffers, and a workspace that low latency may enlarge",
+    DRAFT_FLAG: "the draft's layers, workspace and KV cache",
+}
 
 
 def render(fit: Fit) -> str:
@@ -65,6 +71,8 @@ def _notes(fit: Fit) -> Iterator[str]:
             "The size of this model's KV cache is not known, so only the weights are counted. "
             f"SGLang said: {fit.unknown_cache}"
         )
+    for flag in fit.uncounted_flags:
+        yield f"{flag} takes more than is counted here: {_UNCOUNTED[flag]}."
     if fit.host_bytes:
         yield f"SGLang keeps {fit.host_bytes / GIB:.1f} GiB of n-gram tables in the host's memory."
     if fit.from_config:

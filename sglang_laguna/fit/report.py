@@ -11,22 +11,23 @@ from pathlib import Path
 
 import torch
 
+from sglang_laguna.backend import MOST_PLANNED_ROWS
 from sglang_laguna.backend.cache_sizes import CacheSizer, Card, UnknownCache
 from sglang_laguna.checkpoint.placement import Placement
 from sglang_laguna.checkpoint.preview import preview
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.fit import others
 from sglang_laguna.fit.model import Model
+from sglang_laguna.units import GIB
 
-GIB = 2**30
 DEFAULT_CONTEXT = 32768
+ALL_TO_ALL_FLAG, DRAFT_FLAG = "--moe-a2a-backend", "--speculative-algorithm"
 _CACHE_TYPES = ("auto", "fp8_e4m3")
 # An H100 shows this much less to CUDA than to nvidia-smi, and a process's context takes the second.
 _DRIVER_BYTES, _CONTEXT_BYTES = int(0.47 * GIB), int(0.6 * GIB)
 _NCCL_BYTES = int(0.75 * GIB)  # an allowance: it has not been measured
 # What loading costs beyond the tensors: the allocator rounds them up, and kernels have code.
 _OVERHEAD_BYTES = GIB // 4
-_MOST_PLANNED_ROWS = 8192  # as in `backend/warmup.py`
 _AMPLE_BYTES = 1024 * GIB
 _USUAL_MEM_FRACTION = 0.8  # where SGLang cannot be asked
 
@@ -56,6 +57,7 @@ class Fit:
     workspace_bytes: int
     overhead_bytes: int
     host_bytes: int  # of tables that stay off the cards, over all ranks
+    uncounted_flags: list[str]  # the server's, which this model takes and which need more memory
     context: int  # the tokens that must be left
     caches: list[Cache]
     unknown_cache: str | None  # why the sizes are not known
@@ -91,7 +93,7 @@ def fit(
     tables = first.host_tables if first else []
     on_host = {it for it in model.others if any(table in it.name for table in tables)}
     other = others.rank_bytes((it for it in model.others if it not in on_host), model.spec, ranks)
-    rows = min(first.prefill_rows, _MOST_PLANNED_ROWS) if first else _MOST_PLANNED_ROWS
+    rows = min(first.prefill_rows, MOST_PLANNED_ROWS) if first else MOST_PLANNED_ROWS
     workspace = model.workspace_bytes(placement, rows)
     needed = context or (1 if model.checkpoint else _default_context(model))
 
@@ -128,11 +130,20 @@ def fit(
         workspace_bytes=workspace,
         overhead_bytes=_OVERHEAD_BYTES,
         host_bytes=sum(it.nbytes for it in on_host),
+        uncounted_flags=_uncounted_flags(model, ranks),
         context=needed,
         caches=caches,
         unknown_cache=None if sizers else unknown,
         fits=any(each.fits for each in caches),
     )
+
+
+def _uncounted_flags(model: Model, ranks: int) -> list[str]:
+    applies = {
+        ALL_TO_ALL_FLAG: ranks > 1 and model.spec.family.all_to_all,
+        DRAFT_FLAG: model.spec.draft_layers,
+    }
+    return [flag for flag, can_be_given in applies.items() if can_be_given]
 
 
 def _cards_here() -> list[Card]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import glob
-import io
 import os
 import re
 import sys
@@ -13,15 +12,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.progress import DownloadLines
 from sglang_laguna.storage.files import user_path
 
 # What a model keeps beside its weights.
 COMPANIONS = ("*.json", "*.jinja", "*.py", "*.txt", "*.model", "*.tiktoken", "LICENSE*", "NOTICE*")
 EXTRA_TEMPLATES = "additional_chat_templates/*.jinja"
-_SECONDS_A_LINE = 10
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -90,22 +87,6 @@ def fetch_model(model_path: str | os.PathLike[str], revision: str | None = None)
     return snapshot.folder
 
 
-class _ProgressLines(tqdm):
-    """In the place of the client's bars, which it redraws for every file."""
-
-    def __init__(self, *arguments: Any, **settings: Any) -> None:
-        self._shown_at = 0.0
-        # tqdm's own writes only move the cursor.
-        super().__init__(*arguments, **settings | {"file": io.StringIO(), "leave": False})
-
-    def display(self, msg: str | None = None, pos: int | None = None) -> None:
-        elapsed = self.format_dict["elapsed"]
-        if msg is None and elapsed >= self._shown_at + _SECONDS_A_LINE:
-            self._shown_at = elapsed
-            counts = {"bar_format": "{desc}: {n_fmt}/{total_fmt} [{elapsed} so far]"}
-            print(self.format_meter(**self.format_dict | counts), file=sys.stderr, flush=True)
-
-
 def _ask_hub(
     repo: str,
     revision: str | None,
@@ -126,7 +107,7 @@ def _ask_hub(
             # Unless told, the client asks the hub for a commit's file list, which old caches lack.
             local_files_only=is_offline_mode(),
             dry_run=dry_run,
-            tqdm_class=None if sys.stderr.isatty() and not dry_run else _ProgressLines,
+            tqdm_class=None if sys.stderr.isatty() and not dry_run else DownloadLines,
         )
 
 

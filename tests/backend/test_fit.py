@@ -102,8 +102,15 @@ def test_the_ngram_table_that_sglang_keeps_on_the_host_takes_nothing_of_the_card
     before = fit(pack, "--gpu-gib 24")
     name = "model.language_model.layers.1.ple.ple_embedding.ngram_embedding.shard_0.weight"
     save_tensors(pack / "table.safetensors", {name: torch.zeros(512, 512, dtype=torch.bfloat16)})
-    assert before["host_bytes"] == 0
+    assert before["host_bytes"] == 0 and before["uncounted_flags"] == ["--speculative-algorithm"]
     assert fit(pack, "--gpu-gib 24") == before | {"host_bytes": 2 * 512 * 512}
+
+
+def test_it_names_the_flags_that_would_take_more_than_it_counts():
+    glm, laguna = PACKS / "glm4-mcg", PACKS / "laguna-mul1"
+    assert "--moe-a2a-backend takes more than" in run(glm, "--gpu-gib 24 --tp-size 2").stdout
+    assert fit(glm, "--gpu-gib 24")["uncounted_flags"] == []
+    assert fit(laguna, "--gpu-gib 24 --tp-size 2")["uncounted_flags"] == []
 
 
 def test_a_cache_that_sglang_cannot_size_is_said_to_be_unknown(tmp_path):
