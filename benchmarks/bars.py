@@ -23,8 +23,8 @@ from benchmarks.cases import (
     usual_cases,
 )
 from benchmarks.results import case_of, failures, series
+from sglang_laguna.units import MIB
 
-_MIB = 2**20
 _PEERS = {"best NVFP4": ("marlin", "humming"), "Marlin": ("marlin",), "exllamav3": ("exllamav3",)}
 # Tier, runner, peer, the first and last row count, the limit and the goal.
 _SPEED_BARS = (
@@ -121,7 +121,7 @@ class _Figures:
         return max(step * before.tokens / case.tokens, 1 / step)
 
     def workspace_mib(self, case: Case) -> float:
-        return self._size(case, "workspace_bytes") / _MIB
+        return self._size(case, "workspace_bytes") / MIB
 
     def resident_over_stored(self, case: Case) -> float:
         return self._size(case, "resident_bytes") / self._size(case, "stored_bytes")

@@ -87,7 +87,7 @@ class Harness:
         if new := [
             each for each in dict.fromkeys(questions.values()) if each not in self._expected
         ]:
-            options = MoeOptions(int8=True) if runner.int8 else MoeOptions()
+            options = MoeOptions(int8=runner.int8)
             batches = [self._batches[question.batch_key] for question in new]
             self._expected.update(
                 zip(new, accuracy.expected_rows(weights, batches, options), strict=True)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import json
 import re
 from pathlib import Path
-from typing import Any
 
 from sglang_laguna.bench.versions import first_line, versions
+from sglang_laguna.storage.files import write_json
 
 __all__ = ["RESULTS", "commit_to_record", "current_commit", "file_stem", "versions", "write_json"]
 
@@ -31,11 +30,3 @@ def commit_to_record(parser: argparse.ArgumentParser, given: str | None) -> str:
 def file_stem(card: str) -> str:
     """`NVIDIA H100 80GB HBM3` becomes `h100-80gb-hbm3`."""
     return "-".join(word for word in re.findall(r"[a-z0-9]+", card.lower()) if word != "nvidia")
-
-
-def write_json(path: Path, value: dict[str, Any]) -> None:
-    """Replace `path` atomically, so that a killed run leaves a whole file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(path.name + ".partial")
-    partial.write_text(json.dumps(value, indent=1) + "\n")
-    partial.replace(path)

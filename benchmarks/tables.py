@@ -9,6 +9,7 @@ from benchmarks import baseline
 from benchmarks.cases import LOW_LATENCY_WIRES
 from benchmarks.results import Row, best_nvfp4, case_of, failures, series
 from benchmarks.runners import RUNNERS
+from sglang_laguna.units import MIB
 
 _MISSING = "-"
 
@@ -108,7 +109,7 @@ def _table(rows: list[Row]) -> str:
         "Ours / exllamav3": list(map(_ratio, ours, times("exllamav3"))),
         "Ours / best hybrid parts": list(map(_ratio, ours, times("best_hybrid_parts"))),
         "Ours / the other checkout": list(map(_ratio, ours, times(baseline.RUNNER))),
-        "Workspace, MiB": [_ratio(row["workspace_bytes"], 2**20) for row in rows],
+        "Workspace, MiB": [_ratio(row["workspace_bytes"], MIB) for row in rows],
     }
     for title, values in derived.items():
         if any(value is not None for value in values):

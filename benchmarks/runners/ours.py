@@ -18,9 +18,8 @@ from sglang_laguna.formats.experts import LayerWeights
 from sglang_laguna.ops import cuda, moe
 from sglang_laguna.ops.layer import HybridLayer, prepare_layer
 from sglang_laguna.ops.options import MoeOptions
+from sglang_laguna.ops.settings import ACTIVATIONS_SETTING, PORTABLE_SETTING
 from sglang_laguna.ops.workspace import Workspace
-
-_PORTABLE, _ACTIVATIONS = "LAGUNA_HYBRID_PORTABLE", "LAGUNA_HYBRID_ACTIVATIONS"
 
 
 class Ours:
@@ -58,12 +57,11 @@ class Ours:
     @contextmanager
     def _setting(self) -> Iterator[None]:
         """Set either way, so that the user's shell cannot put one path under another's name."""
-        settings = {_PORTABLE: "1", _ACTIVATIONS: "int8"}
+        settings = {
+            PORTABLE_SETTING: "1" if self.portable else "0",
+            ACTIVATIONS_SETTING: "int8" if self.int8 else "fp16",
+        }
         with patch.dict(os.environ, settings), patch.object(cuda, "_loaded", self._libraries):
-            if not self.portable:
-                del os.environ[_PORTABLE]
-            if not self.int8:
-                del os.environ[_ACTIVATIONS]
             yield
 
 

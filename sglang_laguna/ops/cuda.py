@@ -15,12 +15,14 @@ from sglang_laguna.formats.encodings import Encoding
 from sglang_laguna.ops.int8_reference import MASSIVE_SHARE
 from sglang_laguna.ops.layer import HybridLayer
 from sglang_laguna.ops.options import MoeOptions, Padding
-from sglang_laguna.ops.quant_info import is_linear
 from sglang_laguna.ops.schedule import Problem, Schedule, choose_schedule
-from sglang_laguna.ops.settings import PORTABLE_SETTING, wants_int8, wants_portable
+from sglang_laguna.ops.settings import (
+    PORTABLE_SETTING,  # noqa: F401 - released programs import it from here
+    wants_int8,
+    wants_int8_kernels,
+    wants_portable,
+)
 from sglang_laguna.ops.toolkit import check_arch
-
-__all__ = ["PORTABLE_SETTING", "Card", "Kernels", "expect_encodings", "kernels_for"]
 
 DTYPES = (torch.bfloat16, torch.float16)
 
@@ -118,7 +120,7 @@ def expect_encodings(encodings: Iterable[Encoding]) -> None:
 
 def kernels_for(layer: HybridLayer, int8: bool = False) -> Kernels:
     """A library that has the layer's encodings, built or loaded if there is none yet."""
-    int8 = (int8 or wants_int8()) and any(map(is_linear, layer.encodings))
+    int8 = wants_int8_kernels(layer.encodings, int8)
     libraries = _loaded.setdefault(layer.device, [])
     for kernels in libraries:
         if layer.encodings <= kernels.encodings and kernels.has_int8 >= int8:

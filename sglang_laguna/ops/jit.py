@@ -21,7 +21,7 @@ from sglang_laguna.formats import mxfp4, nvfp4
 from sglang_laguna.formats.encodings import ENCODINGS, NVFP4, Encoding, Trellis
 from sglang_laguna.ops.manifest import Manifest
 from sglang_laguna.ops.quant_info import CODEC_NUMBERS, is_linear
-from sglang_laguna.ops.settings import ACTIVATIONS_SETTING, wants_int8
+from sglang_laguna.ops.settings import ACTIVATIONS_SETTING, wants_int8_kernels
 from sglang_laguna.ops.toolkit import check_arch, find_nvcc, nvcc_version, run_nvcc, toolkit_root
 from sglang_laguna.storage.files import user_path
 
@@ -88,8 +88,8 @@ class Target:
 
 def targets_for(arch: int, layers: Sequence[frozenset[Encoding]]) -> list[Target]:
     """The libraries that a server loads, under today's settings, for layers of these encodings."""
-    int8 = {wants_int8() and any(map(is_linear, layer)) for layer in layers}
-    return [Target(arch, frozenset().union(*layers), each) for each in sorted(int8)]
+    encodings = frozenset().union(*layers)
+    return [Target(arch, encodings, int8) for int8 in sorted(set(map(wants_int8_kernels, layers)))]
 
 
 def library_for(target: Target) -> Path:

@@ -9,11 +9,11 @@ from typing import Any, TypeAlias
 import torch
 
 from sglang_laguna.errors import LagunaError
-from sglang_laguna.formats.encodings import Encoding
+from sglang_laguna.formats.encodings import Encoding, Trellis
 from sglang_laguna.formats.experts import HotGroup, LayerWeights, TailGroup
 from sglang_laguna.ops.checks import check_weights
 from sglang_laguna.ops.options import PLAIN, MoeOptions
-from sglang_laguna.ops.quant_info import PackedTail, PackedTier, pack_hot, pack_tail
+from sglang_laguna.ops.quant_info import PackedTail, PackedTier, is_linear, pack_hot, pack_tail
 
 # Packed for the kernels on a GPU; as stored on the CPU, where the reference runs. Empty is `()`.
 HotQuantInfo: TypeAlias = PackedTier | tuple[HotGroup, ...]
@@ -43,6 +43,14 @@ class HybridLayer:
             else tier.nbytes
             for tier in (self.hot, self.tail)
         )
+
+    @cached_property
+    def any_linear(self) -> bool:
+        return any(map(is_linear, self.encodings))
+
+    @cached_property
+    def several_rates(self) -> bool:
+        return sum(isinstance(each, Trellis) for each in self.encodings) > 1
 
     @cached_property
     def kernel_fields(self) -> Any:

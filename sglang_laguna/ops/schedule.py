@@ -6,17 +6,16 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal
 
-from sglang_laguna.formats.encodings import Trellis
 from sglang_laguna.ops.layer import HybridLayer
-from sglang_laguna.ops.quant_info import PackedTail, is_linear
+from sglang_laguna.ops.quant_info import PackedTail
 
 # Staged inputs are 24 KB a route for Laguna-S, so a large batch reuses this much in turns.
 REUSED_BYTES = 760 << 20
 # Longer batches gain nothing more, since each expert already fills its tiles.
 MAX_PASS_ROUTES = 81920
-# The tiled kernels' short tile leaves registers for a second thread block.
+# As in `kernels/call.h`. The tiled kernels' short tile leaves registers for a second thread block.
 STREAM_ROWS, SHORT_ROWS, TALL_ROWS = 8, 64, 192
-_HOPPER_SHORT_ROWS = 56
+HOPPER_SHORT_ROWS = 56
 # Mean rows an expert. Above it, too many experts are decoded twice.
 _MOST_STREAMED_ROWS = 6
 # A linear codebook takes twice the MMAs from five rows on. Hopper's short tile is then faster.
@@ -47,12 +46,10 @@ class Problem:
     @classmethod
     def of(cls, layer: HybridLayer, rows: int, top_k: int, ep_size: int = 1) -> Problem:
         tail = layer.tail
-        if isinstance(tail, PackedTail):
-            shared, linear = tail.shared_inputs, tail.any_linear
-        else:
-            shared, linear = not tail, any(map(is_linear, layer.encodings))
-        several_rates = sum(isinstance(each, Trellis) for each in layer.encodings) > 1
-        return cls(rows, top_k, layer.num_experts, shared, linear, ep_size, several_rates)
+        shared = tail.shared_inputs if isinstance(tail, PackedTail) else not tail
+        return cls(
+            rows, top_k, layer.num_experts, shared, layer.any_linear, ep_size, layer.several_rates
+        )
 
     @property
     def routes(self) -> int:
@@ -91,7 +88,7 @@ def choose_schedule(
         return stream_schedule(problem)
     method: Method = "hopper" if hopper else "tiled"
     # Counts scatter about their mean, and a second tile decodes the expert again.
-    if rows + rows**0.5 <= (_HOPPER_SHORT_ROWS if hopper else SHORT_ROWS):
+    if rows + rows**0.5 <= (HOPPER_SHORT_ROWS if hopper else SHORT_ROWS):
         return tiled_schedule(problem, method, SHORT_ROWS)
     # Only tall tiles wait for the tensor cores, so only they gain from int8.
     return tiled_schedule(problem, method, TALL_ROWS, int8 and problem.allows_int8)

@@ -220,12 +220,7 @@ def test_int8_is_timed_only_where_it_runs_and_against_its_own_reference(
         return x.float() * (2 if options.int8 else 1)
 
     monkeypatch.setenv("LAGUNA_HYBRID_ACTIVATIONS", "int8")
-    monkeypatch.setattr(
-        moe, "uses_int8", lambda layer, rows, top_k: is_on() and rows > 1, raising=False
-    )
-    monkeypatch.setattr(
-        "benchmarks.harness.MoeOptions", lambda int8=False: types.SimpleNamespace(int8=int8)
-    )
+    monkeypatch.setattr(moe, "uses_int8", lambda layer, rows, top_k: is_on() and rows > 1)
     monkeypatch.setattr(moe, "hybrid_moe", lambda x, *rest: x * (2 if is_on() else 1))
     monkeypatch.setattr(accuracy, "reference_moe", reference)
     status, data = run(tmp_path, "ours", "int8", "portable_int8", extra="--tiers MIXED")

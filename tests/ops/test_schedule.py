@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 
 import pytest
@@ -5,9 +6,9 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from sglang_laguna.ops import cuda
+from sglang_laguna.ops import cuda, jit
 from sglang_laguna.ops.options import MoeOptions
-from sglang_laguna.ops.schedule import Problem, choose_schedule, largest_batches
+from sglang_laguna.ops.schedule import HOPPER_SHORT_ROWS, Problem, choose_schedule, largest_batches
 from sglang_laguna.ops.workspace import Workspace
 from tests.ops.cases import layer_with
 
@@ -20,6 +21,12 @@ LAGUNA_S = Problem(1, top_k=10, experts=256, shared_inputs=False, any_linear=Fal
 )
 def test_the_row_count_and_the_card_choose_the_kernel(rows, hopper, method):
     assert choose_schedule(replace(LAGUNA_S, rows=rows), hopper).method == method
+
+
+def test_the_rule_knows_the_height_of_hoppers_short_tile():
+    """The binding refuses other heights that differ from its own, but is never given this one."""
+    height = re.search(r"kHopperShortRows = (\d+)", (jit.SOURCES / "call.h").read_text())
+    assert int(height[1]) == HOPPER_SHORT_ROWS
 
 
 @pytest.mark.parametrize("rows", [64, 256, 1024, 8192])
