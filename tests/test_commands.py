@@ -57,6 +57,12 @@ def test_a_mistyped_setting_gets_a_warning_with_the_nearest(name, nearest):
     )
 
 
+def test_inspect_warns_of_a_tier_that_a_pack_cannot_have():
+    result = CliRunner().invoke(app, ["inspect", PACK], env={"LAGUNA_HYBRID_TIER": "TR2"})
+    assert result.exit_code == 0
+    assert result.stderr.startswith(f"warning: LAGUNA_HYBRID_TIER is ignored: {PACK} ")
+
+
 @pytest.mark.parametrize("command", [command.name for command in app.registered_commands])
 def test_every_command_warns_and_all_but_the_demo_take_a_revision(command):
     result = CliRunner().invoke(app, [command, "--help"], env={"LAGUNA_HYBRID_TEIR": "1"})

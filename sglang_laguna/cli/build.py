@@ -5,10 +5,11 @@ from typing import Annotated
 
 import typer
 
-from sglang_laguna.cli.options import Revision, check_revision
+from sglang_laguna.cli.options import Revision, check_revision, warn
 from sglang_laguna.errors import LagunaError
 
-_ARCH = re.compile(r"(?:sm_?|compute_)?([0-9]{1,2})\.?([0-9])[af]?")
+# "12" is half of 12.0, and not sm_12.
+_ARCH = re.compile(r"(?:sm_?|compute_)?([2-9]|1[0-9])\.?([0-9])[af]?")
 
 
 def command(
@@ -32,11 +33,11 @@ def command(
         jit.require_compiler(each)
     with preview(model, revision) as found:
         checkpoint = found.checkpoint()
+        warn(*map(found.shown, checkpoint.layout.ignored_settings()))
         if not found.has_shards and not isinstance(checkpoint.layout, PublishedLayout):
-            typer.echo(
-                f"warning: {model} has no shards, so this builds what --load-format dummy needs. "
-                "The real weights may have other encodings: give their folder or hub id.",
-                err=True,
+            warn(
+                f"{model} has no shards, so this builds what --load-format dummy needs. "
+                "The real weights may have other encodings: give their folder or hub id."
             )
     layers = list(map(checkpoint.encodings_in, checkpoint.layers))
     for target in (target for each in archs for target in jit.targets_for(each, layers)):

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from sglang_laguna.cli.options import AsJson, Revision, check_revision
+from sglang_laguna.cli.options import AsJson, Revision, check_revision, warn
 
 
 def command(
@@ -27,10 +27,10 @@ def command(
 
     check_revision(model, revision)
     with preview(model, revision) as found:
-        if found.snapshot:
-            summary = summarize(found.checkpoint(needs_shards=True), headers_only=True)
-        else:
-            summary = summarize(open_checkpoint(model))
+        on_hub = found.snapshot is not None
+        checkpoint = found.checkpoint(needs_shards=True) if on_hub else open_checkpoint(model)
+        warn(*map(found.shown, checkpoint.layout.ignored_settings()))
+        summary = summarize(checkpoint, headers_only=on_hub)
     print(found.shown(json.dumps(asdict(summary)) if as_json else render(summary)))
     if plot is not None:
         plot_summary(summary, plot.expanduser())

@@ -8,6 +8,7 @@ import typer
 
 import sglang_laguna
 from sglang_laguna.cli import bench, build, convert, demo, eval, fit, inspect, verify
+from sglang_laguna.cli.options import warn
 from sglang_laguna.environment import unknown_settings
 from sglang_laguna.errors import LagunaError
 
@@ -35,8 +36,7 @@ def _before_any_command(
         ),
     ] = False,
 ) -> None:
-    for warning in unknown_settings():
-        print(f"warning: {warning}", file=sys.stderr)
+    warn(*unknown_settings())
 
 
 def main() -> None:

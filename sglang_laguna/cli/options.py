@@ -1,4 +1,4 @@
-"""Arguments that several commands share."""
+"""Arguments, and their checks, that several commands share."""
 
 from typing import Annotated
 
@@ -10,6 +10,11 @@ Revision = Annotated[
     str | None, typer.Option(metavar="REV", help="A hub id's branch, tag or commit.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def warn(*warnings: str) -> None:
+    for warning in warnings:
+        typer.echo(f"warning: {warning}", err=True)
 
 
 def check_revision(model: str, revision: str | None, option: str = "--revision") -> None:

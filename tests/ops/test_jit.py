@@ -249,10 +249,16 @@ def test_a_cache_for_another_card_is_told_before_any_download(fake_toolkit, monk
         jit.require_compiler(120)
 
 
-@pytest.mark.parametrize(("arch", "cause"), [("hopper", "compute capability"), ("75", "sm_80")])
+@pytest.mark.parametrize(
+    ("arch", "cause"), [("hopper", "compute capability"), ("12", "such as 120"), ("75", "sm_80")]
+)
 def test_build_refuses_a_bad_arch(arch, cause, fake_toolkit):
     with pytest.raises(LagunaError, match=cause):
         build("--arch", arch)
+
+
+def test_build_says_that_a_pack_has_no_tier_to_choose(fake_toolkit):
+    assert "TIER is ignored" in build("--arch", "90", LAGUNA_HYBRID_TIER="TR2").stderr
 
 
 def test_an_old_card_is_refused(monkeypatch):
