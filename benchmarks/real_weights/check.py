@@ -20,13 +20,13 @@ from sglang_laguna.errors import LagunaError
 from sglang_laguna.storage.files import read_json, save_tensors
 from sglang_laguna.testing.check import Reference
 from sglang_laguna.testing.network import loopback_only
+from sglang_laguna.testing.packs import EXPERTS_ONLY
 from sglang_laguna.testing.server import Process, start_server
 from sglang_laguna.testing.tolerance import RECORDED_LOGPROB_LIMIT as LIMIT
 
 _BLOCK = "model.layers.0.block_sparse_moe"
 _STACKS = (f"{_BLOCK}.input_linear.weight", f"{_BLOCK}.output_linear.weight")
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
-_QUANTIZATION = {"quant_method": "exl3", "scope": "routed_experts_only", "bits": "mixed_tensor"}
 _FLAGS = (
     *("--moe-runner-backend", NAME, "--skip-tokenizer-init", "--disable-radix-cache"),
     *("--decode-log-interval", "8", "--mem-fraction-static", "0.9"),
@@ -66,7 +66,7 @@ def write_checkpoints(cut: Path, out: Path, quantize: Quantizer, device: str) ->
         write_json(out / name / "config.json", config | described)
         save_tensors(out / name / WEIGHTS, others | tensors)
 
-    write("encoded", stored, quantization_config=_QUANTIZATION)
+    write("encoded", stored, quantization_config=EXPERTS_ONLY)
     for name, shift in (("decoded", 0), ("control", 1)):
         write(
             name, {key: stack.roll(shift, 0) for key, stack in zip(_STACKS, decoded, strict=True)}
