@@ -129,10 +129,11 @@ def test_fp8_scales_that_fit_no_blocks_are_refused():
 
 
 @pytest.mark.parametrize("options", [{}, {"bpw": 3.0}], ids=["tier", "bpw"])
-def test_cache_scales_and_mtp_layers_pass_through(
+def test_cache_scales_rotary_tables_and_mtp_layers_pass_through(
     encoder, sources, text, tmp_path, out, capsys, options
 ):
     extras = {f"model.layers.1.self_attn.{name}_scale": torch.tensor(2.0) for name in "qkv"}
+    extras["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(32)
 
     def add(tensors):
         for name in [name for name in tensors if name.startswith("model.layers.1.")]:

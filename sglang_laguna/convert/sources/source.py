@@ -13,7 +13,11 @@ import torch
 from sglang_laguna.checkpoint.description import quantization_config
 from sglang_laguna.checkpoint.float4 import FLOAT4_SUFFIXES, find_float4
 from sglang_laguna.checkpoint.markers import refuse_unfinished
-from sglang_laguna.checkpoint.nvfp4_layouts import COMPRESSED_TENSORS, read_quantization
+from sglang_laguna.checkpoint.nvfp4_layouts import (
+    COMPRESSED_TENSORS,
+    MODELOPT_FILE,
+    read_quantization,
+)
 from sglang_laguna.convert.sources.expert import DecodedExperts, StoredExpert, dense
 from sglang_laguna.convert.sources.fp8 import Fp8Matrix
 from sglang_laguna.convert.sources.matrices import (
@@ -30,6 +34,8 @@ from sglang_laguna.storage.files import errors_at, read_json
 from sglang_laguna.storage.tensor_folder import TensorFolder
 
 _CACHE_SCALES = (".k_scale", ".v_scale", ".q_scale", ".kv_scale", ".prob_scale")
+# Older checkpoints saved these. transformers and SGLang compute their own.
+_ROTARY_TABLE = ".rotary_emb.inv_freq"
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
@@ -49,7 +55,7 @@ class Description:
     @property
     def raw_quantization(self) -> object:
         """The description of its quantization, as a `quantization_config`."""
-        legacy = self.folder / "hf_quant_config.json"
+        legacy = self.folder / MODELOPT_FILE
         if (raw := quantization_config(self.config)) or not legacy.exists():
             return raw
         return {"quant_method": "modelopt"} | read_json(legacy)
@@ -144,7 +150,7 @@ class Source(Description):
                 names.append(f"{module}.weight")
             elif not (suffix in SCALE_SUFFIXES and self.is_quantized(module)):
                 names.append(name)
-        return [name for name in names if not name.endswith(_CACHE_SCALES)]
+        return [name for name in names if not name.endswith((*_CACHE_SCALES, _ROTARY_TABLE))]
 
     def read_dense(self, name: str, device: torch.device) -> torch.Tensor:
         """One of `other_weights` in fp32, unless it is a table of indices."""
