@@ -46,9 +46,8 @@ def measure(
     folders: Sequence[Path], reference: str, tokens: int, report: Path, cache: Path | None
 ) -> None:
     original = Source(fetch_model(reference))
-    rows = token_rows(original, default_documents(held_out=True), tokens)
-    rows = [row for row in rows if len(row) > 1]
-    theirs, text = _reference(original, rows, cache), tokens_digest(torch.cat(rows))
+    rows = held_out_rows(original, tokens)
+    theirs, text = reference_predictions(original, rows, cache), tokens_digest(torch.cat(rows))
     for folder in folders:
         source = open_source(str(folder))
         assert isinstance(source, HybridSource), f"{folder} is not a conversion"
@@ -77,6 +76,11 @@ def measure(
         write_json(report, results)
 
 
+def held_out_rows(source: Source, tokens: int) -> list[torch.Tensor]:
+    rows = token_rows(source, default_documents(held_out=True), tokens)
+    return [row for row in rows if len(row) > 1]
+
+
 def expert_bits(source: HybridSource) -> float:
     """The routed experts' mean bits a weight, with block scales but without scale vectors."""
     checkpoint, spec = source.checkpoint, source.spec
@@ -90,7 +94,9 @@ def expert_bits(source: HybridSource) -> float:
     return total / (layer_weights(spec) * len(checkpoint.layers))
 
 
-def _reference(original: Source, rows: list[torch.Tensor], cache: Path | None) -> Predictions:
+def reference_predictions(
+    original: Source, rows: list[torch.Tensor], cache: Path | None
+) -> Predictions:
     if cache is None:
         return predict(original, rows, "reference")
     path = cache / f"{original.identity()}-{tokens_digest(torch.cat(rows))}.pt"

@@ -19,7 +19,7 @@ from sglang_laguna.reports.predictions import HybridSource, Predictions, open_so
 from sglang_laguna.storage.files import user_path
 from sglang_laguna.storage.hub import fetch_model
 
-_POSITIONS_AT_ONCE = 256
+BLOCK = 256  # positions
 
 
 @dataclass(frozen=True)
@@ -61,16 +61,21 @@ def evaluate(
 def compare(ours: Predictions, theirs: Predictions, rows: list[torch.Tensor]) -> Evaluation:
     blocks = []
     for row, mine, other in zip(rows, ours.hidden, theirs.hidden, strict=True):
-        parts = (part.split(_POSITIONS_AT_ONCE) for part in (mine[:-1], other[:-1], row[1:]))
+        parts = (part.split(BLOCK) for part in (mine[:-1], other[:-1], row[1:]))
         for states, reference_states, targets in zip(*parts, strict=True):
             logits = ours.model.logits(states), theirs.model.logits(reference_states)
             blocks.append(_block_sums(*logits, targets))
     sums = torch.stack(blocks)
     count = int(sums[:, 0].sum())
     _, divergence, agreement, loss, reference_loss = (sums.sum(0) / count).tolist()
-    spread = float((sums[:, 1] - divergence * sums[:, 0]).norm()) / count
-    error = spread * math.sqrt(len(sums) / (len(sums) - 1)) if len(sums) > 1 else None
+    error = standard_error(sums[:, 1], sums[:, 0]) if len(sums) > 1 else None
     return Evaluation(count, divergence, agreement, math.exp(loss), math.exp(reference_loss), error)
+
+
+def standard_error(sums: torch.Tensor, weights: torch.Tensor) -> float:
+    """Of `sums.sum() / weights.sum()`, where each has an entry for each of two or more blocks."""
+    spread = (sums - sums.sum() / weights.sum() * weights).norm() / weights.sum()
+    return float(spread) * math.sqrt(len(sums) / (len(sums) - 1))
 
 
 def _was_calibrated_on(source: Source, rows: list[torch.Tensor]) -> bool:

@@ -49,10 +49,10 @@ def encode_matrices(tasks: Sequence[Task], encoding: Trellis, search: TileSearch
     prepared = [_Prepared.of(task, encoding) for task in tasks]
     device = tasks[0].weight.device
     values, cells = encoding.codebook.values(device).float(), ring_cells(device)
-    positions, gain = cells.argsort(), _gain(encoding)
+    positions = cells.argsort()
 
     def quantize(tiles: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        states = search(tiles.flatten(1)[:, cells] * gain, encoding)
+        states = search(tiles.flatten(1)[:, cells] * gain(encoding), encoding)
         return values[states][:, positions], states
 
     states = ldlq(
@@ -72,11 +72,14 @@ def encode_matrices(tasks: Sequence[Task], encoding: Trellis, search: TileSearch
 
 def shrunk(matrix: Exl3Matrix, side: Side) -> Exl3Matrix:
     """Through the intermediate-side vector, since the other may be the layer's."""
-    share = _SHRINKAGE_UNDER_3_BITS if matrix.bits < 3 else _SHRINKAGE
-    factor = 1 - share * DISTORTION[int(matrix.bits)]
+    factor = shrinkage(int(matrix.bits))
     if side == Side.FRONT:
         return replace(matrix, svh=matrix.svh * factor)
     return replace(matrix, suh=matrix.suh * factor)
+
+
+def shrinkage(bits: int) -> float:
+    return 1 - (_SHRINKAGE_UNDER_3_BITS if bits < 3 else _SHRINKAGE) * DISTORTION[bits]
 
 
 def checked(matrix: Exl3Matrix, task: Task) -> Encoded:
@@ -136,10 +139,12 @@ class _Prepared:
         rng, weight = torch.Generator().manual_seed(task.seed), task.side.by_hidden(task.weight)
         hidden = hidden_scales([weight], rng) if task.shared is None else task.shared
         hidden = hidden.to(weight.device)
-        own = intermediate_scales(weight, hidden, best_deviation(encoding) / _gain(encoding), rng)
+        own = intermediate_scales(weight, hidden, best_deviation(encoding) / gain(encoding), rng)
         suh, svh = task.side.inputs_and_outputs(hidden, own)
-        inputs = _feedback(task.hessians.inputs, suh)
-        outputs = None if task.hessians.outputs is None else _feedback(task.hessians.outputs, svh)
+        inputs = rotated_feedback(task.hessians.inputs, suh)
+        outputs = (
+            None if task.hessians.outputs is None else rotated_feedback(task.hessians.outputs, svh)
+        )
         # What the search sees is wider than the weights, by the errors that are fed back into it.
         growth = inputs.growth * (outputs.growth if outputs else 1)
         own = own * (1 + unbiased_distortion(int(encoding.bits)) * (growth - 1)) ** 0.5
@@ -148,7 +153,7 @@ class _Prepared:
         return cls(rotate(rotate(scaled.mT).mT), suh, svh, inputs, outputs)
 
 
-def _gain(encoding: Trellis) -> float:
+def gain(encoding: Trellis) -> float:
     """The nearest code is shorter than its tile, by the share that it leaves as error.
 
     That would weaken every expert alike, and such errors add up over a model where noise does
@@ -157,7 +162,7 @@ def _gain(encoding: Trellis) -> float:
     return 1 + unbiased_distortion(int(encoding.bits))
 
 
-def _feedback(hessian: torch.Tensor, scales: torch.Tensor) -> Feedback:
+def rotated_feedback(hessian: torch.Tensor, scales: torch.Tensor) -> Feedback:
     scales = divided(scales.float(), scales.abs().max().float())
     rotated = rotate(rotate(hessian * scales * scales[:, None]).mT)
     mean = rotated.diagonal().mean()

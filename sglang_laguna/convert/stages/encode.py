@@ -26,7 +26,7 @@ from sglang_laguna.convert.quantizers.trellis import (
     error_limit,
 )
 from sglang_laguna.convert.sources.expert import DenseExpert, Side, StoredExpert, activation_of
-from sglang_laguna.convert.work.folder import Work
+from sglang_laguna.convert.work.folder import RoutedInputs, Work
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.encodings import Trellis
 from sglang_laguna.formats.exl3 import Exl3Matrix
@@ -95,9 +95,11 @@ class LayerEncoder:
         layer: int,
         read_expert: Callable[[int], StoredExpert],
         with_gradients: bool,
+        inputs: RoutedInputs | None = None,
     ) -> None:
+        """`inputs` take the place of those that calibration recorded."""
         files = work.layer(layer)
-        self._spec, self._read_expert, inputs = work.spec(), read_expert, files.inputs()
+        self._spec, self._read_expert, inputs = work.spec(), read_expert, inputs or files.inputs()
         self._search = load_search(compute_device())
         self._of_gradients, self._shared = None, {}
         if with_gradients:

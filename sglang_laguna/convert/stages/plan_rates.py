@@ -17,7 +17,7 @@ from sglang_laguna.convert.quantizers.search import DISTORTION, unbiased_distort
 from sglang_laguna.convert.settings import PlanSettings
 from sglang_laguna.convert.sources.expert import Side
 from sglang_laguna.convert.sources.source import Source
-from sglang_laguna.convert.work.folder import LayerSplit, Work
+from sglang_laguna.convert.work.folder import LayerSplit, LayerWork, Work
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.encodings import NVFP4
 from sglang_laguna.models.spec import PROJECTIONS, ModelSpec
@@ -26,7 +26,7 @@ _MATRICES = len(PROJECTIONS)
 _RATE_COUNT = 4  # each is a kernel to build, and a fifth gains next to nothing
 # The share of the loss that LDLQ leaves on new text. Hidden states favour some directions much more
 # than activations do, so there is more to gain in gate and up.
-_AFTER_LDLQ = {Side.FRONT: 0.54, Side.DOWN: 0.77}
+AFTER_LDLQ = {Side.FRONT: 0.54, Side.DOWN: 0.77}
 _ROUNDING = 1e-9
 
 
@@ -86,18 +86,23 @@ def split_by_sensitivity(
     return {layer: splits[layer] for layer in pending}
 
 
+def sensitivities(files: LayerWork, settings: PlanSettings) -> torch.Tensor:
+    """float64 `[experts, sides]`."""
+    values = torch.stack([side.values for side in files.sensitivity().values()], 1)
+    # Other text may use an expert that this one hardly did, so it counts as a typical one.
+    starved = files.stats().starved(range(len(values)), settings.min_routed_tokens)
+    values[starved] = values[starved].maximum(values.median(0).values)
+    return values
+
+
 def _options(
     source: Source, work: Work, layer: int, pairs: list[tuple[int, ...]], settings: PlanSettings
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The size and the loss of each expert at each pair of rates, and last as it is stored."""
-    spec, files = source.spec, work.layer(layer)
-    sensitivity = torch.stack([side.values for side in files.sensitivity().values()], 1)
-    # Other text may use an expert that this one hardly did, so it counts as a typical one.
-    starved = files.stats().starved(range(spec.num_experts), settings.min_routed_tokens)
-    sensitivity[starved] = sensitivity[starved].maximum(sensitivity.median(0).values)
+    spec, sensitivity = source.spec, sensitivities(work.layer(layer), settings)
     distortion = [
         [
-            _AFTER_LDLQ[side] * unbiased_distortion(rate)
+            AFTER_LDLQ[side] * unbiased_distortion(rate)
             for side, rate in zip(Side, pair, strict=True)
         ]
         for pair in pairs
