@@ -17,6 +17,7 @@ from sglang_laguna.convert.options import DEFAULT_TOKENS
 from sglang_laguna.convert.outputs.experts_only import ExpertsOnlyOutput
 from sglang_laguna.convert.outputs.published import PublishedOutput
 from sglang_laguna.convert.quantizers.scales import hidden_scales
+from sglang_laguna.convert.quantizers.trellis import batch_size
 from sglang_laguna.convert.settings import CalibrationSettings, PlanOptions
 from sglang_laguna.convert.sources.expert import Side, StoredExpert
 from sglang_laguna.convert.stages.encode import encode_layer
@@ -26,13 +27,13 @@ from sglang_laguna.convert.work.folder import (
     RoutedInputs,
     Sensitivity,
     Work,
-    write_record,
 )
+from sglang_laguna.convert.work.records import write_record
 from sglang_laguna.formats.synthetic import random_nvfp4
 from sglang_laguna.storage.files import write_json
 
 PLANS = ("bpw", "tier")
-LAGUNA_S = {
+LAGUNA_S: dict[str, Any] = {
     "model_type": "laguna",
     "num_hidden_layers": 2,
     "hidden_size": 3072,
@@ -61,7 +62,8 @@ def seconds_an_expert(work: Work, ids: list[int], bits: int, as_bpw: bool) -> fl
     spec, rng = work.spec(), torch.Generator(compute_device()).manual_seed(0)
     settings = (PlanOptions(bpw=bits) if as_bpw else PlanOptions(None, 1, bits)).resolve(spec)
     write_record(work.plan_path, settings)
-    work.layer(1).write_split(LayerSplit([], ids, [], {side: [bits] * len(ids) for side in Side}))
+    hot = [expert for expert in range(spec.num_experts) if expert not in ids]
+    work.layer(1).write_split(LayerSplit(hot, ids, [], {side: [bits] * len(ids) for side in Side}))
     shapes = {name: spec.matrix_shape(name)[::-1] for name in ("gate", "up", "down")}
     experts: dict[int, StoredExpert] = {
         expert: {name: random_nvfp4((), *shape, rng).to("cpu") for name, shape in shapes.items()}
@@ -85,11 +87,15 @@ def warm_up(bits: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bits", type=int, choices=(2, 3, 4), default=3)
-    parser.add_argument("--experts", type=int, default=18)
+    count = parser.add_mutually_exclusive_group()
+    count.add_argument("--experts", type=int, default=18)
+    count.add_argument("--batches", type=int, help="as many experts as fill this many batches")
     parser.add_argument("--plans", nargs="+", choices=PLANS, default=PLANS)
     parser.add_argument("--hidden", type=int, default=LAGUNA_S["hidden_size"])
     parser.add_argument("--width", type=int, default=LAGUNA_S["moe_intermediate_size"])
     args, on_gpu = parser.parse_args(), torch.cuda.is_available()
+    if args.batches:
+        args.experts = args.batches * batch_size(args.hidden, args.width, compute_device())
     report: dict[str, Any] = {
         "card": torch.cuda.get_device_name() if on_gpu else "cpu",
         "devices": len(compute_devices()),
@@ -99,6 +105,8 @@ def main() -> None:
         "hidden": args.hidden,
         "width": args.width,
     }
+    if not 0 < args.experts <= (most := LAGUNA_S["num_experts"]):
+        parser.error(f"the layer has from 1 to {most} experts to encode")
     with tempfile.TemporaryDirectory() as folder:
         work = Work(Path(folder))
         sizes = {"hidden_size": args.hidden, "moe_intermediate_size": args.width}

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from sglang_laguna.cli.options import Revision, check_revision
 from sglang_laguna.convert.options import (
     DEFAULT_MIN_ROUTED_TOKENS,
     DEFAULT_TOKENS,
@@ -24,9 +25,7 @@ def _option(panel: str, text: str, metavar: str | None = None, *names: str) -> A
 def command(
     source: Annotated[str, typer.Argument(metavar="SRC", help="A model folder or a hub id.")],
     out: Annotated[Path, typer.Argument(metavar="OUT", help="A new or unfinished folder.")],
-    revision: Annotated[
-        str | None, typer.Option(metavar="REF", help="The branch, tag or commit of a hub id.")
-    ] = None,
+    revision: Revision = None,
     bpw: Annotated[
         float | None,
         _option(
@@ -124,6 +123,7 @@ def command(
     from sglang_laguna.convert.pipeline import Request, convert
     from sglang_laguna.convert.settings import CalibrationOptions, PlanOptions
 
+    check_revision(source, revision)
     request = Request(
         source,
         out,

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from sglang_laguna.cli.options import AsJson, Revision, check_revision
+from sglang_laguna.cli.options import AsJson, Revision, check_revision, warn
 
 
 def command(
@@ -34,7 +34,7 @@ def command(
     check_revision(reference, reference_revision, "--reference-revision")
     result = evaluate(model, reference, text, tokens, revision, reference_revision)
     if result.on_calibration_text:
-        typer.echo("warning: the model was calibrated on this text, which flatters it.", err=True)
+        warn("the model was calibrated on this text, which flatters it.")
     if as_json:
         typer.echo(json.dumps(asdict(result)))
         return

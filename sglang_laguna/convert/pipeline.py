@@ -36,9 +36,11 @@ def convert(request: Request, say: Callable[[str], object] = print) -> bool:
     if finished := guards.finished_id(run.out):
         return _already_finished(run, finished)
     check_before_download(run)
-    if request.dry_run and run.needs_source and not run.source_is_local:
-        say(Estimate(run, None, run.wanted_tokens).summary())
-        return False
+    if run.needs_source and not run.source_is_local:
+        if request.dry_run or not run.work.calibration_path.exists():
+            say(Estimate(run, None, run.wanted_tokens).summary())
+        if request.dry_run:
+            return False
     check_weights(run)
     guards.check_settings(run.out, run.work, run.calibration, run.settings)
     estimate = Estimate(run, run.source if run.needs_source else None, run.calibration.tokens)

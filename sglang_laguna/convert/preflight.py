@@ -5,7 +5,7 @@ from __future__ import annotations
 from sglang_laguna.checkpoint.description import is_exl3
 from sglang_laguna.convert.devices import compute_device
 from sglang_laguna.convert.options import Stage
-from sglang_laguna.convert.outputs.description import portable_config
+from sglang_laguna.convert.outputs.description import portable_files
 from sglang_laguna.convert.quantizers.search import require_search
 from sglang_laguna.convert.request import Conversion
 from sglang_laguna.convert.sources.model import empty_model
@@ -60,7 +60,7 @@ def _check_model(run: Conversion) -> None:
     if is_exl3(description.raw_quantization):
         raise LagunaError(f"{run.request.source} is EXL3 already; convert the model behind it")
     _check_scheme(description.raw_quantization)
-    portable_config(description)
+    portable_files(description)
     if settings.hot_layers and spec.width % GROUP:
         raise LagunaError(f"NVFP4 needs a width that is a multiple of {GROUP}, not {spec.width}")
     if settings.bpw:

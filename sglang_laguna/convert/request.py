@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from sglang_laguna.checkpoint.nvfp4_layouts import MODELOPT_FILE
 from sglang_laguna.convert.data.records import Document
 from sglang_laguna.convert.data.text import default_documents, read_documents
 from sglang_laguna.convert.data.tokens import token_rows, tokens_digest
@@ -65,16 +67,13 @@ class Conversion:
 
     @property
     def source_is_local(self) -> bool:
-        return Path(self.request.source).expanduser().is_dir()
+        return os.path.isdir(user_path(self.request.source))
 
     @cached_property
     def snapshot(self) -> Snapshot | None:
-        name, wanted = self.request.source, ["config.json", "hf_quant_config.json"]
-        if not local_folder(name):
-            return Snapshot.open(name, self.request.revision, None, wanted)
-        if self.request.revision:
-            raise LagunaError(f"--revision goes with a hub id, and {name} is a folder")
-        return None
+        if local_folder(name := self.request.source):
+            return None
+        return Snapshot.open(name, self.request.revision, None, ["config.json", MODELOPT_FILE])
 
     @cached_property
     def description(self) -> Description:

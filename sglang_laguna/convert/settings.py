@@ -129,6 +129,24 @@ class PlanSettings:
     rates: list[int] = field(default_factory=list)  # that `bpw` may use; if empty, those near it
     compensate: bool = False
 
+    def options(self) -> PlanOptions:
+        """Those that resolve to these settings."""
+
+        def listed(numbers: list[int]) -> str | None:
+            return ",".join(map(str, numbers)) or None
+
+        return PlanOptions(
+            self.tier,
+            self.expert_gib,
+            self.bits if self.expert_gib else None,
+            listed(self.hot_layers),
+            listed(self.keep_layers),
+            None if self.min_routed_tokens == DEFAULT_MIN_ROUTED_TOKENS else self.min_routed_tokens,
+            self.bpw,
+            listed(self.rates),
+            None if self.compensate == bool(self.bpw) else self.compensate,
+        )
+
     @property
     def map_tier(self) -> str:
         return "custom" if self.hot_layers or self.keep_layers else self.tier or "custom"

@@ -84,11 +84,16 @@ def test_the_result_is_an_ordinary_checkpoint(encoder, sources, text, out, monke
     assert read_checksums(out).keys() == {INDEX_NAME, *(path.name for path in tensors.shards)}
 
 
-def test_a_hub_snapshots_name_and_revision_are_recorded(encoder, sources, text, tmp_path, out):
-    folder = shutil.copytree(sources("qwen"), tmp_path / "models--us--tiny/snapshots/abc123")
+@pytest.mark.parametrize(
+    ("parent", "origin"), [("models--us--tiny", ("us/tiny", "abc123")), ("runs", ("abc123", None))]
+)
+def test_the_sources_name_and_revision_are_recorded(
+    encoder, sources, text, tmp_path, out, parent, origin
+):
+    folder = shutil.copytree(sources("qwen"), tmp_path / parent / "snapshots/abc123")
     convert(folder, out, text, bpw=3.3)
     record = read_json(out / "config.json")["laguna_hybrid"]["source"]
-    assert (record["name"], record["revision"]) == ("us/tiny", "abc123")
+    assert (record["name"], record["revision"]) == origin
 
 
 @pytest.mark.parametrize("options", [{}, {"bpw": 3.3}], ids=["tier", "bpw"])

@@ -47,7 +47,7 @@ def test_a_hub_models_legal_files_and_origin_are_kept(
     assert (card.data.base_model, card.data.license) == ("us/tiny", "apache-2.0")
     size = in_gib(sum((out / name).stat().st_size for name in read_checksums(out)))
     launch = "sglang serve --model-path MODEL --moe-runner-backend laguna_hybrid"
-    assert all(part in card.text for part in ("abc123", "`--bpw 3.3`", size, launch))
+    assert all(part in card.text for part in ("abc123", " --bpw 3.3`", size, launch))
 
 
 @pytest.mark.parametrize(
@@ -75,5 +75,5 @@ def test_the_cards_settings_make_the_same_model_again(encoder, sources, text, ou
     convert(sources("qwen"), out, text, expert_gib=1.0, bits=2, keep_layers="1", compensate=True)
     options = (out / "README.md").read_text().split("| Settings | `")[1].partition("`")[0]
     arguments = ["convert", sources("qwen"), out, *shlex.split(options), "--calibration", text]
-    arguments += ["--tokens", 600, "--min-routed-tokens", 8]
+    arguments += ["--tokens", 600]
     assert "is finished" in CliRunner().invoke(app, list(map(str, arguments))).stdout

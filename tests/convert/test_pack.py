@@ -10,7 +10,6 @@ from sglang_laguna.checkpoint.hybrid import open_checkpoint
 from sglang_laguna.checkpoint.markers import CONFIG_KEY
 from sglang_laguna.convert.outputs.description import config_files
 from sglang_laguna.convert.sources.source import Source
-from sglang_laguna.convert.work.disk import GIB
 from sglang_laguna.convert.work.folder import Work
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.models.spec import PROJECTIONS
@@ -18,6 +17,7 @@ from sglang_laguna.reports.evaluate import evaluate
 from sglang_laguna.storage.files import read_json, write_json
 from sglang_laguna.storage.tensor_folder import INDEX_NAME
 from sglang_laguna.testing.writers import write_stock
+from sglang_laguna.units import GIB
 from tests.convert.cases import LAGUNA, contents, convert, same_bytes, write_text
 
 CPU = torch.device("cpu")

@@ -12,9 +12,11 @@ from sglang_laguna.convert.settings import (
 )
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.stages.plan import plan
-from sglang_laguna.convert.work.disk import GIB
-from sglang_laguna.convert.work.folder import LayerSplit, LayerStats, Work, write_record
+from sglang_laguna.convert.work.folder import LayerSplit, LayerStats, Work
+from sglang_laguna.convert.work.records import write_record
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.storage.files import write_json
+from sglang_laguna.units import GIB
 from tests.convert.cases import LAGUNA
 
 SPEC = LAGUNA.spec
@@ -25,6 +27,7 @@ HOT, TAIL = hot_expert_bytes(SPEC), tail_expert_bytes(SPEC, 2, 2)
 def planned(sources, tmp_path):
     """Layer 2's outputs are far larger than layer 1's, but its experts are much alike."""
     work = Work(tmp_path)
+    write_json(work.config_path, Source(sources()).config)
     write_record(work.calibration_path, CalibrationSettings("source", "text", 900, 100))
     work.layer(1).write_stats(LayerStats([1, 90, 2, 50], [900, 5, 30, 900], 1, [1] * 4))
     work.layer(2).write_stats(LayerStats([5e9, 4e9, 6e9, 3e9], [900] * 4, 1, [1] * 4))
@@ -40,6 +43,13 @@ def planned(sources, tmp_path):
 
 def test_the_most_salient_experts_stay_hot_however_few_their_tokens(planned):
     assert planned() == [LayerSplit([1], [0, 2, 3], []), LayerSplit([2], [0, 1, 3], [])]
+
+
+@pytest.mark.parametrize("saliency", [[1, 2, 3], [1, 2, 3, float("nan")], [1, 2, 3, "4"]])
+def test_damaged_statistics_rank_nothing(planned, tmp_path, saliency):
+    Work(tmp_path).layer(2).write_stats(LayerStats(saliency, [900] * 4, 1, [1] * 4))
+    with pytest.raises(LagunaError, match=r"stats\.json is damaged"):
+        planned()
 
 
 def test_hot_layers_have_no_tail_and_kept_layers_no_split(planned):

@@ -6,8 +6,11 @@ import threading
 
 import pytest
 import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
 
 from sglang_laguna.checkpoint.markers import UNFINISHED_MARKER
+from sglang_laguna.cli.convert import command
 from sglang_laguna.convert import preflight, request
 from sglang_laguna.convert.options import Stage
 from sglang_laguna.convert.quantizers import search
@@ -15,11 +18,12 @@ from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.stages import encode
 from sglang_laguna.convert.work import lock
 from sglang_laguna.errors import LagunaError
-from sglang_laguna.storage.files import read_json
+from sglang_laguna.storage.files import read_json, save_tensors, write_json
 from sglang_laguna.storage.hub import Snapshot
 from tests.convert.cases import contents, convert, edited_copy, later
 
 EXPERTS = "model.layers.1.mlp.experts"
+FP8 = {"quant_method": "fp8"}
 
 
 @pytest.fixture
@@ -47,6 +51,12 @@ def hub(sources, tmp_path, monkeypatch):
         ({"rope_parameters": {"rope_type": "default", "rope_theta": 0}}, {}, "RoPE"),
         ({"quantization_config": {"quant_method": "awq"}}, {"bpw": 3}, "quantized by 'awq'"),
         ({"quantization_config": {"quant_method": "exl3"}}, {"bpw": 3}, "EXL3 already"),
+        ({"quantization_config": FP8 | {"config_groups": 2}}, {"bpw": 3}, "config_groups is 2"),
+        (
+            {"quantization_config": FP8 | {"config_groups": {"a": {"targets": 1}}}},
+            {"bpw": 3},
+            "names",
+        ),
         ({"moe_intermediate_size": 192}, {}, "with --bpw"),
         ({}, {"expert_gib": 1e-5}, "too little"),
         ({}, {"bpw": 2, "hot_layers": "0"}, "too little"),
@@ -59,14 +69,19 @@ def test_a_hub_model_is_refused_from_its_config(hub, text, out, config, options,
     assert not out.exists()
 
 
-def test_a_folder_has_no_revisions(sources, text, out):
-    with pytest.raises(LagunaError, match="--revision goes with a hub id"):
-        convert(sources("qwen"), out, text, revision="v2")
+def test_a_folder_has_no_revisions(sources, out):
+    with pytest.raises(LagunaError, match="--revision is for a hub id"):
+        command(str(sources("qwen")), out, revision="v2")
 
 
-def test_a_dry_run_fetches_no_weights(hub, text, out, capsys):
-    assert not convert(hub(), out, text, bpw=3, dry_run=True)
-    assert "The routed experts will take" in capsys.readouterr().out and not out.exists()
+def test_the_estimate_comes_before_the_download(hub, text, out, capsys):
+    model = hub()
+    assert not convert(model, out, text, bpw=3, dry_run=True)
+    estimate = capsys.readouterr().out
+    assert "The routed experts will take" in estimate
+    with pytest.raises(pytest.fail.Exception, match="it was downloaded"):
+        convert(model, out, text, bpw=3)
+    assert capsys.readouterr().out == estimate and not out.exists()
 
 
 @pytest.mark.parametrize(
@@ -174,6 +189,36 @@ def test_a_finished_output_that_has_lost_a_file_is_not_called_finished(
     assert convert(sources("qwen"), out, text, **options)
 
 
+def test_a_damaged_scratch_file_is_named(encoder, sources, text, out):
+    source, work = sources("qwen"), out / "work"
+    convert(source, out, text, bpw=3.3, stage=Stage.CALIBRATE)
+    later(Stage.PLAN, source, out)
+    later(Stage.ENCODE, source, out, layers="0")
+
+    def refused(path, stage):
+        with pytest.raises(LagunaError, match=f"{path.name} is damaged; delete it"):
+            later(stage, source, out)
+
+    for name, change in [
+        ("calibration.json", {"tokens": "600"}),
+        ("plan.json", {"bpw": None}),
+        ("plan.json", {"hot_layers": [7]}),
+        ("provenance.json", {"digests": []}),
+        ("layer-01/split.json", {"tail": [0, 1, 2, 2]}),
+        ("layer-01/split.json", {"rates": {"front": [3] * 4, "down": [3, 3, 3, 9]}}),
+    ]:
+        write_json(work / name, (saved := read_json(work / name)) | change)
+        refused(work / name, Stage.PACK)
+        write_json(work / name, saved)
+    # As a copy between hosts leaves them when it is cut short.
+    for pattern in ("layer-01/tail-weights*", "layer-00/encoded/*"):
+        path = min(work.glob(pattern))
+        path.write_bytes(path.read_bytes()[:-1000] + bytes(1000))
+        refused(path, Stage.ENCODE)
+        path.unlink()
+    assert convert(source, out, text, bpw=3.3)
+
+
 def test_a_folder_that_the_first_release_left_half_done_resumes(
     encoder, sources, text, tmp_path, out
 ):
@@ -181,6 +226,9 @@ def test_a_folder_that_the_first_release_left_half_done_resumes(
     convert(sources(), out, text, layers="1")
     # These are the files and the fields that it wrote.
     (out / "work/provenance.json").unlink()
+    for path in (out / "work").rglob("*.safetensors"):
+        with safe_open(path, "pt") as file:
+            save_tensors(path, load_file(path), {"origin": file.metadata()["origin"]})
     plan = {"tier", "expert_gib", "bits", "hot_layers", "keep_layers", "min_routed_tokens"}
     assert read_json(out / "work/plan.json").keys() == plan
     marked = read_json(out / UNFINISHED_MARKER)["settings"]

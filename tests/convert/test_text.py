@@ -167,6 +167,11 @@ def test_a_file_that_was_cut_short_is_named(read, name):
         read(saved(RECORDS, name)[:-9], name)
 
 
+def test_parquet_whose_text_is_not_utf8_is_named(read):
+    with pytest.raises(LagunaError, match=r"cannot read .*data\.parquet"):
+        read(saved(RECORDS, "data.parquet").replace(b"Plain", b"\xfflain"), "data.parquet")
+
+
 def test_an_api_log_is_used_as_a_server_would(read, sources, tmp_path):
     template = (
         "{{ tools[0].function.name }}{% for m in messages %}"

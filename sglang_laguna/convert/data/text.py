@@ -75,7 +75,7 @@ def _parquet(path: Path) -> Iterator[dict[str, Any]]:
             for batch in parquet.ParquetFile(file).iter_batches(batch_size=256):
                 _check_unpacked(path, size := size + batch.nbytes)
                 yield from batch.to_pylist()
-    except (OSError, ArrowException) as error:
+    except (OSError, ArrowException, UnicodeDecodeError, OverflowError) as error:
         raise _unreadable(path, error) from error
 
 

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoTokenizer
 
 from sglang_laguna.convert.data.records import Chat, Document
-from sglang_laguna.convert.sources.model import vocabulary_size
+from sglang_laguna.convert.sources.model import context_length, vocabulary_size
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.errors import LagunaError
 
@@ -32,7 +32,7 @@ def token_rows(source: Source, documents: list[Document], count: int) -> list[to
             break
     if max(tokens, default=0) >= vocabulary_size(source):
         raise LagunaError(f"the tokenizer of {source.folder} has more tokens than its model")
-    length = min(_ROW_LENGTH, source.spec.text_config.get("max_position_embeddings") or _ROW_LENGTH)
+    length = min(_ROW_LENGTH, context_length(source) or _ROW_LENGTH)
     return list(torch.tensor(tokens[:count], dtype=torch.int64).split(length))
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -79,21 +81,10 @@ def _inert(name: str) -> str:
     return re.sub(r"[^\w./ -]", "-", name)
 
 
-def _options(settings: PlanSettings) -> list[str]:
-    given = {
-        "bpw": settings.bpw,
-        "rates": settings.rates,
-        "tier": settings.tier,
-        "expert-gib": settings.expert_gib,
-        "bits": settings.expert_gib and settings.bits,
-        "hot-layers": settings.hot_layers,
-        "keep-layers": settings.keep_layers,
-    }
-    options = [
-        f"--{name} {','.join(map(str, value)) if isinstance(value, list) else value}"
-        for name, value in given.items()
-        if value
-    ]
-    if settings.compensate != bool(settings.bpw):
-        options.append("--compensate" if settings.compensate else "--no-compensate")
-    return options
+def _options(settings: PlanSettings) -> Iterator[str]:
+    for name, value in asdict(settings.options()).items():
+        option = name.replace("_", "-")
+        if isinstance(value, bool):
+            yield f"--{option}" if value else f"--no-{option}"
+        elif value is not None:
+            yield f"--{option} {value}"

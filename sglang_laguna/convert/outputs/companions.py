@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 from sglang_laguna.checkpoint.layouts.published.tier_map import map_name
+from sglang_laguna.checkpoint.nvfp4_layouts import MODELOPT_FILE
 from sglang_laguna.storage.checksums import CHECKSUMS_NAME
 from sglang_laguna.storage.files import replacing
 from sglang_laguna.storage.hub import COMPANIONS, EXTRA_TEMPLATES
@@ -23,7 +24,7 @@ WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.gguf", "
 _LEFT_OUT = (
     *WEIGHT_FILES,
     "config.json",
-    "hf_quant_config.json",
+    MODELOPT_FILE,
     "*.index.json",
     map_name("*"),
     CHECKSUMS_NAME,

@@ -11,48 +11,64 @@ from typing import Any
 from compressed_tensors.quantization import is_preset_scheme, preset_name_to_scheme
 
 from sglang_laguna.checkpoint.description import quantization_config
-from sglang_laguna.checkpoint.nvfp4_layouts import MODELOPT, Quantization
+from sglang_laguna.checkpoint.nvfp4_layouts import MODELOPT, MODELOPT_FILE, Quantization
 from sglang_laguna.convert.sources.source import Description, Source
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.models.spec import PROJECTIONS
-from sglang_laguna.storage.files import read_json
+from sglang_laguna.storage.fields import as_object, wrong
+from sglang_laguna.storage.files import errors_at, read_json
 
-_LEGACY_FILE = "hf_quant_config.json"
 _IGNORE_KEYS = ("ignore", "exclude_modules")
 
 
 def config_files(source: Source, converted: Collection[int]) -> dict[str, dict[str, Any]]:
     """The JSON files that describe the base, by name, once `converted` layers are NVFP4."""
-    config, files = portable_config(source), {}
-    if source.quantization and (source.folder / _LEGACY_FILE).exists():
-        files[_LEGACY_FILE] = read_json(source.folder / _LEGACY_FILE)
+    files = portable_files(source)
     new = [layer for layer in converted if not source.is_nvfp4(layer)]
     if source.quantization is None:
-        config["quantization_config"] = source.flavour.config(_ignore_list(source, new))
+        described = source.flavour.config(_ignore_list(source, new))
+        files["config.json"]["quantization_config"] = described
     elif new:
         ignore = _ignore_list(source, new)
-        for raw in filter(None, (config.get("quantization_config"), files.get(_LEGACY_FILE))):
-            scheme = raw.get("quantization", raw)
+        for scheme in filter(None, map(_scheme, files, files.values())):
             scheme |= {key: ignore for key in _IGNORE_KEYS if key in scheme}
             _extend_targets(source, scheme, new)
-    return files | {"config.json": config}
+    return files
 
 
-def portable_config(source: Description) -> dict[str, Any]:
-    """A copy, with groups such as `{"NVFP4": ["Linear"]}` written out, as SGLang needs them."""
-    config = copy.deepcopy(source.config)
-    groups = (quantization_config(config) or {}).get("config_groups")
-    if not isinstance(groups, dict):
-        return config
+def portable_files(source: Description) -> dict[str, dict[str, Any]]:
+    """Checked copies of the source's descriptions, with `config.json` last."""
+    files = {}
+    if source.quantization and (source.folder / MODELOPT_FILE).exists():
+        files[MODELOPT_FILE] = read_json(source.folder / MODELOPT_FILE)
+    files["config.json"] = copy.deepcopy(source.config)
+    for name, content in files.items():
+        with errors_at(source.folder / name):
+            groups = _scheme(name, content).get("config_groups") or {}
+            _write_out(as_object(groups, "config_groups"))
+    return files
+
+
+def _scheme(name: str, content: dict[str, Any]) -> dict[str, Any]:
+    raw = content if name == MODELOPT_FILE else quantization_config(content) or {}
+    return as_object(raw.get("quantization", raw), "quantization")
+
+
+def _write_out(groups: dict[str, Any]) -> None:
+    """SGLang does not know groups such as `{"NVFP4": ["Linear"]}`."""
     for name, group in groups.items():
-        if isinstance(group, list) and is_preset_scheme(name):
+        where = f"config_groups.{name}"
+        targets = group.get("targets") or [] if isinstance(group, dict) else group
+        if not (isinstance(targets, list) and all(isinstance(it, str) for it in targets)):
+            raise wrong(f"{where}.targets", targets, "a list of names")
+        if isinstance(group, dict):
+            as_object(group.get("weights") or {}, f"{where}.weights")
+        elif is_preset_scheme(name):
             groups[name] = preset_name_to_scheme(name, group).model_dump(mode="json")
-        elif not isinstance(group, dict):
+        else:
             raise LagunaError(
-                f"{source.folder / 'config.json'}: the group {name!r} of config_groups is neither "
-                "a scheme nor one of compressed-tensors' presets"
+                f"{where} is neither a scheme nor one of compressed-tensors' presets."
             )
-    return config
 
 
 def _ignore_list(source: Source, new: list[int]) -> list[str]:

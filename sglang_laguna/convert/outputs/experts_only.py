@@ -17,7 +17,7 @@ import torch
 from sglang_laguna.checkpoint.description import quantization_config
 from sglang_laguna.checkpoint.layouts.published.budget import hot_expert_bytes
 from sglang_laguna.checkpoint.markers import CONFIG_KEY
-from sglang_laguna.convert.outputs.description import portable_config
+from sglang_laguna.convert.outputs.description import portable_files
 from sglang_laguna.convert.outputs.output import Output, Shard, Tensors
 from sglang_laguna.convert.quantizers.trellis import cut_outputs
 from sglang_laguna.convert.sources.expert import Side
@@ -25,8 +25,8 @@ from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.stages.encode import Job
 from sglang_laguna.convert.stages.hot import hot_tensors
 from sglang_laguna.convert.stages.plan_rates import fixed_bits
-from sglang_laguna.convert.work.folder import read_tensors, write_tensors
 from sglang_laguna.convert.work.provenance import read_provenance
+from sglang_laguna.convert.work.records import read_tensors, write_tensors
 from sglang_laguna.formats.codebooks import MUL1
 from sglang_laguna.formats.encodings import NVFP4, Trellis
 from sglang_laguna.formats.exl3 import Exl3Matrix
@@ -91,7 +91,7 @@ class ExpertsOnlyOutput(Output):
         ]
 
     def describe(self, source: Source) -> dict[str, dict[str, Any]]:
-        config = portable_config(source)
+        config = portable_files(source)["config.json"]
         raw = quantization_config(config) or source.raw_quantization
         (config.get("text_config") or {}).pop("quantization_config", None)
         config["quantization_config"] = {

@@ -18,13 +18,20 @@ from sglang_laguna.errors import LagunaError
 from sglang_laguna.storage.fields import as_integer
 from sglang_laguna.storage.files import errors_at
 
-_MAX_VOCABULARY = 1 << 24
+_MAX_VOCABULARY, _MAX_CONTEXT = 1 << 24, 1 << 40
 
 
 def vocabulary_size(source: Description) -> int:
     with errors_at(source.folder / "config.json"):
         size = source.spec.text_config.get("vocab_size")
         return as_integer(size, "vocab_size", 1, _MAX_VOCABULARY)
+
+
+def context_length(source: Description) -> int:
+    """Zero if the config gives none."""
+    with errors_at(source.folder / "config.json"):
+        length = source.spec.text_config.get("max_position_embeddings") or 0
+        return as_integer(length, "max_position_embeddings", 0, _MAX_CONTEXT)
 
 
 def empty_model(source: Description) -> Any:

@@ -14,10 +14,10 @@ from sglang_laguna.checkpoint.layouts.published.budget import (
 from sglang_laguna.checkpoint.layouts.published.tail import slice_count
 from sglang_laguna.convert.settings import PlanSettings
 from sglang_laguna.convert.sources.source import Source
-from sglang_laguna.convert.work.disk import GIB
 from sglang_laguna.convert.work.folder import LayerSplit, LayerStats, Work
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.models.spec import ModelSpec
+from sglang_laguna.units import GIB
 
 
 def split_by_saliency(

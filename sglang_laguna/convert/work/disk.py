@@ -7,8 +7,8 @@ from collections import Counter
 from pathlib import Path
 
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.units import GIB
 
-GIB = 1 << 30
 _MARGIN = 1.02  # headers, JSON and partly filled blocks
 
 

@@ -1,45 +1,38 @@
-"""The work folder: everything that one stage leaves for the next.
-
-Each file appears atomically. Files are copied between hosts, so each names the settings behind it.
-"""
+"""The work folder: everything that one stage leaves for the next."""
 
 from __future__ import annotations
 
+import math
 import shutil
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file
 
 from sglang_laguna.convert.devices import has_room
 from sglang_laguna.convert.quantizers.hessian import RoutedTokens
+from sglang_laguna.convert.quantizers.search import DISTORTION
 from sglang_laguna.convert.settings import (
     CalibrationSettings,
     PlanSettings,
     calibration_id,
     conversion_id,
-    record_of,
 )
-from sglang_laguna.convert.sources.expert import Side, StoredExpert, StoredMatrix
-from sglang_laguna.convert.sources.fp8 import Fp8Matrix
-from sglang_laguna.errors import LagunaError
-from sglang_laguna.formats.mxfp4 import Mxfp4Matrix
-from sglang_laguna.formats.nvfp4 import Nvfp4Matrix
+from sglang_laguna.convert.sources.expert import Side, StoredExpert
+from sglang_laguna.convert.work.records import (
+    read_experts,
+    read_record,
+    read_tensors,
+    require,
+    write_experts,
+    write_record,
+    write_tensors,
+)
 from sglang_laguna.models.spec import ModelSpec, model_spec
-from sglang_laguna.storage.files import read_json, save_tensors, write_json
-
-Record = TypeVar("Record")
-_ORIGIN = "origin"
-# A stored matrix's type shows in the names of its parts.
-_MATRIX_TYPES: dict[frozenset[str], Callable[..., StoredMatrix]] = {
-    frozenset(part.name for part in fields(kind)): kind
-    for kind in (Nvfp4Matrix, Mxfp4Matrix, Fp8Matrix)
-} | {frozenset({"weight"}): lambda weight: weight}
+from sglang_laguna.storage.files import errors_at, read_json
 
 
 @dataclass(frozen=True)
@@ -50,6 +43,11 @@ class LayerStats:
     routed_tokens: list[int]
     input_peak: float
     activation_peaks: list[float]
+
+    def fits(self, experts: int) -> bool:
+        lists: list[Sequence[float]] = [self.saliency, self.routed_tokens, self.activation_peaks]
+        values = (self.input_peak, *(value for found in lists for value in found))
+        return set(map(len, lists)) == {experts} and all(0 <= it < math.inf for it in values)
 
     def starved(self, experts: Iterable[int], min_routed_tokens: int) -> list[int]:
         return [expert for expert in experts if self.routed_tokens[expert] < min_routed_tokens]
@@ -62,6 +60,14 @@ class LayerSplit:
     uncalibrated: list[int]  # of the tail
     # Under `--bpw`: for each side, the rate of each expert of the tail.
     rates: dict[str, list[int]] = field(default_factory=dict)
+
+    def fits(self, experts: int, with_rates: bool) -> bool:
+        rates = [self.rates.get(side, []) for side in Side if with_rates]
+        return (
+            sorted(self.hot + self.tail) == list(range(experts))
+            and set(self.uncalibrated) <= set(self.tail)
+            and all(len(it) == len(self.tail) and set(it) <= DISTORTION.keys() for it in rates)
+        )
 
 
 @dataclass(frozen=True)
@@ -113,16 +119,23 @@ class LayerWork:
         self.weights_path = folder / "tail-weights.safetensors"
 
     def stats(self) -> LayerStats:
-        return read_record(self.stats_path, LayerStats, "calibrate", self._work.calibration_id())
+        origin, experts = self._work.calibration_id(), self._work.spec().num_experts
+        return read_record(
+            self.stats_path, LayerStats, "calibrate", origin, lambda it: it.fits(experts)
+        )
 
     def write_stats(self, stats: LayerStats) -> None:
-        write_json(self.stats_path, asdict(stats) | {_ORIGIN: self._work.calibration_id()})
+        write_record(self.stats_path, stats, self._work.calibration_id())
 
     def split(self) -> LayerSplit:
-        return read_record(self.split_path, LayerSplit, "plan", self._work.conversion_id())
+        origin, experts = self._work.conversion_id(), self._work.spec().num_experts
+        with_rates = self._work.plan().bpw is not None
+        return read_record(
+            self.split_path, LayerSplit, "plan", origin, lambda it: it.fits(experts, with_rates)
+        )
 
     def write_split(self, split: LayerSplit) -> None:
-        write_json(self.split_path, record_of(split) | {_ORIGIN: self._work.conversion_id()})
+        write_record(self.split_path, split, self._work.conversion_id())
 
     def inputs(self) -> RoutedInputs:
         origin = self._work.calibration_id()
@@ -191,14 +204,26 @@ class Work:
         write_tensors(path, {"hidden": torch.cat(rows)}, self.calibration_id())
 
     def spec(self) -> ModelSpec:
-        _require(self.config_path, "calibrate")
-        return model_spec(read_json(self.config_path))
+        require(self.config_path, "calibrate")
+        config = read_json(self.config_path)
+        with errors_at(self.config_path):
+            return model_spec(config)
 
     def calibration(self) -> CalibrationSettings:
-        return read_record(self.calibration_path, CalibrationSettings, "calibrate")
+        return read_record(
+            self.calibration_path,
+            CalibrationSettings,
+            "calibrate",
+            None,
+            lambda it: 0 < it.row_length <= it.tokens <= sys.maxsize,
+        )
 
     def plan(self) -> PlanSettings:
-        return read_record(self.plan_path, PlanSettings, "plan")
+        require(self.plan_path, "plan")
+        spec = self.spec()
+        return read_record(
+            self.plan_path, PlanSettings, "plan", None, lambda it: it.options().resolve(spec) == it
+        )
 
     def calibration_id(self) -> str:
         return calibration_id(self.calibration())
@@ -230,64 +255,3 @@ def remove_leftovers(folder: Path) -> None:
     """Delete the temporary files of writes that were killed: ours, and safetensors' own."""
     for path in (*folder.rglob(".*.partial"), *folder.rglob(".tmp??????")):
         path.unlink(missing_ok=True)
-
-
-def write_record(path: Path, record: Any) -> None:
-    write_json(path, record_of(record))
-
-
-def write_tensors(path: Path, tensors: dict[str, torch.Tensor], origin: str) -> None:
-    save_tensors(path, tensors, {_ORIGIN: origin})
-
-
-def read_tensors(path: Path, stage: str, origin: str) -> dict[str, torch.Tensor]:
-    _require(path, stage)
-    try:
-        with safe_open(path, "pt") as file:
-            _check_origin(path, stage, (file.metadata() or {}).get(_ORIGIN), origin)
-        return load_file(path)
-    except SafetensorError as error:
-        raise LagunaError(f"{path} is damaged; delete it and run --stage {stage} again") from error
-
-
-def write_experts(path: Path, experts: dict[int, StoredExpert], origin: str) -> None:
-    tensors: dict[str, torch.Tensor] = {}
-    for expert, matrices in experts.items():
-        for projection, matrix in matrices.items():
-            parts = {"weight": matrix} if isinstance(matrix, torch.Tensor) else vars(matrix)
-            tensors |= {f"{expert}.{projection}.{part}": value for part, value in parts.items()}
-    write_tensors(path, tensors, origin)
-
-
-def read_experts(path: Path, origin: str) -> dict[int, StoredExpert]:
-    found: dict[tuple[int, str], dict[str, torch.Tensor]] = {}
-    for name, tensor in read_tensors(path, "plan", origin).items():
-        number, projection, part = name.split(".")
-        found.setdefault((int(number), projection), {})[part] = tensor
-    experts: dict[int, StoredExpert] = {}
-    for (expert, projection), parts in found.items():
-        experts.setdefault(expert, {})[projection] = _MATRIX_TYPES[frozenset(parts)](**parts)
-    return experts
-
-
-def _require(path: Path, stage: str) -> None:
-    if not path.exists():
-        raise LagunaError(f"{path} is missing; run --stage {stage} first, or copy it here")
-
-
-def _check_origin(path: Path, stage: str, found: object, origin: str | None) -> None:
-    if found != origin:
-        raise LagunaError(
-            f"{path} comes from another conversion; delete it and run --stage {stage} again, "
-            "or copy the right one here"
-        )
-
-
-def read_record(path: Path, kind: type[Record], stage: str, origin: str | None = None) -> Record:
-    _require(path, stage)
-    record = read_json(path)
-    _check_origin(path, stage, record.pop(_ORIGIN, None), origin)
-    try:
-        return kind(**record)
-    except TypeError as error:
-        raise LagunaError(f"{path} is damaged; delete it and run --stage {stage} again") from error

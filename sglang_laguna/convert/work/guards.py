@@ -14,9 +14,11 @@ from sglang_laguna.convert.data.tokens import load_tokenizer
 from sglang_laguna.convert.outputs.published import TAIL_FOLDER
 from sglang_laguna.convert.settings import CalibrationSettings, PlanSettings, differences, record_of
 from sglang_laguna.convert.sources.source import Source
-from sglang_laguna.convert.work.folder import Work, write_record
+from sglang_laguna.convert.work.folder import Work
+from sglang_laguna.convert.work.records import write_record
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.storage.checksums import changed_files, read_checksums
+from sglang_laguna.storage.fields import as_object
 from sglang_laguna.storage.files import errors_at, read_json, write_json
 
 
@@ -119,7 +121,8 @@ def _check_output(
                 f"{out} was started with the work folder {started.get('work')}; "
                 "name it with --work, or choose a new output folder"
             )
-        recorded = started.get("settings", {})
+        with errors_at(out / UNFINISHED_MARKER):
+            recorded = as_object(started.get("settings"), "settings")
     else:  # the tail was copied here, with the work folder
         recorded = _fields(work.calibration(), work.plan())
     if changes := differences(recorded, _fields(calibration, plan)):

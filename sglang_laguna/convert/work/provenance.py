@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from sglang_laguna.convert.sources.source import Source
-from sglang_laguna.convert.work.folder import Work, read_record, write_record
+from sglang_laguna.convert.work.folder import Work
+from sglang_laguna.convert.work.records import read_record, write_record
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.progress import progress
 from sglang_laguna.storage.checksums import file_digest
@@ -54,10 +55,7 @@ def check_source(work: Work, source: Source) -> None:
             digests[path.name] = digest
             bar.update()
     if not recorded.digests:
-        folder = source.folder.resolve()
-        revision = folder.name if folder.parent.name == "snapshots" else None
-        # The hub's cache has models--OWNER--NAME/snapshots/COMMIT.
-        name = "/".join(folder.parents[1].name.split("--")[1:]) if revision else folder.name
+        name, revision = _name_and_revision(source.folder.resolve())
         recorded = replace(recorded, name=name, revision=revision)
     elif changed := sorted(digests.items() ^ recorded.digests.items()):
         raise LagunaError(
@@ -65,6 +63,12 @@ def check_source(work: Work, source: Source) -> None:
             f"restore it, or delete {work.folder} and the output to start again"
         )
     write_record(work.provenance_path, replace(recorded, digests=digests, stamps=stamps))
+
+
+def _name_and_revision(folder: Path) -> tuple[str, str | None]:
+    if folder.match("models--*/snapshots/*"):  # as the hub's cache has models--OWNER--NAME
+        return "/".join(folder.parents[1].name.split("--")[1:]), folder.name
+    return folder.name, None
 
 
 def _stamp(path: Path) -> list[int]:
