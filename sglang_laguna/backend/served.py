@@ -69,7 +69,7 @@ def _find_quantization(original: compat.Original, model_config: Any) -> Any:
 
 
 def _description_for_sglang(checkpoint: Checkpoint) -> dict[str, Any] | None:
-    description, decoded = checkpoint.layout.other_quantization, list(checkpoint.layout.dense)
+    description, plain = checkpoint.layout.other_quantization, checkpoint.layout.unquantized_modules
     if not description:
         return description
     if isinstance(layers := description.get("quantized_layers"), dict):
@@ -77,7 +77,7 @@ def _description_for_sglang(checkpoint: Checkpoint) -> dict[str, Any] | None:
     if "quantized_layers" in description and not (checkpoint.model_dir / MODELOPT_FILE).exists():
         # Unless a mixed-precision description mentions the KV cache, SGLang wants that file.
         description = {"kv_cache_quant_algo": None} | description
-    return _ignoring(description, decoded) if decoded else description
+    return _ignoring(description, plain) if plain else description
 
 
 def _without_runner_needs(layers: dict[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
@@ -92,8 +92,8 @@ def _without_runner_needs(layers: dict[str, Any], checkpoint: Checkpoint) -> dic
     return {name: entry(name, settings) for name, settings in layers.items()}
 
 
-def _ignoring(description: dict[str, Any], decoded: list[str]) -> dict[str, Any]:
+def _ignoring(description: dict[str, Any], plain: list[str]) -> dict[str, Any]:
     # Each of SGLang's methods reads the first of its spellings that is there.
     spellings = ("ignore", "exclude_modules", "ignored_layers", "modules_to_not_convert")
     keys = [key for key in spellings if key in description] or ["ignore", "ignored_layers"]
-    return description | {key: [*(description.get(key) or ()), *decoded] for key in keys}
+    return description | {key: [*(description.get(key) or ()), *plain] for key in keys}

@@ -52,7 +52,9 @@ def test_without_the_flag_the_message_names_it(tmp_path):
             resolve(folder, flag="")
 
 
-@pytest.mark.parametrize("kind", ["folded rotation", "mixed precision"])
+@pytest.mark.parametrize(
+    "kind", ["folded rotation", "mixed precision", "other names", "ModelOpt's other names"]
+)
 def test_sglang_takes_the_descriptions_that_we_accept_of_a_base(tmp_path, kind):
     rotation = {"apply": [{"targets": ["Linear"], "location": "weight_input"}], "type": "hadamard"}
     layers = {
@@ -64,6 +66,9 @@ def test_sglang_takes_the_descriptions_that_we_accept_of_a_base(tmp_path, kind):
             replace(MODEL, flavour=MODELOPT),
             {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers},
         ),
+        # As where SGLang's class does not call its 16-bit modules what the checkpoint does.
+        "other names": (MODEL, {"ignore": ["attention"]}),
+        "ModelOpt's other names": (replace(MODEL, flavour=MODELOPT), {"ignore": ["attention"]}),
     }[kind]
     write_hybrid(model, tmp_path)
     (tmp_path / "hf_quant_config.json").unlink(missing_ok=True)

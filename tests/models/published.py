@@ -99,6 +99,11 @@ PUBLISHED = {
         (384, 2048, 1, SILU),
         (69, "model.layers.69.mlp.experts.0.gate_proj"),
     ),
+    "olmoe": (  # 1B-7B, from other projects' excerpts of its config
+        sizes(16, 2048, 8) | {"num_experts": 64, "intermediate_size": 1024},
+        (64, 1024, 0, SILU),
+        (15, "model.layers.15.mlp.experts.0.gate_proj"),
+    ),
     "mixtral": (  # 8x7B
         sizes(32, 4096, 2) | local(8, 14336),
         (8, 14336, 0, SILU),

@@ -72,7 +72,7 @@ def write_family(family, layout, root, mtp=False, **changes):
             weights = _random_experts(family, layout, spec, rng)
             sliced = layout == "rank-sliced" and family != "deepseek_v41"
             quantized |= expert_tensors(spec, layer, weights, sliced=sliced)
-            replaced |= _dequantized(spec, layer, weights)
+            replaced |= dequantized_experts(spec, layer, weights)
     assert replaced.keys() <= plain.keys()
     source = dict(plain)
     if layout == "stock" and family == "glm5_next":
@@ -135,7 +135,7 @@ def _random_experts(family, layout, spec, rng):
     return layer_of(spec.num_experts, spec.hidden, groups)
 
 
-def _dequantized(spec, layer, weights):
+def dequantized_experts(spec, layer, weights):
     return {
         f"{spec.matrix_name(layer, expert, projection)}.weight": matrix.bfloat16()
         for group in weights.groups

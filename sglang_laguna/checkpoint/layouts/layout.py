@@ -9,11 +9,14 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
+
 from sglang_laguna.checkpoint.dense import DenseTrellis
 from sglang_laguna.checkpoint.layouts.published.settings import TAIL_DIR, TIER, TIER_MAP
 from sglang_laguna.checkpoint.stored import ExpertForm, StoredExpert
 from sglang_laguna.models.spec import ModelSpec
 from sglang_laguna.storage.hub import Snapshot
+from sglang_laguna.storage.tensor_file import StoredTensor
 from sglang_laguna.storage.tensor_folder import TensorFolder
 
 
@@ -55,6 +58,11 @@ class Layout(ABC):
     def other_quantization(self) -> dict[str, Any] | None:
         """The `quantization_config` of everything but the hybrid experts and `dense`."""
 
+    @property
+    def unquantized_modules(self) -> list[str]:
+        """Names or patterns of those that get 16-bit weights, whatever that description says."""
+        return list(self.dense)
+
     def ignored_settings(self) -> list[str]:
         """A warning for each setting that asks for what such a checkpoint does not have."""
         return [
@@ -77,3 +85,15 @@ class Layout(ABC):
         names = {form: repr(form) for forms in self.forms.values() for form in forms}
         facts = [(layer, [names[form] for form in forms]) for layer, forms in self.forms.items()]
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
+
+    def _first_other_codes(self) -> StoredTensor | None:
+        """A tensor outside the hybrid experts that only a description can explain."""
+        tables = self.spec.table_tensors  # one of a fixed type is read whatever the description
+        others = (self.tensors[name] for name in self.other_names if not tables.get(name))
+        return next(filter(_holds_codes, others), None)
+
+
+def _holds_codes(stored: StoredTensor) -> bool:
+    dtype, shape = stored.info[:2]
+    narrow = dtype.itemsize == 1 and dtype != torch.bool and len(shape) > 1
+    return narrow or stored.name.endswith((".weight_packed", ".qweight"))

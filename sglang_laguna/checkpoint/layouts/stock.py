@@ -11,7 +11,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 from pydantic import BaseModel
 
 from sglang_laguna.checkpoint.dense import find_dense, replaced_names
@@ -41,7 +40,6 @@ from sglang_laguna.formats.encodings import Trellis
 from sglang_laguna.models.spec import PROJECTIONS, ModelSpec
 from sglang_laguna.storage.fields import as_model, as_number, as_word
 from sglang_laguna.storage.files import errors_at
-from sglang_laguna.storage.tensor_file import StoredTensor
 from sglang_laguna.storage.tensor_folder import TensorFolder
 
 FORMAT_VERSION = 2
@@ -193,9 +191,7 @@ class StockLayout(Layout):
 
     def _check_other_codes(self) -> None:
         """Without a description, SGLang would copy codes into a 16-bit layer as if weights."""
-        tables = self.spec.table_tensors  # one of a fixed type is read whatever the description
-        others = (self.tensors[name] for name in self.other_names if not tables.get(name))
-        codes = next(filter(_holds_codes, others), None)
+        codes = self._first_other_codes()
         if codes is None:
             # It is left from a source of which no quantized tensor remains.
             self._rest = None
@@ -214,12 +210,6 @@ class StockLayout(Layout):
         form = even_form(nearest_trellis(description), spec.padded_width)
         drafts = () if as_word(description.get("mtp_experts")) == "source" else spec.draft_layers
         return {layer: (form,) * spec.experts_in(layer) for layer in (*spec.sparse_layers, *drafts)}
-
-
-def _holds_codes(stored: StoredTensor) -> bool:
-    dtype, shape = stored.info[:2]
-    narrow = dtype.itemsize == 1 and dtype != torch.bool and len(shape) > 1
-    return narrow or stored.name.endswith((".weight_packed", ".qweight"))
 
 
 def nearest_trellis(description: Mapping[str, Any]) -> Trellis:

@@ -26,7 +26,7 @@ from sglang_laguna.checkpoint.layouts.published.tier_map import (
     read_tier_map,
 )
 from sglang_laguna.checkpoint.markers import refuse_unfinished
-from sglang_laguna.checkpoint.nvfp4_layouts import MODELOPT_FILE, read_quantization
+from sglang_laguna.checkpoint.nvfp4_layouts import MODELOPT, MODELOPT_FILE, read_quantization
 from sglang_laguna.checkpoint.stored import StoredExpert, StoredSlice, even_form, is_hot
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.encodings import NVFP4, Trellis
@@ -66,6 +66,7 @@ class PublishedLayout(Layout):
                 f"{self.map_path}: the map is {self.tier}, but {TIER} is {settings.tier}."
             )
         self.forms = {}
+        self._rest_is_16_bit = False  # known once open
         self.uncalibrated: dict[int, int] = {}  # how many tail experts, in each checked layer
         for layer in self.tier_map.layers:
             self._set_forms(layer, slice_count(spec.width))
@@ -78,6 +79,12 @@ class PublishedLayout(Layout):
     @property
     def other_quantization(self) -> dict[str, Any] | None:
         return quantization_config(self.config)
+
+    @property
+    def unquantized_modules(self) -> list[str]:
+        """Some of SGLang's classes name their modules otherwise than a description's list does."""
+        everything = "*" if self.flavour is MODELOPT else "re:.*"
+        return [everything] if self._rest_is_16_bit else []
 
     @property
     def fingerprint(self) -> str:
@@ -110,6 +117,7 @@ class PublishedLayout(Layout):
             for name in self.tensors.names
             if (tensor := spec.parse(name)) is None or tensor.layer not in tier_map.layers
         ]
+        self._rest_is_16_bit = self._first_other_codes() is None
 
     def find(self, layer: int, expert: int) -> StoredExpert:
         if not is_hot(self.forms[layer][expert]):
