@@ -64,6 +64,11 @@ PUBLISHED = {
         (256, 1024, 0, SILU),
         (48, "mtp.layers.0.mlp.experts.0.gate_proj"),
     ),
+    "qwen3_5_moe_text": (  # a Qwen3.5-35B-A3B that was pruned to half its experts
+        sizes(40, 2048, 8) | qwen(128, 512) | {"mtp_num_hidden_layers": 1},
+        (128, 512, 0, SILU),
+        (40, "mtp.layers.0.mlp.experts.0.gate_proj"),
+    ),
     "qwen3_next": (  # Qwen3-Next-80B-A3B
         sizes(48, 2048, 10) | qwen(512, 512) | {"intermediate_size": 5120},
         (512, 512, 0, SILU),

@@ -244,6 +244,7 @@ RECIPES = {
     "mimo_v2": Recipe(**vars(MIMO) | {"model_class": "mimo_v2_flash"}),
     "mixtral": Recipe(MIXTRAL),
     "olmoe": Recipe({"num_experts": EXPERTS, "intermediate_size": WIDTH}),
+    "qwen3_5_moe_text": Recipe(QWEN, published={"full_attention_interval": 2}),
 }
 WITH_MTP = (
     "glm5_next",

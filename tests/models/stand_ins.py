@@ -52,7 +52,7 @@ def cpu_patches():
 
     # These look up an x86 build's operators when they are imported.
     with mock.patch.object(torch.ops, "sgl_kernel", mock.Mock(), create=True):
-        for name in ("qwen3_5", "qwen3_5_mtp", "qwen4_exp", "qwen4_exp_mtp"):
+        for name in ("qwen3_5", "qwen3_5_text", "qwen3_5_mtp", "qwen4_exp", "qwen4_exp_mtp"):
             entry = importlib.import_module(f"sglang.srt.models.{name}").EntryClass
             ModelRegistry.models.update(
                 {it.__name__: it for it in (entry if isinstance(entry, list) else [entry])}

@@ -93,7 +93,9 @@ def check_rank(pack, arguments, mtp, expected, device, rank, ranks, port):
 
     deepep.install()
     # On the CPU, SGLang would pad DeepSeek-V4's one KV head to two, which its class refuses.
-    mock.patch(PAD_HEADS, lambda config, *_: config).start()
+    # Qwen's linear attention needs the sizes that this step adds to the config.
+    if "linear_num_value_heads" not in (pack / "config.json").read_text():
+        mock.patch(PAD_HEADS, lambda config, *_: config).start()
     with worker(pack, device, f"{DEEPEP} --tp-size {ranks} {arguments}", rank, port) as runner:
         block = test_blocks.find_block(load_draft(runner).model if mtp else runner.model, 1 + mtp)
         for mode in (ForwardMode.EXTEND, ForwardMode.DECODE):
