@@ -35,9 +35,14 @@ class DownloadLines(_Lines):
         super().__init__(*arguments, **settings | look)
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
-        if (elapsed := self.format_dict["elapsed"]) >= self._shown_at + _SECONDS_A_LINE:
+        elapsed = self.format_dict["elapsed"]
+        if msg is None and elapsed >= self._shown_at + _SECONDS_A_LINE:
             self._shown_at = elapsed
             super().display(msg, pos)
+
+    def close(self) -> None:
+        """Silent, since the client leaves some bars for the interpreter to close at its exit."""
+        tqdm.close(self)
 
 
 def progress(stage: str, total: int, unit: str, done: int = 0, steps_a_unit: int = 1) -> tqdm[Any]:

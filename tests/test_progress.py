@@ -39,4 +39,5 @@ def test_a_download_gives_a_line_every_ten_seconds_however_often_it_is_redrawn(c
             bar.start_t -= waited
             bar.n += 1
             bar.refresh()
+        bar.start_t -= 60  # closing it adds none
     assert capsys.readouterr().err == "Fetching: 3/9 [00:12 so far]\n"

@@ -27,6 +27,8 @@ def refusal(fit: Fit) -> str:
             "Try more cards, or raise --mem-fraction-static, of which the weights take "
             f"{least:.2f}; what lies above it is for activations and CUDA graphs."
         )
+    if fit.context > 1 and taken < fit.usable_bytes:
+        remedy = f"Ask for less with --context, or make room. {remedy}"
     return f"{what} no room for {room}. {remedy}"
 
 

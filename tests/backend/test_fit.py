@@ -51,7 +51,7 @@ def test_laguna_s_gets_the_tokens_that_real_servers_reported(tmp_path):
         assert report["fp8_e4m3"]["kv_tokens"] == pytest.approx(logged, rel=0.01)
         assert report["bfloat16"]["kv_tokens"] == pytest.approx(logged / 2, rel=0.01)
     assert not fit(tmp_path, "--gpu-gib 32")["fits"]
-    assert not fit(tmp_path, "--gpu-gib 80 --context 1000000")["fits"]
+    assert "less with --context" in str(run(tmp_path, "--gpu-gib 80 --context 1000000").exception)
     result = run(tmp_path, "--gpu-gib 32 --tp-size 2")
     assert "no room" in str(result.exception) and "the weights take 0.9" in str(result.exception)
     assert fit(tmp_path, "--gpu-gib 32 --tp-size 2 --mem-fraction-static 0.93")["fits"]
