@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from sglang_laguna.backend import FLAG
 from sglang_laguna.cli.options import Revision, check_revision
 from sglang_laguna.convert.options import (
     DEFAULT_MIN_ROUTED_TOKENS,
@@ -149,6 +150,5 @@ def command(
         revision,
     )
     if convert(request, typer.echo):
-        path = shlex.quote(str(out))
         typer.echo(f"{out} is finished. Serve it with:")
-        typer.echo(f"  sglang serve --model-path {path} --moe-runner-backend laguna_hybrid")
+        typer.echo(f"  sglang serve --model-path {shlex.quote(str(out))} {FLAG}")

@@ -20,6 +20,7 @@ from sglang_laguna.storage.files import user_path
 from sglang_laguna.storage.hub import fetch_model
 
 BLOCK = 256  # positions
+_LARGEST_LOSS = math.log(sys.float_info.max)
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,8 @@ def compare(ours: Predictions, theirs: Predictions, rows: list[torch.Tensor]) ->
     sums = torch.stack(blocks)
     count = int(sums[:, 0].sum())
     _, divergence, agreement, loss, reference_loss = (sums.sum(0) / count).tolist()
+    if not all(mean < _LARGEST_LOSS for mean in (divergence, loss, reference_loss)):
+        raise LagunaError("a model's head gives NaN or infinity, or logits too large to compare")
     error = standard_error(sums[:, 1], sums[:, 0]) if len(sums) > 1 else None
     return Evaluation(count, divergence, agreement, math.exp(loss), math.exp(reference_loss), error)
 

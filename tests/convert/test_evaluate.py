@@ -12,13 +12,22 @@ from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.reports.evaluate import evaluate
 from sglang_laguna.storage.files import read_json, write_json
-from tests.convert.cases import convert, whole_model, write_dequantized_copy
+from tests.convert.cases import convert, edited_copy, whole_model, write_dequantized_copy
 
 
 def test_a_model_agrees_with_itself(sources, text):
     result = evaluate(str(sources()), str(sources()), text, 100)
     assert (result.tokens, result.top1_agreement) == (99, 1)
     assert result.kl_divergence == pytest.approx(0, abs=1e-6)
+
+
+@pytest.mark.parametrize("factor", [torch.nan, 1e6])
+def test_a_broken_head_gives_no_figures(sources, text, tmp_path, factor):
+    copy = edited_copy(
+        sources("qwen"), tmp_path / "copy", lambda t: t["lm_head.weight"].mul_(factor)
+    )
+    with pytest.raises(LagunaError, match="head gives NaN or infinity"):
+        evaluate(str(copy), str(sources("qwen")), text, 100)
 
 
 def test_a_config_that_asks_for_router_logits_is_no_obstacle(sources, text, tmp_path):
