@@ -6,6 +6,14 @@
 
 `measure` computes what `sglang-laguna eval` does, but runs the reference only once. It adds a row
 to FILE for each conversion, under its folder's name. `ask` serves a conversion on the CPU.
+
+For one layer of OUT, a `--tier` conversion of NVFP4_MODEL that has been calibrated and planned:
+
+    python -m benchmarks.quality prepare OUT --original MODEL --source NVFP4_MODEL
+    python -m benchmarks.quality measure OUT --layer 12 --json FILE
+
+This encodes the layer, and sets its output error beside those without Hessians and with random hot
+sets. It also checks the kernels on it. It needs only OUT/work's JSON files and that layer's folder.
 """
 
 from __future__ import annotations
@@ -19,6 +27,7 @@ from typing import Any
 
 import torch
 
+from benchmarks import quality_layer
 from benchmarks.provenance import versions, write_json
 from sglang_laguna.convert.data.text import default_documents
 from sglang_laguna.convert.data.tokens import token_rows, tokens_digest
@@ -145,23 +154,38 @@ def ask(model: Path, report: Path) -> None:
     write_json(report, {"versions": versions(), "max_tokens": ANSWER_TOKENS, "answers": answers})
 
 
-def main() -> None:
+def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     steps = parser.add_subparsers(dest="step", required=True)
-    first, second, third = map(steps.add_parser, ("measure", "plot", "ask"))
+    first, second, third, fourth = map(steps.add_parser, ("measure", "plot", "ask", "prepare"))
     first.add_argument("folders", type=Path, nargs="+")
-    first.add_argument("--reference", required=True)
+    scope = first.add_mutually_exclusive_group(required=True)
+    scope.add_argument("--reference")
+    scope.add_argument("--layer", type=int)
+    first.add_argument("--only", nargs="+", choices=quality_layer.STEPS, help="with --layer")
     first.add_argument("--tokens", type=int, default=TOKENS)
     first.add_argument("--cache", type=Path, help="a folder that keeps the reference's results")
     second.add_argument("json", type=Path)
     second.add_argument("picture", type=Path)
-    third.add_argument("folder", type=Path)
+    for step in (third, fourth):
+        step.add_argument("folder", type=Path)
+    fourth.add_argument("--original", required=True)
+    fourth.add_argument("--source", required=True)
+    fourth.add_argument("--tokens", type=int, default=2048)
     for step in (first, third):
         step.add_argument("--json", type=Path, required=True)
-    args = parser.parse_args()
-    if args.step == "measure":
+    args = parser.parse_args(argv)
+    if args.step == "prepare":
+        original, source = (Source(fetch_model(it)) for it in (args.original, args.source))
+        quality_layer.prepare(args.folder, original, source, held_out_rows(original, args.tokens))
+    elif args.step == "measure" and args.layer is not None:
+        if len(args.folders) > 1:
+            parser.error("--layer takes one folder")
+        steps_to_run = args.only or quality_layer.STEPS
+        quality_layer.measure(args.folders[0], args.layer, args.json, steps_to_run)
+    elif args.step == "measure":
         measure(args.folders, args.reference, args.tokens, args.json, args.cache)
     elif args.step == "plot":
         plot(json.loads(args.json.read_text()), args.picture)
