@@ -145,7 +145,8 @@ class Study:
         def matrix(tensors: Mapping[str, torch.Tensor], name: str) -> Exl3Matrix:
             slices = range(slice_count(self.spec.width))
             parts = ([tensors[tensor_name(name, n, it)] for n in slices] for it in FIELD_DTYPES)
-            return Exl3Matrix(*map(torch.stack, parts))
+            trellis, suh, svh = map(torch.stack, parts)
+            return Exl3Matrix(trellis, suh, svh)
 
         files = {job.expert: self.output.path(job) for job in self.output.jobs(self.layer)}
         return {n: [matrix(load_file(it), name) for name in PROJECTIONS] for n, it in files.items()}
