@@ -53,6 +53,13 @@ def test_an_outlier_does_not_derail_its_tile(encoding, outlier):
     assert errors.mean() < 1.5 * search.DISTORTION[encoding.bits]
 
 
+def test_a_path_that_reached_an_outlier_is_kept_through_a_costly_next_step():
+    tile = gaussian_tiles(400, RATES[4])[316:317]
+    assert tile.max() > MUL1.values().max()
+    found, exact = (f(tile, RATES[4]) for f in (search.cpu_search, exact_search))
+    assert distortion(tile, found, RATES[4]) < 1.5 * distortion(tile, exact, RATES[4])
+
+
 def test_exllamav3s_build_finds_ninja_and_its_failure_is_one_line(tmp_path, monkeypatch):
     (tmp_path / "exllamav3.py").write_text(
         "from torch.utils.cpp_extension import verify_ninja_availability\n"

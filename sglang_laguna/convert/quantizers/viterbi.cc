@@ -12,6 +12,8 @@ namespace {
 constexpr int kRing = 256;
 // A step whose best path costs more than this has lost too many others, and is redone in floats.
 constexpr int kStrained = 128;
+// A guess at how much more a dead path costs. At high rates, one that missed an outlier is far behind.
+constexpr int kPastDead = BITS <= 4 ? 3 * kDead : 100000;
 // The steps before the ring's seam that have a say in its node.
 constexpr int kLead = BITS <= 3 ? std::min(96 / BITS, 64) : 52;
 static_assert(kLead % 2 == 0, "the run-up must end in the first of its two buffers");
@@ -130,7 +132,7 @@ class Codebook {
     }
   }
 
-  static float cost_of(uint8_t path) { return path + (path == kDead) * 3 * kDead; }
+  static float cost_of(uint8_t path) { return path + (path == kDead) * kPastDead; }
 
   static float error_cost(float error) { return kGain * error * error; }
 
