@@ -15,6 +15,7 @@ import torch
 from safetensors.torch import load_file
 
 from benchmarks.provenance import versions, write_json
+from sglang_laguna.bench.accuracy import relative_errors
 from sglang_laguna.checkpoint.layouts.published.tail import FIELD_DTYPES, slice_count, tensor_name
 from sglang_laguna.convert.devices import compute_device
 from sglang_laguna.convert.outputs.published import PublishedOutput
@@ -103,7 +104,7 @@ class Study:
 
         def error(hot_set: Collection[int], tail_terms: torch.Tensor) -> float:
             is_hot = torch.isin(ids, ids.new_tensor(list(hot_set)))[..., None]
-            return _relative(torch.where(is_hot, exact, tail_terms).sum(1), self.original)
+            return relative_errors(torch.where(is_hot, exact, tail_terms).sum(1), self.original)[0]
 
         rng = torch.Generator().manual_seed(0)
         draws = (torch.randperm(len(self.nvfp4), generator=rng) for _ in range(RANDOM_HOT_SETS))
@@ -126,11 +127,10 @@ class Study:
         def check() -> dict[str, Any]:
             cases = []
             for rows in sorted({min(rows, len(x)) for rows in (*ROW_COUNTS, len(x))}):
-                out = hybrid_moe(x[:rows], routing[:rows], ids[:rows], layer).double()
-                wanted = expected[:rows]
-                worst = ((out - wanted).norm(dim=1) / wanted.norm(dim=1)).max().item()
-                cases.append({"rows": rows, "overall": _relative(out, wanted), "worst_row": worst})
-            return {"cases": cases, "against_original": _relative(out, self.original)}
+                out = hybrid_moe(x[:rows], routing[:rows], ids[:rows], layer)
+                overall, worst = relative_errors(out, expected[:rows])
+                cases.append({"rows": rows, "overall": overall, "worst_row": worst})
+            return {"cases": cases, "against_original": relative_errors(out, self.original)[0]}
 
         paths = {}
         for portable in "01":
@@ -203,7 +203,3 @@ def _stack(matrices: Sequence[Any]) -> Any:
     first = matrices[0]
     names = [it.name for it in fields(first) if torch.is_tensor(getattr(first, it.name))]
     return replace(first, **{n: torch.stack([getattr(it, n) for it in matrices]) for n in names})
-
-
-def _relative(found: torch.Tensor, wanted: torch.Tensor) -> float:
-    return ((found - wanted).norm() / wanted.norm()).item()

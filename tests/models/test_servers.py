@@ -4,11 +4,10 @@ import re
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
-from sglang_laguna.storage.files import save_tensors
 from sglang_laguna.testing.check import NEW_TOKENS, PROMPTS, Reference, ask
 from sglang_laguna.testing.tolerance import LOGPROB_LIMIT
+from tests.backend.models import edited_tensors
 from tests.backend.test_parallel import serve_two_ranks, summaries
 from tests.models import recipes, twins, writers
 
@@ -128,10 +127,9 @@ def write_guessable_model(folder):
     """It has so few likely tokens that a random draft hits some, and no route that can flip."""
     routes = {"num_experts_per_tok": recipes.EXPERTS}
     pack, _, _ = writers.write_family("glm4_moe", "stock", folder, mtp=True, **routes)
-    tensors = {name: it.clone() for name, it in load_file(pack / "model.safetensors").items()}
-    head = tensors["lm_head.svh"]
-    head[:10] = head[10 + LIKELY_TOKENS :] = 0
-    save_tensors(pack / "model.safetensors", tensors)
+    with edited_tensors(pack) as tensors:
+        head = tensors["lm_head.svh"]
+        head[:10] = head[10 + LIKELY_TOKENS :] = 0
     return pack
 
 
