@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,6 +34,17 @@ _DECODED_BYTES = 2  # a weight
 _SLICE = re.compile(r"(.+)\.slice\.[0-9]{1,4}")
 
 
+@contextmanager
+def _full_precision() -> Iterator[None]:
+    """SGLang turns TF32 on for some models, which would add its error to the decoded weights."""
+    precision = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(precision)
+
+
 @dataclass(frozen=True)
 class DensePart:
     module: str
@@ -41,6 +53,7 @@ class DensePart:
     bias: StoredTensor | None
     altered: Altered
 
+    @_full_precision()
     def decode(self, device: torch.device | str, dtype: torch.dtype) -> torch.Tensor:
         assert isinstance(self.stored.encoding, Trellis)
         check_matrix(self.stored)

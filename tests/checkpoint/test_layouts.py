@@ -17,6 +17,7 @@ from sglang_laguna.checkpoint.placement import WHOLE, Placement
 from sglang_laguna.checkpoint.stored import even_form
 from sglang_laguna.cli.inspect import command as inspect
 from sglang_laguna.formats.encodings import NVFP4, Trellis
+from sglang_laguna.formats.exl3 import rotate
 from sglang_laguna.ops.layer import prepare_layer
 from sglang_laguna.ops.moe import fused_moe
 from sglang_laguna.storage.tensor_file import TensorFile
@@ -189,9 +190,24 @@ def test_deepseeks_vision_tower_is_joined_and_trimmed(tmp_path):
     assert_decodes(pack, tmp_path, {f"{mlp}.w1": torch.cat(halves), patches: embedding})
 
 
-def assert_decodes(pack, folder, expected):
+@pytest.mark.parametrize("device", DEVICES)
+def test_decoding_ignores_the_servers_tf32(device, request, monkeypatch, tmp_path):
+    def watched_rotate(x):  # most CPUs ignore the setting, so their numbers would not tell
+        precisions.add(torch.get_float32_matmul_precision())
+        return rotate(x)
+
+    pack, precisions = packs.experts_only(vocab_size=256), set()
+    head = pack.trellis("lm_head", "mul1/6", 256, HIDDEN)
+    monkeypatch.setattr("sglang_laguna.formats.exl3.rotate", watched_rotate)
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision("high")
+    assert_decodes(pack, tmp_path, {"lm_head": head}, device)
+    assert precisions == {"highest"} and torch.get_float32_matmul_precision() == "high"
+
+
+def assert_decodes(pack, folder, expected, device="cpu"):
     dense = open_checkpoint(pack.write(folder)).layout.dense
-    decoded = {module: matrix.decode("cpu", torch.float32) for module, matrix in dense.items()}
+    decoded = {module: it.decode(device, torch.float32).cpu() for module, it in dense.items()}
     torch.testing.assert_close(decoded, expected, check_dtype=False, rtol=1e-5, atol=1e-5)
 
 
