@@ -84,8 +84,7 @@ class Study:
         hot = read_experts(self.files.folder / HOT_WEIGHTS, origin)
         self.stored = self.files.tail_weights() | hot
         self.nvfp4 = {n: [found[name] for name in PROJECTIONS] for n, found in self.stored.items()}
-        limit, sharpness, offset = self.spec.activation
-        self.options = MoeOptions(swiglu_limit=limit, gate_sharpness=sharpness, up_offset=offset)
+        self.options = MoeOptions.for_activation(*self.spec.activation)
 
     def encode(self) -> dict[str, Any]:
         """Run the converter's own encode stage."""

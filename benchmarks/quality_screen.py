@@ -33,7 +33,12 @@ from sglang_laguna.convert.sources.routed import RoutedExperts
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.sources.stream import StreamedModel
 from sglang_laguna.convert.stages.encode import Job, LayerEncoder
-from sglang_laguna.convert.stages.plan_rates import AFTER_LDLQ, budget_of, sensitivities
+from sglang_laguna.convert.stages.plan_rates import (
+    budget_of,
+    pair_distortion,
+    pair_size,
+    sensitivities,
+)
 from sglang_laguna.convert.work.folder import RoutedInputs, Work
 from sglang_laguna.formats.codebooks import MUL1
 from sglang_laguna.formats.encodings import Trellis
@@ -109,9 +114,8 @@ def plan_rates(work: Work, kind: str) -> dict[int, list[tuple[float, ...]]]:
     elif kind == "uniform":
         rates = [rate for rate in budget.rates if rate == settings.bpw]
     pairs = [pair for pair in product(rates, rates) if kind != "tied" or pair[0] == pair[1]]
-    options = torch.tensor(pairs, dtype=torch.float64)
-    sizes = options @ options.new_tensor([side.matrices for side in Side])
-    left = options.apply_(distortion) * options.new_tensor([AFTER_LDLQ[side] for side in Side])
+    sizes = torch.tensor([pair_size(pair) for pair in pairs], dtype=torch.float64)
+    left = sizes.new_tensor([pair_distortion(pair, distortion) for pair in pairs])
     losses = (
         torch.cat([sensitivities(work.layer(n), settings) for n in spec.sparse_layers]) @ left.mT
     )

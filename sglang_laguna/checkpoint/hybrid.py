@@ -69,8 +69,7 @@ class Checkpoint:
     @property
     def options(self) -> MoeOptions:
         """The model's activation, for callers that have no SGLang class to give it."""
-        limit, sharpness, offset = self.spec.activation
-        return MoeOptions(swiglu_limit=limit, gate_sharpness=sharpness, up_offset=offset)
+        return MoeOptions.for_activation(*self.spec.activation)
 
     @cached_property
     def encodings(self) -> frozenset[Encoding]:

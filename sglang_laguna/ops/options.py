@@ -25,6 +25,10 @@ class MoeOptions:
     # About one route in this many is for an expert of this rank. It only guides the schedule.
     ep_size: int = 1
 
+    @classmethod
+    def for_activation(cls, limit: float | None, sharpness: float, offset: float) -> "MoeOptions":
+        return cls(swiglu_limit=limit, gate_sharpness=sharpness, up_offset=offset)
+
 
 PLAIN = MoeOptions()
 

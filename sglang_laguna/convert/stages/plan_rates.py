@@ -6,9 +6,10 @@ Sizes are in bits for each weight of one matrix, so an expert at 3 bits has a si
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
+from typing import TypeVar
 
 import torch
 
@@ -26,8 +27,9 @@ _MATRICES = len(PROJECTIONS)
 _RATE_COUNT = 4  # each is a kernel to build, and a fifth gains next to nothing
 # The share of the loss that LDLQ leaves on new text. Hidden states favour some directions much more
 # than activations do, so there is more to gain in gate and up.
-AFTER_LDLQ = {Side.FRONT: 0.54, Side.DOWN: 0.77}
+_AFTER_LDLQ = {Side.FRONT: 0.54, Side.DOWN: 0.77}
 _ROUNDING = 1e-9
+_Rate = TypeVar("_Rate", int, float)
 
 
 @dataclass(frozen=True)
@@ -95,23 +97,25 @@ def sensitivities(files: LayerWork, settings: PlanSettings) -> torch.Tensor:
     return values
 
 
+def pair_size(pair: Sequence[float]) -> float:
+    """Of an expert with one rate for each side, before padding."""
+    return sum(side.matrices * rate for side, rate in zip(Side, pair, strict=True))
+
+
+def pair_distortion(pair: Sequence[_Rate], at_rate: Callable[[_Rate], float]) -> list[float]:
+    """What LDLQ leaves in each side, of the search's distortion `at_rate`."""
+    return [_AFTER_LDLQ[side] * at_rate(rate) for side, rate in zip(Side, pair, strict=True)]
+
+
 def _options(
     source: Source, work: Work, layer: int, pairs: list[tuple[int, ...]], settings: PlanSettings
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The size and the loss of each expert at each pair of rates, and last as it is stored."""
     spec, sensitivity = source.spec, sensitivities(work.layer(layer), settings)
-    distortion = [
-        [
-            AFTER_LDLQ[side] * unbiased_distortion(rate)
-            for side, rate in zip(Side, pair, strict=True)
-        ]
-        for pair in pairs
-    ] + [[0.0] * len(Side)]
+    distortion = [pair_distortion(pair, unbiased_distortion) for pair in pairs]
+    distortion.append([0.0] * len(Side))
     padding, float4 = spec.padded_width / spec.width, source.float4(layer)
-    sizes = [
-        padding * sum(side.matrices * rate for side, rate in zip(Side, pair, strict=True))
-        for pair in pairs
-    ]
+    sizes = [padding * pair_size(pair) for pair in pairs]
     sizes.append(_MATRICES * float4.bits if float4 else math.inf)
     losses = sensitivity @ sensitivity.new_tensor(distortion).mT
     return losses.new_tensor(sizes).expand_as(losses), losses
