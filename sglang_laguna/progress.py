@@ -19,6 +19,9 @@ class _Lines(tqdm):
             self._shown = line
             print(line, file=self.fp, flush=True)
 
+    def clear(self, nolock: bool = False) -> None:
+        """A line stays. tqdm would erase it with cursor codes, for a message or another bar."""
+
     def close(self) -> None:
         if not self.disable:
             self.display()

@@ -1,6 +1,8 @@
 import re
 import sys
 
+from tqdm import tqdm
+
 from sglang_laguna.progress import DownloadLines, progress
 
 
@@ -41,3 +43,17 @@ def test_a_download_gives_a_line_every_ten_seconds_however_often_it_is_redrawn(c
             bar.refresh()
         bar.start_t -= 60  # closing it adds none
     assert capsys.readouterr().err == "Fetching: 3/9 [00:12 so far]\n"
+
+
+def test_lines_send_no_cursor_codes_when_more_are_open_than_a_screen_has_rows(capsys):
+    """The hub client leaves two open for each download, until they are collected."""
+    left_open = [DownloadLines(total=1) for _ in range(30)]
+    for lines in left_open:
+        lines.close()
+    assert capsys.readouterr().err == ""
+
+
+def test_a_message_that_is_written_through_tqdm_erases_no_line(capsys):
+    with progress("pack", 2, "shard"):
+        tqdm.write("a warning", file=sys.stderr)
+    assert capsys.readouterr().err == "pack: 0%, 0/2 shards [00:00 so far, ? left]\na warning\n"
