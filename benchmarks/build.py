@@ -12,11 +12,13 @@ from unittest.mock import patch
 
 import torch
 
-from benchmarks.provenance import RESULTS, commit_to_record, file_stem, versions, write_json
+from benchmarks.provenance import RESULTS, commit_to_record, file_stem
 from benchmarks.tables import build_line
+from sglang_laguna.bench.versions import versions
 from sglang_laguna.formats.encodings import ENCODINGS
 from sglang_laguna.ops.cuda import card_arch
 from sglang_laguna.ops.jit import CACHE_SETTING, Target, library_for
+from sglang_laguna.storage.files import write_json
 
 _FIVE = ("K2-mul1", "K2.5-mul1", "K3-mul1", "K4-mul1", "K5-mul1")
 

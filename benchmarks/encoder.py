@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.provenance import versions
+from sglang_laguna.bench.versions import versions
 from sglang_laguna.convert.devices import compute_device, compute_devices
 from sglang_laguna.convert.options import DEFAULT_TOKENS
 from sglang_laguna.convert.outputs.experts_only import ExpertsOnlyOutput

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from benchmarks.provenance import versions
+from sglang_laguna.bench.versions import versions
 from sglang_laguna.convert.devices import compute_device
 from sglang_laguna.convert.quantizers.hessian import routed_hessians
 from sglang_laguna.convert.quantizers.search import load_search

@@ -22,7 +22,7 @@ from unittest.mock import patch
 import torch
 import transformers
 
-from benchmarks.provenance import versions
+from sglang_laguna.bench.versions import versions
 from sglang_laguna.convert.devices import compute_device
 from sglang_laguna.convert.options import Stage
 from sglang_laguna.convert.pipeline import Request, convert

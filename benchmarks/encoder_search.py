@@ -13,7 +13,7 @@ from functools import partial
 
 import torch
 
-from benchmarks.provenance import versions
+from sglang_laguna.bench.versions import versions
 from sglang_laguna.convert.devices import compute_device
 from sglang_laguna.convert.quantizers.search import best_deviation, cpu_search, load_search
 from sglang_laguna.formats.codebooks import STATE_BITS

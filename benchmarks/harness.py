@@ -27,11 +27,11 @@ from benchmarks.events import (
     Timed,
 )
 from benchmarks.inputs import clone_weights, make_batches, make_weights
-from benchmarks.provenance import versions
 from benchmarks.runners import RUNNERS
 from benchmarks.runners.base import Adapter, Variant
 from sglang_laguna.bench import accuracy
 from sglang_laguna.bench.gpu import Gpu
+from sglang_laguna.bench.versions import versions
 from sglang_laguna.bench.workload import Batch, copy_count, floors_us
 from sglang_laguna.formats.experts import LayerWeights
 from sglang_laguna.ops.options import MoeOptions

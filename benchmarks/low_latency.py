@@ -14,16 +14,18 @@ import torch
 
 from benchmarks.cases import LOW_LATENCY_TOKENS, LOW_LATENCY_WIRES, MODELS, TIERS, Model
 from benchmarks.inputs import clone_weights, draw_layer
-from benchmarks.provenance import RESULTS, commit_to_record, file_stem, versions, write_json
+from benchmarks.provenance import RESULTS, commit_to_record, file_stem
 from benchmarks.tables import low_latency_table
 from sglang_laguna.bench import accuracy
 from sglang_laguna.bench.gpu import Gpu
+from sglang_laguna.bench.versions import versions
 from sglang_laguna.bench.workload import Batch, copy_count, draw_batches, uniform_routing
 from sglang_laguna.ops.layer import HybridLayer, prepare_layer
 from sglang_laguna.ops.masked import gather_live_rows, most_live_rows, scatter_live_rows
 from sglang_laguna.ops.moe import cast_output, fused_moe
 from sglang_laguna.ops.options import PLAIN, MoeOptions
 from sglang_laguna.ops.workspace import Workspace
+from sglang_laguna.storage.files import write_json
 from sglang_laguna.testing.dispatch import ByExpert, lossless_rows
 from sglang_laguna.testing.tolerance import OVERALL_LIMIT
 

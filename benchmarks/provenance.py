@@ -6,10 +6,7 @@ import argparse
 import re
 from pathlib import Path
 
-from sglang_laguna.bench.versions import first_line, versions
-from sglang_laguna.storage.files import write_json
-
-__all__ = ["RESULTS", "commit_to_record", "current_commit", "file_stem", "versions", "write_json"]
+from sglang_laguna.bench.versions import first_line
 
 RESULTS = Path(__file__).parent / "results"
 

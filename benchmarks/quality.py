@@ -28,7 +28,7 @@ from typing import Any
 import torch
 
 from benchmarks import quality_layer
-from benchmarks.provenance import versions, write_json
+from sglang_laguna.bench.versions import versions
 from sglang_laguna.convert.data.text import default_documents
 from sglang_laguna.convert.data.tokens import token_rows, tokens_digest
 from sglang_laguna.convert.devices import compute_device
@@ -38,6 +38,7 @@ from sglang_laguna.convert.stages.plan_rates import layer_weights
 from sglang_laguna.ops.settings import wants_int8
 from sglang_laguna.reports.evaluate import compare
 from sglang_laguna.reports.predictions import HybridSource, Predictions, open_source, predict
+from sglang_laguna.storage.files import write_json
 from sglang_laguna.storage.hub import fetch_model
 
 # The last of a row has no next token, so a few more than 16,384 give that many predictions.

@@ -19,10 +19,10 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from benchmarks.provenance import versions
 from benchmarks.real_weights import check
 from benchmarks.real_weights.cut import EMBEDDING, TEXT, VOCABULARY, WEIGHTS
 from sglang_laguna.backend import NAME
+from sglang_laguna.bench.versions import versions
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
 from sglang_laguna.convert.data.text import default_documents
 from sglang_laguna.convert.data.tokens import token_rows

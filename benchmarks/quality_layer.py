@@ -14,8 +14,8 @@ from unittest.mock import patch
 import torch
 from safetensors.torch import load_file
 
-from benchmarks.provenance import versions, write_json
 from sglang_laguna.bench.accuracy import relative_errors
+from sglang_laguna.bench.versions import versions
 from sglang_laguna.checkpoint.layouts.published.tail import FIELD_DTYPES, slice_count, tensor_name
 from sglang_laguna.convert.devices import compute_device
 from sglang_laguna.convert.outputs.published import PublishedOutput
@@ -42,6 +42,7 @@ from sglang_laguna.ops.moe import build_kernels, hybrid_moe
 from sglang_laguna.ops.options import MoeOptions
 from sglang_laguna.ops.reference import reference_moe
 from sglang_laguna.ops.settings import PORTABLE_SETTING
+from sglang_laguna.storage.files import write_json
 from sglang_laguna.testing.tolerance import OVERALL_LIMIT, ROW_LIMIT
 
 STEPS = ("encode", "errors", "kernels")

@@ -20,9 +20,9 @@ from typing import Any
 
 import torch
 
-from benchmarks.provenance import versions, write_json
 from benchmarks.quality import TOKENS, held_out_rows, reference_predictions
 from benchmarks.quality_trellis import Scales, distortion, modelled
+from sglang_laguna.bench.versions import versions
 from sglang_laguna.convert.data.text import default_documents
 from sglang_laguna.convert.data.tokens import token_rows, tokens_digest
 from sglang_laguna.convert.devices import fast_type
@@ -45,7 +45,7 @@ from sglang_laguna.formats.encodings import Trellis
 from sglang_laguna.progress import progress
 from sglang_laguna.reports.evaluate import BLOCK, standard_error
 from sglang_laguna.reports.predictions import Predictions
-from sglang_laguna.storage.files import replacing
+from sglang_laguna.storage.files import replacing, write_json
 from sglang_laguna.storage.hub import fetch_model
 
 CPU = torch.device("cpu")

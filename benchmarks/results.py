@@ -10,8 +10,9 @@ from typing import Any
 
 from benchmarks.cases import Case
 from benchmarks.events import Absent, Event, Failed, Floors, Machine, Step, Timed
-from benchmarks.provenance import file_stem, write_json
+from benchmarks.provenance import file_stem
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.storage.files import write_json
 
 Row = dict[str, Any]
 SETUP = "set-up"

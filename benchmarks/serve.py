@@ -28,10 +28,12 @@ from benchmarks.client import (
     load_client,
     prefill_figures,
 )
-from benchmarks.provenance import RESULTS, commit_to_record, file_stem, versions, write_json
+from benchmarks.provenance import RESULTS, commit_to_record, file_stem
 from benchmarks.tables import serve_table
 from sglang_laguna.backend import NAME
+from sglang_laguna.bench.versions import versions
 from sglang_laguna.ops.settings import ACTIVATIONS_SETTING
+from sglang_laguna.storage.files import write_json
 from sglang_laguna.testing.network import HOST, loopback_only
 from sglang_laguna.testing.random_model import LAGUNA_S, RandomLaguna
 from sglang_laguna.testing.server import Process, start_server

@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from safetensors.torch import load_file
 
-from benchmarks.provenance import RESULTS, commit_to_record, file_stem, versions, write_json
+from benchmarks.provenance import RESULTS, commit_to_record, file_stem
 from benchmarks.real_weights.cut import TEXT, VOCABULARY, WEIGHTS
 from benchmarks.real_weights.encode import RATES, Quantizer, Tensors, encode_experts, exllamav3_mul1
 from sglang_laguna.backend import NAME
+from sglang_laguna.bench.versions import versions
 from sglang_laguna.errors import LagunaError
-from sglang_laguna.storage.files import read_json, save_tensors
+from sglang_laguna.storage.files import read_json, save_tensors, write_json
 from sglang_laguna.testing.check import Reference
 from sglang_laguna.testing.network import loopback_only
 from sglang_laguna.testing.packs import EXPERTS_ONLY

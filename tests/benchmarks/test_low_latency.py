@@ -2,8 +2,8 @@ import pytest
 
 from benchmarks import low_latency, report
 from benchmarks.cases import Model
-from benchmarks.provenance import write_json
 from sglang_laguna.bench.accuracy import WrongOutput
+from sglang_laguna.storage.files import write_json
 from tests.benchmarks.test_harness import CpuCard
 
 SMALL = Model(128, 2, 128, 128)
