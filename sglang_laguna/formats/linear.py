@@ -161,7 +161,9 @@ def trellis_linear(
     kept = torch.arange(kept, device=device) if isinstance(kept, int) else kept.to(device)
     targets = torch.full_like(matrix.svh, DROPPED, dtype=torch.int32)
     targets[kept] = torch.arange(len(kept), dtype=torch.int32, device=device)
-    return LinearWeights(len(kept), inputs, (TrellisPart(matrix, range(inputs), targets, 0, factor),))
+    return LinearWeights(
+        len(kept), inputs, (TrellisPart(matrix, range(inputs), targets, 0, factor),)
+    )
 
 
 def plain_linear(weight: torch.Tensor) -> LinearWeights:

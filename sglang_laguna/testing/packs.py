@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from sglang_laguna.checkpoint.layouts.stock import FORMAT_VERSION
-from sglang_laguna.checkpoint.markers import CONFIG_KEY
+from sglang_laguna.checkpoint.markers import CONFIG_KEY, EXPERTS_ONLY_VERSION
 from sglang_laguna.checkpoint.nvfp4_layouts import COMPRESSED_TENSORS, Nvfp4Layout
 from sglang_laguna.formats.codebooks import THREE_INST
 from sglang_laguna.formats.exl3 import Exl3Matrix
@@ -37,7 +36,8 @@ def write_experts_only(model: RandomLaguna, folder: Path) -> None:
                 tensors |= expert_tensors(model.spec, layer, weights, model.flavour)
             yield tensors
 
-    extras = {"quantization_config": EXPERTS_ONLY, CONFIG_KEY: {"format_version": FORMAT_VERSION}}
+    marker = {"format_version": EXPERTS_ONLY_VERSION}
+    extras = {"quantization_config": EXPERTS_ONLY, CONFIG_KEY: marker}
     write_config(model, folder, extras)
     write_shards(folder, parts())
 

@@ -128,8 +128,8 @@ def test_other_containers_are_refused_by_name(tmp_path, refused, file, maker):
 
 
 def test_a_later_format_is_refused(tmp_path, refused):
-    with refused("format_version is 3", "upgrade"):
-        open_checkpoint(packs.experts_only(laguna_hybrid={"format_version": 3}).write(tmp_path))
+    with refused("format_version is 4", "upgrade"):
+        open_checkpoint(packs.experts_only(laguna_hybrid={"format_version": 4}).write(tmp_path))
 
 
 def laguna(divisors, **config):
@@ -162,7 +162,8 @@ def test_an_unclear_ratio_names_the_setting_that_settles_it(
 
 
 @pytest.mark.parametrize(
-    "change", [{"model_type": "qwen3_moe"}, {"laguna_hybrid": {"format_version": 2}}]
+    "change",
+    [{"model_type": "qwen3_moe"}, *({"laguna_hybrid": {"format_version": v}} for v in (2, 3))],
 )
 def test_no_factor_is_sought_where_none_can_occur(tmp_path, change):
     pack = laguna([128] * 4)

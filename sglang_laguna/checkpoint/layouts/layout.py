@@ -27,6 +27,7 @@ class Layout(ABC):
     description_files: ClassVar[tuple[str, ...]] = ()
     name: str
     tier = "custom"
+    is_ours = False  # `convert --bpw` wrote it, so its matrices have none of exllamav3's folds
     forms: dict[int, tuple[ExpertForm, ...]]  # by hybrid layer and expert
     tensors: TensorFolder  # once open
     other_names: list[str]  # once open: the tensors outside the hybrid experts and `dense`

@@ -22,7 +22,7 @@ from sglang_laguna.checkpoint.description import (
 from sglang_laguna.checkpoint.float4 import FLOAT4_SUFFIXES, find_float4
 from sglang_laguna.checkpoint.kept import check_kept_layer
 from sglang_laguna.checkpoint.layouts.layout import Layout
-from sglang_laguna.checkpoint.markers import CONFIG_KEY
+from sglang_laguna.checkpoint.markers import is_our_pack
 from sglang_laguna.checkpoint.stored import (
     ExpertForm,
     StoredExpert,
@@ -42,12 +42,7 @@ from sglang_laguna.storage.fields import as_model, as_number, as_word
 from sglang_laguna.storage.files import errors_at
 from sglang_laguna.storage.tensor_folder import TensorFolder
 
-FORMAT_VERSION = 2
 _USUAL_BITS = 4  # for dummy weights, where the description gives no number
-
-
-class _Marker(BaseModel):
-    format_version: int = 1
 
 
 class _Description(BaseModel):
@@ -61,13 +56,7 @@ class StockLayout(Layout):
         super().__init__(model_dir, config, spec)
         self._experts: dict[int, list[StoredExpert]] = {}
         with errors_at(model_dir / "config.json"):
-            version = as_model(_Marker, config.get(CONFIG_KEY) or {}, CONFIG_KEY).format_version
-            if version > FORMAT_VERSION:
-                raise LagunaError(
-                    f"format_version is {version}, but this release reads up to {FORMAT_VERSION}; "
-                    "upgrade sglang-laguna."
-                )
-            self._is_ours = version == FORMAT_VERSION
+            self.is_ours = is_our_pack(config)
             self._rest = self._described_rest()
             refuse_online_transforms(config, self._rest or {})
         self.forms = self._described_forms()
@@ -82,10 +71,10 @@ class StockLayout(Layout):
 
     @property
     def shares_vectors(self) -> bool:
-        return self._is_ours
+        return self.is_ours
 
     def may_divide_up(self, layer: int) -> bool:
-        return self.spec.family.may_divide_up(layer) and not self._is_ours
+        return self.spec.family.may_divide_up(layer) and not self.is_ours
 
     def find(self, layer: int, expert: int) -> StoredExpert:
         return self._experts[layer][expert]
@@ -107,7 +96,7 @@ class StockLayout(Layout):
                 del by_layer[layer]
             elif layer in spec.sparse_layers or by_layer[layer]:
                 check_kept_layer(tensors, spec, layer)
-        if not known or (all(map(is_hot, known)) and not self._is_ours):
+        if not known or (all(map(is_hot, known)) and not self.is_ours):
             raise LagunaError(
                 f"{self.model_dir}: no routed expert is a trellis, though config.json says EXL3."
             )
