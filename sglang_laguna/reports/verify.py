@@ -11,7 +11,6 @@ import torch
 from sglang_laguna.bench.accuracy import relative_errors
 from sglang_laguna.checkpoint.float4 import read_float4
 from sglang_laguna.checkpoint.hybrid import Checkpoint, open_checkpoint
-from sglang_laguna.checkpoint.layouts.published.layout import PublishedLayout
 from sglang_laguna.checkpoint.placement import Placement
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.experts import LayerWeights
@@ -67,8 +66,8 @@ def verify(
         else:
             yield Check(layer, "CUDA path", None, "the device is the CPU")
         del weights
-        if isinstance(checkpoint.layout, PublishedLayout) and checkpoint.tiers(layer)[1]:
-            yield _check_tail(checkpoint, checkpoint.layout, layer, target)
+        if checkpoint.layout.flavour and checkpoint.tiers(layer)[1]:
+            yield _check_tail(checkpoint, layer, target)
 
 
 def default_layers(checkpoint: Checkpoint) -> list[int]:
@@ -87,9 +86,7 @@ def _check_files(checkpoint: Checkpoint) -> Iterator[Check]:
         return
     if checkpoint.snapshot:  # opening fetched only what serving needs
         checkpoint.snapshot.fetch([glob.escape(name) for name in digests])
-    layout = checkpoint.layout
-    moved = {"tail": layout.tail_dir} if isinstance(layout, PublishedLayout) else {}
-    faults = list(changed_files(checkpoint.model_dir, digests, moved))
+    faults = list(changed_files(checkpoint.model_dir, digests, checkpoint.layout.moved_folders))
     for fault in faults:
         yield Check(None, "checksums", False, f"{fault}, by {CHECKSUMS_NAME}")
     if not faults:
@@ -154,10 +151,12 @@ def _replay(batch: list[torch.Tensor], layer: HybridLayer, workspace: Workspace)
     return out.clone()
 
 
-def _check_tail(
-    checkpoint: Checkpoint, layout: PublishedLayout, layer: int, device: torch.device
-) -> Check:
-    subject, spec, held = "tail against base", checkpoint.spec, layout.tail_in_base(layer)
+def _check_tail(checkpoint: Checkpoint, layer: int, device: torch.device) -> Check:
+    subject, spec, held = (
+        "tail against base",
+        checkpoint.spec,
+        checkpoint.layout.tail_in_base(layer),
+    )
     if not held:
         return Check(layer, subject, None, "the base does not hold the tail's experts")
     (group,) = (group for group in checkpoint.groups(layer) if not group.is_hot)

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import hashlib
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
 from sglang_laguna.checkpoint.dense import DenseTrellis
-from sglang_laguna.checkpoint.layouts.published.settings import TAIL_DIR, TIER, TIER_MAP
+from sglang_laguna.checkpoint.layouts.published.settings import given_settings
+from sglang_laguna.checkpoint.markers import CONFIG_KEY
+from sglang_laguna.checkpoint.nvfp4_layouts import Nvfp4Layout
 from sglang_laguna.checkpoint.stored import ExpertForm, StoredExpert
 from sglang_laguna.models.spec import ModelSpec
 from sglang_laguna.storage.hub import Snapshot
@@ -20,14 +21,26 @@ from sglang_laguna.storage.tensor_file import StoredTensor
 from sglang_laguna.storage.tensor_folder import TensorFolder
 
 
+class LayerRecord(NamedTuple):
+    """What a converter noted of a layer. `None` where the checkpoint does not say."""
+
+    saliency: tuple[float, ...] | None = None  # by expert, as is the next
+    routed_tokens: tuple[float, ...] | None = None
+    uncalibrated_experts: int | None = 0
+
+
 class Layout(ABC):
     """Made from the descriptions alone, which `open` then corrects by the tensors."""
 
     # Patterns of the small files, beside `config.json`, that describe such a checkpoint.
     description_files: ClassVar[tuple[str, ...]] = ()
+    # Whether the descriptions alone give the experts' true encodings.
+    describes_encodings: ClassVar[bool] = False
     name: str
     tier = "custom"
     is_ours = False  # `convert --bpw` wrote it, so its matrices have none of exllamav3's folds
+    map_path: Path | None = None  # of a tier map
+    flavour: Nvfp4Layout | None = None  # of an NVFP4 base
     forms: dict[int, tuple[ExpertForm, ...]]  # by hybrid layer and expert
     tensors: TensorFolder  # once open
     other_names: list[str]  # once open: the tensors outside the hybrid experts and `dense`
@@ -68,9 +81,26 @@ class Layout(ABC):
         """A warning for each setting that asks for what such a checkpoint does not have."""
         return [
             f"{name} is ignored: {self.model_dir} is in the {self.name} layout, which has no tiers."
-            for name in (TIER, TAIL_DIR, TIER_MAP)
-            if os.environ.get(name, "").strip()
+            for name in given_settings()
         ]
+
+    @property
+    def calibration(self) -> dict[str, Any] | None:
+        """The converter's record of its calibration text."""
+        record = (self.config.get(CONFIG_KEY) or {}).get("calibration")
+        return record if isinstance(record, dict) else None
+
+    def record(self, layer: int) -> LayerRecord:
+        return LayerRecord()
+
+    def tail_in_base(self, layer: int) -> list[int]:
+        """The tail experts of which the checkpoint still has the NVFP4 original."""
+        return []
+
+    @property
+    def moved_folders(self) -> dict[str, Path]:
+        """Where the subfolders that a setting may move are now, by their usual names."""
+        return {}
 
     @property
     def shares_vectors(self) -> bool:

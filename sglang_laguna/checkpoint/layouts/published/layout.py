@@ -10,7 +10,7 @@ from typing import Any
 
 from sglang_laguna.checkpoint.description import quantization_config
 from sglang_laguna.checkpoint.float4 import find_nvfp4
-from sglang_laguna.checkpoint.layouts.layout import Layout
+from sglang_laguna.checkpoint.layouts.layout import LayerRecord, Layout
 from sglang_laguna.checkpoint.layouts.published.base import check_base
 from sglang_laguna.checkpoint.layouts.published.settings import TIER, Settings, missing_tier
 from sglang_laguna.checkpoint.layouts.published.tail import (
@@ -26,7 +26,12 @@ from sglang_laguna.checkpoint.layouts.published.tier_map import (
     read_tier_map,
 )
 from sglang_laguna.checkpoint.markers import refuse_unfinished
-from sglang_laguna.checkpoint.nvfp4_layouts import MODELOPT, MODELOPT_FILE, read_quantization
+from sglang_laguna.checkpoint.nvfp4_layouts import (
+    MODELOPT,
+    MODELOPT_FILE,
+    Nvfp4Layout,
+    read_quantization,
+)
 from sglang_laguna.checkpoint.stored import StoredExpert, StoredSlice, even_form, is_hot
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.encodings import NVFP4, Trellis
@@ -41,7 +46,10 @@ from sglang_laguna.storage.threads import in_parallel
 
 class PublishedLayout(Layout):
     description_files = (MODELOPT_FILE, map_name("*"), f"*/{map_name('*')}")
+    describes_encodings = True
     name = "published"
+    map_path: Path
+    flavour: Nvfp4Layout
 
     def __init__(self, model_dir: Path, config: dict[str, Any], spec: ModelSpec) -> None:
         super().__init__(model_dir, config, spec)
@@ -93,6 +101,18 @@ class PublishedLayout(Layout):
     def ignored_settings(self) -> list[str]:
         return []
 
+    @property
+    def calibration(self) -> dict[str, Any] | None:
+        return self.tier_map.calibration
+
+    def record(self, layer: int) -> LayerRecord:
+        plan = self.tier_map.layers[layer]
+        return LayerRecord(plan.saliency, plan.routed_tokens, self.uncalibrated.get(layer))
+
+    @property
+    def moved_folders(self) -> dict[str, Path]:
+        return {"tail": self.tail_dir}
+
     def fetch(self, snapshot: Snapshot) -> None:
         snapshot.fetch_shards()
         if not self._settings.names_tail:
@@ -135,7 +155,6 @@ class PublishedLayout(Layout):
         return (StoredSlice(spec.width, tuple(matrices)),)
 
     def tail_in_base(self, layer: int) -> list[int]:
-        """The tail experts of which the base still has the NVFP4 original."""
         return [
             expert
             for expert in sorted(self.tier_map.layers[layer].tail)
