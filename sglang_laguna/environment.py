@@ -1,18 +1,29 @@
-"""Catches a mistyped setting, which would otherwise be ignored without a word."""
+"""Settings that several parts read, and a warning for one that is mistyped."""
 
 import os
 from difflib import get_close_matches
 
+from sglang_laguna.errors import LagunaError
+
 _PREFIX = "LAGUNA_HYBRID_"
+LINEARS_SETTING = f"{_PREFIX}LINEARS"
 KNOWN_SETTINGS = (
     "ACTIVATIONS",
     "CACHE_DIR",
+    "LINEARS",
     "PORTABLE",
     "TAIL_DIR",
     "TIER",
     "TIER_MAP",
     "UP_SCALE",
 )
+
+
+def wants_packed_linears() -> bool:
+    setting = os.environ.get(LINEARS_SETTING, "").strip().lower()
+    if setting not in ("", "packed", "decoded"):
+        raise LagunaError(f"{LINEARS_SETTING} must be packed or decoded, not {setting!r}.")
+    return setting != "decoded"
 
 
 def unknown_settings() -> list[str]:

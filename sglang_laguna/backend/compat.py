@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import sglang
+import torch
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from sglang_laguna.errors import LagunaError
@@ -103,6 +104,14 @@ def refuse_updates_and_exports(layer: Any, update_refusal: str, export_refusal: 
         raise lost_hook(_UPDATE_OBJECTION)
     if _find(_EXPORT_OBJECTION)(SimpleNamespace(get_model=lambda: model)) != export_refusal:
         raise lost_hook(_EXPORT_OBJECTION)
+
+
+def set_kv_scale(attention: Any, kind: str, scale: torch.Tensor) -> None:
+    """`kind` is `k_scale` or `v_scale`. Some backends read the tensor, and others the number."""
+    for name, value in ((kind, torch.nn.Parameter(scale, False)), (f"{kind}_float", float(scale))):
+        if not hasattr(attention, name):
+            raise lost_hook(f"RadixAttention.{name}")
+        setattr(attention, name, value)
 
 
 def run_quant_method(layer: Any) -> None:

@@ -36,7 +36,6 @@ from sglang_laguna.backend.unloaded import requiring_every_weight
 from sglang_laguna.backend.warmup import planned_rows, warm_up
 from sglang_laguna.backend.weights import NamedTensor, sglang_share
 from sglang_laguna.checkpoint.hybrid import Checkpoint
-from sglang_laguna.checkpoint.layouts.published.layout import PublishedLayout
 from sglang_laguna.checkpoint.nvfp4_layouts import MODELOPT
 from sglang_laguna.ops.cuda import expect_encodings
 from sglang_laguna.ops.settings import ACTIVATIONS_SETTING, wants_int8
@@ -93,7 +92,7 @@ class Worker:
         """
         original()
         layout = self.checkpoint.layout
-        modelopt = isinstance(layout, PublishedLayout) and layout.flavour is MODELOPT
+        modelopt = layout.flavour is MODELOPT
         # Left to itself, ModelOpt's method picks a runner that only some Blackwell cards have.
         marlin = modelopt and self.checkpoint.kept_layers
         get_flags().moe.runner_backend = (

@@ -1,12 +1,12 @@
-"""Trellis matrices outside the routed experts, which are decoded once, while loading."""
+"""Trellis matrices outside the routed experts, each a linear layer of the source."""
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import prod
 
 import numpy as np
 import torch
@@ -20,7 +20,8 @@ from sglang_laguna.checkpoint.trellis import (
 )
 from sglang_laguna.checkpoint.values import check_matrix, check_trellis
 from sglang_laguna.formats.encodings import Trellis
-from sglang_laguna.formats.exl3 import ROTATION, TILE, Exl3Matrix
+from sglang_laguna.formats.exl3 import Exl3Matrix
+from sglang_laguna.formats.linear import LinearWeights, join_inputs, join_outputs, trellis_linear
 from sglang_laguna.models.dense_sizes import is_in_vision_tower, true_shape
 from sglang_laguna.models.family import Altered
 from sglang_laguna.models.spec import ModelSpec, padded
@@ -28,21 +29,10 @@ from sglang_laguna.storage.files import errors_at
 from sglang_laguna.storage.tensor_file import StoredTensor
 from sglang_laguna.storage.tensor_folder import TensorFolder
 
-# Decoding takes some 30 bytes a weight, so a head is decoded a few rows at a time.
-_WEIGHTS_AT_ONCE = 1 << 23
 _DECODED_BYTES = 2  # a weight
+# What a packed matrix takes beside its trellis.
+_BYTES_AN_OUTPUT, _BYTES_AN_INPUT = 12, 4
 _SLICE = re.compile(r"(.+)\.slice\.[0-9]{1,4}")
-
-
-@contextmanager
-def _full_precision() -> Iterator[None]:
-    """SGLang turns TF32 on for some models, which would add its error to the decoded weights."""
-    precision = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(precision)
 
 
 @dataclass(frozen=True)
@@ -53,24 +43,26 @@ class DensePart:
     bias: StoredTensor | None
     altered: Altered
 
-    @_full_precision()
-    def decode(self, device: torch.device | str, dtype: torch.dtype) -> torch.Tensor:
+    @property
+    def encoding(self) -> Trellis:
         assert isinstance(self.stored.encoding, Trellis)
+        return self.stored.encoding
+
+    @property
+    def packed_bytes(self) -> int:
+        outputs, inputs = stored_shape(self.stored)
+        trellis = self.stored.tensors[0].info.nbytes
+        return trellis + _BYTES_AN_OUTPUT * outputs + _BYTES_AN_INPUT * inputs
+
+    def read(self) -> LinearWeights:
         check_matrix(self.stored)
-        codes, *vectors = self.stored.tensors
+        codes, suh, svh = self.stored.tensors
         trellis = codes.read()
         check_trellis(codes, np.asarray(trellis))
-        suh, svh = (read_vector(vector).to(device) for vector in vectors)
-        trellis, (outputs, inputs) = trellis.to(device), self.shape
-        if heads := self.altered.heads:
-            outputs = heads[0] * heads[2]
-        weight = torch.empty(outputs, inputs, dtype=dtype, device=device)
-        step = max(1, _WEIGHTS_AT_ONCE // (len(suh) * ROTATION)) * ROTATION
-        for first in range(0, outputs, step):
-            rows, tiles = slice(first, first + step), slice(first // TILE, (first + step) // TILE)
-            part = Exl3Matrix(trellis[:, tiles], suh, svh[rows], self.stored.encoding.codebook)
-            weight[rows] = part.dequantize()[: outputs - first, :inputs] / self.altered.factor
-        return self._without_padding(weight)
+        matrix = Exl3Matrix(trellis, read_vector(suh), read_vector(svh), self.encoding.codebook)
+        kept = self._without_padding(torch.arange(len(matrix.svh), device="cpu"))
+        linear = trellis_linear(matrix, kept, self.shape[1], 1 / self.altered.factor)
+        return replace(linear, bias=self.read_bias())
 
     def read_bias(self) -> torch.Tensor | None:
         return self._without_padding(self.bias.read()) / self.altered.factor if self.bias else None
@@ -88,11 +80,26 @@ class DenseTrellis:
     axis: int  # of the weight, along which the parts join
 
     @property
+    def shape(self) -> tuple[int, int]:
+        """`(out, in)` without the padding."""
+        outputs, inputs = zip(*(part.shape for part in self.parts), strict=True)
+        return (outputs[0], sum(inputs)) if self.axis else (sum(outputs), inputs[0])
+
+    @property
+    def encodings(self) -> frozenset[Trellis]:
+        return frozenset(part.encoding for part in self.parts)
+
+    @property
+    def packed_bytes(self) -> int:
+        return sum(part.packed_bytes for part in self.parts)
+
+    @property
     def decoded_bytes(self) -> int:
-        return _DECODED_BYTES * sum(part.shape[0] * part.shape[1] for part in self.parts)
+        return _DECODED_BYTES * prod(self.shape)
 
     @property
     def added_bytes(self) -> int:
+        """What decoding adds to the stored size."""
         stored = (tensor for part in self.parts for tensor in part.stored.tensors)
         return self.decoded_bytes - sum(tensor.info.nbytes for tensor in stored)
 
@@ -100,10 +107,13 @@ class DenseTrellis:
         for part in self.parts:
             check_matrix(part.stored)
 
+    def read(self) -> LinearWeights:
+        """On the CPU, with its bias."""
+        return (join_inputs if self.axis else join_outputs)([part.read() for part in self.parts])
+
     def decode(self, device: torch.device | str, dtype: torch.dtype) -> torch.Tensor:
         """The weight as `nn.Linear` holds it."""
-        weights = [part.decode(device, dtype) for part in self.parts]
-        return torch.cat(weights, self.axis) if len(weights) > 1 else weights[0]
+        return self.read().dequantize(dtype, device)
 
     def bias(self) -> torch.Tensor | None:
         biases = [bias for part in self.parts if (bias := part.read_bias()) is not None]
@@ -113,9 +123,12 @@ class DenseTrellis:
 
 
 def find_dense(
-    tensors: TensorFolder, spec: ModelSpec, names: Iterable[str]
+    tensors: TensorFolder, spec: ModelSpec, names: Iterable[str], folded: bool = True
 ) -> dict[str, DenseTrellis]:
-    """By the source's module, the trellis matrices that any of `names` belongs to."""
+    """By the source's module, the trellis matrices that any of `names` belongs to.
+
+    They are `folded` if exllamav3 wrote them, which alters some before it encodes them.
+    """
     modules: dict[str, set[str]] = defaultdict(set)
     for name in names:
         module, _, suffix = name.rpartition(".")
@@ -131,28 +144,35 @@ def find_dense(
             modules[_whole(spec, module)].add(module)
 
     return {
-        whole: DenseTrellis(
-            tuple(_find_part(tensors, spec, part) for part in _parts(spec, whole, found)),
-            int(whole.endswith("down_proj")),
+        whole: _joined(
+            [_find_part(tensors, spec, part, folded) for part in _parts(spec, whole, found)],
+            axis=int(whole.endswith("down_proj")),
         )
         for whole, found in modules.items()
     }
 
 
 def replaced_names(dense: dict[str, DenseTrellis]) -> Iterator[str]:
-    """The tensors that decoding takes the place of, should the checkpoint have them."""
+    """The tensors that these take the place of, should the checkpoint have them."""
     for module, matrix in dense.items():
         yield f"{module}.weight"
         for part in matrix.parts:
             yield from (f"{part.module}.{suffix}" for suffix in (*TRELLIS_SUFFIXES, "bias"))
 
 
-def _find_part(tensors: TensorFolder, spec: ModelSpec, module: str) -> DensePart:
+def _joined(parts: list[DensePart], axis: int) -> DenseTrellis:
+    for part in parts:
+        if part.shape[1 - axis] != parts[0].shape[1 - axis]:
+            raise part.stored.tensors[0].fault(f"does not fit beside {parts[0].module}.")
+    return DenseTrellis(tuple(parts), axis)
+
+
+def _find_part(tensors: TensorFolder, spec: ModelSpec, module: str, folded: bool) -> DensePart:
     matrix = find_trellis(tensors, module)
     stored_outputs = stored_shape(matrix)[0]
     outputs, inputs = true_shape(spec, module, stored_shape(matrix))
     with errors_at(tensors.model_dir / "config.json"):
-        altered = spec.family.altered(spec.text_config, module)
+        altered = spec.family.altered(spec.text_config, module) if folded else Altered()
     if altered.heads:
         count, real, wide = altered.heads
         outputs = count * real

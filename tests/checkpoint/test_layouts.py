@@ -156,7 +156,7 @@ def test_dummy_experts_follow_the_descriptions(tmp_path):
 
 
 def test_a_dense_trellis_is_decoded_in_parts_and_trimmed(tmp_path, monkeypatch):
-    monkeypatch.setattr("sglang_laguna.checkpoint.dense._WEIGHTS_AT_ONCE", 256 * HIDDEN)
+    monkeypatch.setattr("sglang_laguna.formats.linear._WEIGHTS_AT_ONCE", 256 * HIDDEN)
     pack = packs.experts_only(vocab_size=600, head_dim=16)
     head = pack.trellis("lm_head", "mul1/6", 640, HIDDEN)
     out = pack.trellis(name := "model.layers.0.self_attn.o_proj", "mcg/4", HIDDEN, 256)

@@ -108,7 +108,7 @@ class StockLayout(Layout):
         kept = [None, *spec.sparse_layers, *spec.draft_layers]
         names = [name for layer in kept for name in by_layer.get(layer, ())]
         names = [name for name in names if not self._is_shared_vector(name)]
-        self.dense = find_dense(tensors, spec, names)
+        self.dense = find_dense(tensors, spec, names, folded=not self.is_ours)
         replaced = set(replaced_names(self.dense))
         self.other_names = [name for name in names if name not in replaced]
         self._check_other_codes()

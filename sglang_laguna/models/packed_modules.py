@@ -1,0 +1,49 @@
+"""Which linear layers outside the routed experts a server runs from their trellises.
+
+SGLang only multiplies by the modules listed here. It reads the values of others, such as MLA's
+`kv_b_proj`, DeepSeek-V4's `wo_a` and compressors, and the `nn.Linear` that joins an MTP layer's
+inputs. Those are decoded, as is any that is not listed: a module is safe to add once every use of
+its `.weight` in SGLang has been read.
+"""
+
+from __future__ import annotations
+
+import re
+
+from sglang_laguna.models.family import QKV
+
+HEAD = "lm_head"
+_OWN_NAMES = (
+    *("q_proj", "o_proj", "g_proj", "q_b_proj", "kv_a_proj_with_mqa", "out_proj"),
+    *("wq_a", "wkv", "wq_b", "wo_b", "e_proj", "h_proj", "main_proj"),
+    *("index_o_proj", "index_qk_proj", "key_proj", "value_proj"),
+)
+# By the last word of a module's name in SGLang, those of the stored matrices that it may hold.
+STORED_IN: dict[str, tuple[str, ...]] = {
+    **{name: (name,) for name in _OWN_NAMES},
+    HEAD: (HEAD, "head"),
+    "qkv_proj": (*QKV, "qkv_proj"),
+    "fused_qkvbfg_a_proj": (*QKV, "qkv_proj"),
+    "fused_qkv_a_proj_with_mqa": ("q_a_proj", "kv_a_proj_with_mqa"),
+    "wqkv_a": ("wq_a", "wkv"),
+    "index_qkv_proj": ("index_q_proj", "index_k_proj", "index_v_proj"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z", "in_proj_qkvz"),
+    "gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"),
+    "down_proj": ("down_proj", "w2"),
+}
+_STORED = frozenset().union(*STORED_IN.values())
+_READ_INSIDE = re.compile("compressor|vis(ual|ion)|audio|speech|projector|merge|aligner")
+
+
+def last_word(module: str) -> str:
+    return module.rpartition(".")[2]
+
+
+def must_decode(module: str) -> bool:
+    """Whether a server holds the stored matrix of this name in 16 bits, whatever its settings."""
+    return last_word(module) not in _STORED or bool(_READ_INSIDE.search(module))
+
+
+def may_hold(module: str) -> tuple[str, ...]:
+    """The last words of the packed matrices that SGLang's module of this name could be given."""
+    return () if _READ_INSIDE.search(module) else STORED_IN.get(last_word(module), ())
