@@ -1,7 +1,11 @@
-"""JSON read within bounds, and files written atomically."""
+"""JSON read within bounds, and files written atomically.
+
+Each writer returns the SHA-256 of what it was given, which later damage to the file cannot change.
+"""
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import stat
@@ -13,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from sglang_laguna.errors import LagunaError
@@ -24,6 +28,8 @@ class JsonLimits(NamedTuple):
     values: int
 
 
+LENGTH_BYTES = 8  # before a safetensors header
+CHUNK_BYTES = 1 << 22
 DESCRIPTION_LIMITS = JsonLimits(64_000_000, 1_000_000)
 # An index names every tensor, and the largest packs have 800,000.
 INDEX_LIMITS = JsonLimits(512_000_000, 4_000_000)
@@ -83,20 +89,52 @@ def parse_json(data: bytes, limits: JsonLimits = DESCRIPTION_LIMITS) -> dict[str
     return value
 
 
-def write_json(path: Path, value: object) -> None:
+def write_bytes(path: Path, data: bytes) -> str:
     with replacing(path) as partial:
-        partial.write_text(json.dumps(value, indent=1) + "\n", encoding="utf-8")
+        partial.write_bytes(data)
+    return hashlib.sha256(data).hexdigest()
+
+
+def write_json(path: Path, value: object) -> str:
+    return write_bytes(path, f"{json.dumps(value, indent=1)}\n".encode())
+
+
+def copy_file(source: Path, path: Path) -> str:
+    digest = hashlib.sha256()
+    with replacing(path) as partial, source.open("rb") as old, partial.open("wb") as new:
+        while piece := old.read(CHUNK_BYTES):
+            digest.update(piece)
+            new.write(piece)
+    return digest.hexdigest()
 
 
 def save_tensors(
     path: Path, tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None = None
-) -> None:
+) -> str:
     packed = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
     with replacing(path) as partial:
         try:
             save_file(packed, partial, dict(metadata or {"format": "pt"}))
+            with safe_open(partial, "numpy") as saved:
+                order = saved.offset_keys()
         except SafetensorError as error:
             raise LagunaError(f"writing failed ({error}).") from None
+        # Only the header is read back, since the package alone knows how it lays that out.
+        with partial.open("rb") as file:
+            length = file.read(LENGTH_BYTES)
+            digest = hashlib.sha256(length + file.read(int.from_bytes(length, "little")))
+    for name in order:
+        digest.update(_bytes_of(packed[name]))
+    return digest.hexdigest()
+
+
+def tensors_digest(tensors: Mapping[str, torch.Tensor]) -> str:
+    """The SHA-256 of their names, types, shapes and values, in whatever order they come."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(_bytes_of(tensor.cpu().contiguous()))
+    return digest.hexdigest()
 
 
 @contextmanager
@@ -115,6 +153,11 @@ def replacing(path: Path) -> Iterator[Path]:
             os.replace(partial, path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def _bytes_of(tensor: torch.Tensor) -> memoryview:
+    # torch calls a lone element contiguous whatever its stride, and then cannot view it.
+    return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

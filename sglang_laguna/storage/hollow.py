@@ -12,8 +12,9 @@ from huggingface_hub import HfApi, hf_hub_url, is_offline_mode
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
 
+from sglang_laguna.storage.files import LENGTH_BYTES
 from sglang_laguna.storage.hub import Snapshot, hub_errors
-from sglang_laguna.storage.tensor_file import LENGTH_BYTES, MAX_HEADER_BYTES
+from sglang_laguna.storage.tensor_file import MAX_HEADER_BYTES
 from sglang_laguna.storage.threads import in_parallel
 
 _SHARDS = "*.safetensors"

@@ -20,10 +20,10 @@ from safetensors import SafetensorError, safe_open
 
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.storage.fields import shown
-from sglang_laguna.storage.files import errors_at, regular_size
+from sglang_laguna.storage.files import LENGTH_BYTES, errors_at, regular_size
 
-LENGTH_BYTES = 8
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_LFS_POINTER_START = b"version "
 _MAX_BUFFERS = 1024  # Linux's limit for one call
 _DTYPES = {
     "BOOL": torch.bool,
@@ -90,9 +90,19 @@ class TensorFile:
         """The tensors, which are known to fill the file exactly, and the metadata."""
         prefix = os.pread(self._descriptor, LENGTH_BYTES, 0)
         length = int.from_bytes(prefix, "little")
-        if length > MAX_HEADER_BYTES:
-            raise LagunaError("this is not a safetensors file (is it a Git LFS pointer?).")
         start = LENGTH_BYTES + length
+        if prefix == _LFS_POINTER_START:
+            raise LagunaError(
+                "this is a Git LFS pointer, not a safetensors file; "
+                "run `git lfs pull`, or download with `hf download`."
+            )
+        if length > MAX_HEADER_BYTES:
+            raise LagunaError(
+                "this is not a safetensors file."
+                if start > self._size
+                else f"the header takes {length:,} bytes, but safetensors allows "
+                f"{MAX_HEADER_BYTES:,}; save its tensors in several shards."
+            )
         if start > self._size:
             raise LagunaError(f"the file is truncated: its {self._size} bytes end in the header.")
         tensors = {}

@@ -98,14 +98,14 @@ class TensorFolder:
                     self._tensors[name] = StoredTensor(path, name, info)
 
 
-def write_index(model_dir: Path) -> None:
+def write_index(model_dir: Path) -> str:
     """Index the shards that are in the folder now."""
     tensors = TensorFolder(model_dir, use_index=False)
     index = {
         "metadata": {"total_size": sum(tensors.info(name).nbytes for name in tensors.names)},
         "weight_map": {name: tensors.path(name).name for name in sorted(tensors.names)},
     }
-    write_json(model_dir / INDEX_NAME, index)
+    return write_json(model_dir / INDEX_NAME, index)
 
 
 def _module(name: str) -> str:

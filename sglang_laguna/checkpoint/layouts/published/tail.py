@@ -100,8 +100,8 @@ def write_tail_expert(
     down: Exl3Matrix,
     calibrated: bool = True,
     conversion_id: str | None = None,
-) -> None:
-    """Each matrix leads with `[slices]`."""
+) -> str:
+    """Each matrix leads with `[slices]`. Returns the file's SHA-256."""
     slices = len(gate.trellis)
     tensors = {}
     for projection, matrix in zip(PROJECTIONS, (gate, up, down), strict=True):
@@ -123,7 +123,7 @@ def write_tail_expert(
     }
     if conversion_id is not None:
         metadata["conversion_id"] = conversion_id
-    save_tensors(path, tensors, metadata)
+    return save_tensors(path, tensors, metadata)
 
 
 def _check_codebook(file: TensorFile, tensors: dict[str, TensorInfo], slices: int) -> None:

@@ -79,7 +79,7 @@ def read_tier_map(path: Path, spec: ModelSpec) -> TierMap:
         return _parse(document, spec)
 
 
-def write_tier_map(path: Path, tier_map: TierMap) -> None:
+def write_tier_map(path: Path, tier_map: TierMap) -> str:
     extras = {
         "kept_layers": sorted(tier_map.kept_layers),
         "calibration": tier_map.calibration,
@@ -95,7 +95,7 @@ def write_tier_map(path: Path, tier_map: TierMap) -> None:
         **{key: value for key, value in extras.items() if value},
         "layers": {str(layer): _layer_entry(plan) for layer, plan in layers},
     }
-    write_json(path, document)
+    return write_json(path, document)
 
 
 def _layer_entry(plan: LayerPlan) -> dict[str, Any]:
