@@ -43,7 +43,6 @@ _SPEED_BARS = (
 )
 # Twice the rows take between one and two times as long; beyond this margin it is a cliff.
 _CLIFF = 1.15
-_JUDGED_CONCURRENCY = ("16", "64")
 
 
 class NotMeasured(Exception):
@@ -165,17 +164,6 @@ def layer_verdicts(data: dict[str, Any]) -> list[Verdict]:
     layers = [case for tier in TIERS for case in _headline(tier, 1, 1)]
     bar("Resident over stored bytes", layers, figures.resident_over_stored, limit=1.03)
     return verdicts
-
-
-def serve_verdicts(data: dict[str, Any]) -> list[Verdict]:
-    stock, ours = (
-        data["servers"].get(name, {}).get("tokens_per_second", {}) for name in ("stock", "ours")
-    )
-    values = {
-        f"concurrency {level}": ours[level] / stock[level] if level in ours.keys() & stock else None
-        for level in _JUDGED_CONCURRENCY
-    }
-    return [Verdict("Serving: decode rate over stock NVFP4", values, 1, at_least=True)]
 
 
 def low_latency_verdicts(data: dict[str, Any]) -> list[Verdict]:

@@ -83,6 +83,7 @@ ROUTINGS = ("uniform", "skewed")
 HEADLINE = ("laguna-s", 1)
 OTHER_SHAPES = (("glm-5.3-flash", 1), ("glm-5.3-flash", 2), ("qwen3.6-35b", 1))
 
+SERVED_LAYERS = 48  # all of Laguna-S
 PLANNED_ROWS = 8192  # the largest batch that a workspace is sized for
 OVERSIZED_ROWS = 10 * PLANNED_ROWS
 ALL_TOKENS = tuple(2**power for power in range(14))

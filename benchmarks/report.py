@@ -12,10 +12,11 @@ from benchmarks.bars import (
     build_verdicts,
     layer_verdicts,
     low_latency_verdicts,
-    serve_verdicts,
 )
+from benchmarks.model_bars import linear_verdicts, serve_verdicts
+from benchmarks.model_tables import linear_tables, serve_table
 from benchmarks.results import read_results
-from benchmarks.tables import build_line, layer_tables, low_latency_table, markdown, serve_table
+from benchmarks.tables import build_line, layer_tables, low_latency_table, markdown
 from sglang_laguna.errors import LagunaError
 
 # By the field that marks a kind of file: its figures, and its verdicts.
@@ -39,6 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         except LagunaError as error:
             parser.error(str(error))
         describe, judge = next(_KINDS[field] for field in _KINDS if field in data)
+        if any("bits" in row for row in data.get("rows", ())):
+            describe, judge = linear_tables, linear_verdicts
         if not args.targets_only:
             print(describe(data))
         verdicts += judge(data)

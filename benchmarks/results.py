@@ -119,3 +119,7 @@ def best_nvfp4(row: Row) -> float | None:
     return min(
         (row["us"][name] for name in ("marlin", "humming") if name in row["us"]), default=None
     )
+
+
+def ratio(top: float | None, bottom: float | None) -> float | None:
+    return top / bottom if top is not None and bottom else None

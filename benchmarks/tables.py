@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks import baseline
 from benchmarks.cases import LOW_LATENCY_WIRES
-from benchmarks.results import Row, best_nvfp4, case_of, failures, series
+from benchmarks.results import Row, best_nvfp4, case_of, failures, ratio, series
 from benchmarks.runners import RUNNERS
 from sglang_laguna.units import MIB
 
@@ -34,48 +34,16 @@ def layer_tables(data: dict[str, Any]) -> str:
     return "\n".join([*blocks, "".join(notes)]).rstrip() + "\n"
 
 
-def serve_table(data: dict[str, Any]) -> str:
-    titles = {"stock": "Stock NVFP4", "ours": "Ours", "ours_int8": "Ours, int8"}
-    servers = {name: data["servers"][name] for name in titles if name in data["servers"]}
-
-    def line(title: str, key: str, digits: int, concurrency: str | None = None) -> list[str]:
-        values = {name: server.get(key) for name, server in servers.items()}
-        if concurrency:
-            values = {name: (value or {}).get(concurrency) for name, value in values.items()}
-        cells = [_number(value, digits) for value in values.values()]
-        return [title, *cells, _number(_ratio(values.get("ours"), values.get("stock")), 2)]
-
-    lines = [line("Weight memory, GiB", "weight_gib", 2)]
-    for level in map(str, data["workload"]["concurrency"]):
-        lines += [
-            line(f"Output tokens a second, concurrency {level}", "tokens_per_second", 0, level),
-            line(f"Distinct experts a step, concurrency {level}", "distinct_experts", 1, level),
-        ]
-    long_prompt = data["workload"]["long_prompt_tokens"]
-    lines.append(line(f"First token after {long_prompt} tokens, ms", "first_token_ms", 1))
-    title = (
-        f"{data['card']}, {data['tier']}, {data['sparse_layers']} sparse layers of random weights. "
-        f"Commit {data['commit']}; {_versions(data['versions'])}.\n\n"
-    )
-    notes = [
-        f"\n- {name} failed: {server['failure']}\n"
-        for name, server in data["servers"].items()
-        if "failure" in server
-    ]
-    header = ["", *(titles[name] for name in servers), "Ours / stock"]
-    return title + markdown(header, lines) + "".join(notes)
-
-
 def low_latency_table(data: dict[str, Any]) -> str:
     rows = data["low_latency"]
-    lines = [["Standard", *(_number(row["us"]["standard"], 1) for row in rows)]]
+    lines = [["Standard", *(number(row["us"]["standard"], 1) for row in rows)]]
     for wire in LOW_LATENCY_WIRES:
         times = [(row["us"][wire], row["us"]["standard"]) for row in rows]
         cells = (f"{ours:.1f} ({ours / standard:.2f})" for ours, standard in times)
         lines.append([f"Low latency, {wire} wire", *cells])
     title = (
         f"{data['card']}, microseconds for an EP8 rank's share of Laguna-S in mixed. "
-        f"Commit {data['commit']}; {_versions(data['versions'])}.\n\n"
+        f"Commit {data['commit']}; {version_list(data['versions'])}.\n\n"
     )
     return title + markdown(["Tokens a rank", *(str(row["tokens"]) for row in rows)], lines)
 
@@ -102,18 +70,18 @@ def _table(rows: list[Row]) -> str:
 
     ours, nvfp4 = times("ours"), list(map(best_nvfp4, rows))
     derived = {
-        "Ours / best NVFP4": list(map(_ratio, ours, nvfp4)),
-        "int8 / best NVFP4": list(map(_ratio, times("int8"), nvfp4)),
-        "Portable / Marlin": list(map(_ratio, times("portable"), times("marlin"))),
-        "Portable int8 / Marlin": list(map(_ratio, times("portable_int8"), times("marlin"))),
-        "Ours / exllamav3": list(map(_ratio, ours, times("exllamav3"))),
-        "Ours / best hybrid parts": list(map(_ratio, ours, times("best_hybrid_parts"))),
-        "Ours / the other checkout": list(map(_ratio, ours, times(baseline.RUNNER))),
-        "Workspace, MiB": [_ratio(row["workspace_bytes"], MIB) for row in rows],
+        "Ours / best NVFP4": list(map(ratio, ours, nvfp4)),
+        "int8 / best NVFP4": list(map(ratio, times("int8"), nvfp4)),
+        "Portable / Marlin": list(map(ratio, times("portable"), times("marlin"))),
+        "Portable int8 / Marlin": list(map(ratio, times("portable_int8"), times("marlin"))),
+        "Ours / exllamav3": list(map(ratio, ours, times("exllamav3"))),
+        "Ours / best hybrid parts": list(map(ratio, ours, times("best_hybrid_parts"))),
+        "Ours / the other checkout": list(map(ratio, ours, times(baseline.RUNNER))),
+        "Workspace, MiB": [ratio(row["workspace_bytes"], MIB) for row in rows],
     }
     for title, values in derived.items():
         if any(value is not None for value in values):
-            lines.append([title, *(_number(value, 1 if "MiB" in title else 2) for value in values)])
+            lines.append([title, *(number(value, 1 if "MiB" in title else 2) for value in values)])
     return markdown(["Tokens", *(str(row["tokens"]) for row in rows)], lines)
 
 
@@ -127,20 +95,16 @@ def _describe_run(run: dict[str, Any]) -> str:
     bandwidth, flops = run["bytes_per_second"] / 1e12, run["flops_per_second"] / 1e12
     floors = f"floors from {bandwidth:.2f} TB/s and {flops:.0f} TFLOP/s"
     against = f" against {run['baseline_commit']}" if "baseline_commit" in run else ""
-    return f"Commit {run['commit']}{against}; {_versions(run['versions'])}; {floors}.\n"
+    return f"Commit {run['commit']}{against}; {version_list(run['versions'])}; {floors}.\n"
 
 
-def _versions(versions: dict[str, str]) -> str:
+def version_list(versions: dict[str, str]) -> str:
     return ", ".join(f"{name} {version}" for name, version in versions.items())
 
 
 def _us(value: float | None) -> str:
-    return _number(value, 1 if value is not None and value < 10 else 0)
+    return number(value, 1 if value is not None and value < 10 else 0)
 
 
-def _number(value: float | None, digits: int) -> str:
+def number(value: float | None, digits: int) -> str:
     return _MISSING if value is None else f"{value:.{digits}f}"
-
-
-def _ratio(top: float | None, bottom: float | None) -> float | None:
-    return top / bottom if top is not None and bottom else None

@@ -1,4 +1,4 @@
-"""Trellis experts on exllamav3's kernels."""
+"""Trellis experts on the kernels of exllamav3 1.7.4."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from sglang_laguna.formats.codebooks import MCG, MUL1
 from sglang_laguna.formats.experts import LayerWeights
 
 _COOPERATIVE_SLOTS = 256
-_SILU, _NO_LIMIT, _ROW_TILE = 0, 0.0, 16
+_SILU, _NO_LIMITS, _ROW_TILE = 0, (0.0, 0.0), 16
 _MUL1_ROW_TILES = (16, 32, 64)
 _PUBLISHED_CHUNK = 128
 # An expert with no more rows than this is quicker on the fused kernel than reconstructed.
@@ -101,7 +101,7 @@ class ExllamaTail:
         for *inputs, rows_out in zip(*pieces, strict=True):
             ext.exl3_moe_coop(
                 *inputs, 0, self._units, self._hidden, *self._tables, None, None, None,
-                *[self._bits] * 3, *self._codebook, _SILU, _NO_LIMIT, True,
+                *[self._bits] * 3, *self._codebook, _SILU, *_NO_LIMITS, True,
                 *scratch, self._counters, rows_out, None, None,
             )  # fmt: skip
         return out
@@ -114,41 +114,40 @@ class ExllamaTail:
         capacity = tiles[-1] * (1 + max(counts) // tiles[-1])
         spans = zip((0, *tiles[:-1]), (*tiles[:-1], capacity), tiles, strict=True)
         for above, most, tile in reversed(list(spans)):
-            if active := sum(above < count <= most for count in counts):
-                self._exl3_moe(x, out, routes, self._tables, most, above + 1, tile, active)
+            if active := [unit for unit, count in enumerate(counts) if above < count <= most]:
+                order = None
+                if tile == _MUL1_ROW_TILES[-1]:  # as exllamav3 does: the largest experts first
+                    active.sort(key=counts.__getitem__, reverse=True)
+                    order = _upload(torch.tensor(active, dtype=torch.int32), self._device)
+                launch = (most, above + 1, tile, len(active), order)
+                self._exl3_moe(x, out, routes, self._tables, *launch)
         return out
 
     def reconstructed(self, batch: Batch) -> torch.Tensor:
         """The prefill path: decode groups of experts to fp16 for cuBLAS, then gather by route."""
-        rows, (units, weights) = len(batch.x), self._unit_routes(batch)
+        x, (units, weights) = batch.x.half(), self._unit_routes(batch)
         routes, out = _sort(units, weights, self._units), self._zeros(batch)
         counts = self._route_counts(batch, routes)
         starts = [0, *accumulate(counts)][:-1]
         heavy = [unit for unit, count in enumerate(counts) if count > _LIGHT_ROWS]
-        groups = moe_batch_recon.plan_groups(heavy, counts.__getitem__, self._recon.cap)
-
-        # Padding in a group reads one extra route, which names one extra row of zeros.
-        x = out.new_empty((rows + 1, self._hidden), dtype=torch.float16)
-        x[:rows].copy_(batch.x)
-        x[rows:].zero_()
-        tokens = torch.cat([routes.tokens, routes.tokens.new_full((1,), rows)])
-        padded_weights = torch.cat([routes.weights, routes.weights.new_zeros(1)])
+        groups = self._recon.plan(heavy, counts.__getitem__)
         if any(0 < count <= _LIGHT_ROWS for count in counts):
-            self._exl3_moe(x[:rows], out, routes, self._tables, _LIGHT_ROWS)
+            self._exl3_moe(x, out, routes, self._tables, _LIGHT_ROWS)
         if not groups:
             return out
 
-        sizes = [len(group) * counts[group[0]] for group in groups]
-        products = out.new_empty(sum(sizes), self._hidden)
-        bases, kinds = [0] * self._units, [0] * self._units
-        for group, size, end in zip(groups, sizes, accumulate(sizes), strict=True):
-            for place, unit in enumerate(group):
-                bases[unit], kinds[unit] = end - size + place * counts[group[0]], 2  # unweighted
+        layouts = [self._recon.layout([counts[unit] for unit in group]) for group in groups]
+        products = out.new_empty(sum(size for _, size in layouts), self._hidden)
+        bases, kinds, first = [0] * self._units, [0] * self._units, 0
+        for group, (offsets, size) in zip(groups, layouts, strict=True):
+            for unit, offset in zip(group, offsets, strict=True):
+                bases[unit], kinds[unit] = first + offset, 2  # unweighted
             self._recon.run_group(
-                x, None, tokens, padded_weights, group,
+                x, None, routes.tokens, routes.weights, group,
                 [starts[unit] for unit in group], [counts[unit] for unit in group],
-                out_slab=products[end - size : end],
+                out_slab=products[first : first + size],
             )  # fmt: skip
+            first += size
         positions = torch.arange(len(routes.order), device=self._device)
         inverse = torch.empty_like(positions).scatter_(0, routes.order, positions)
         plan = _upload(torch.tensor([starts, bases, kinds]), self._device)
@@ -165,6 +164,7 @@ class ExllamaTail:
         fewest: int = 1,
         tile: int = _ROW_TILE,
         active: int = -1,
+        order: torch.Tensor | None = None,
     ) -> None:
         """Adds into `out`. Experts with under `fewest` rows or over `capacity` are skipped."""
         groups = ext.exl3_moe_max_concurrency(self._device.index)
@@ -172,8 +172,8 @@ class ExllamaTail:
         scratch = [x.new_empty(groups, capacity, width) for width in widths]
         ext.exl3_moe(
             x, out, routes.counts, routes.tokens, routes.weights, *scratch,
-            _SILU, *[self._bits] * 3, *tables, *self._codebook * 3, _NO_LIMIT,
-            active, None, None, fewest, capacity, tile,
+            _SILU, *[self._bits] * 3, *tables, *self._codebook * 3, *_NO_LIMITS,
+            active, None, None, fewest, capacity, tile, order,
         )  # fmt: skip
 
     def _route_counts(self, batch: Batch, routes: _SortedRoutes) -> list[int]:
@@ -201,7 +201,7 @@ class ExllamaTail:
             for name, part in (("g", tail.gate), ("u", tail.up), ("d", tail.down))
         }
         layer = moe_batch_recon.BatchReconLayer(
-            wide, wide, narrow, *[self._codebook] * 3, "silu", _NO_LIMIT, self._device, scales
+            wide, wide, narrow, *[self._codebook] * 3, "silu", 0.0, self._device, scales
         )
         layer.set_static_pointers(*self._tables[::3])
         layer.cap = _RECONSTRUCTED_TOGETHER
@@ -241,9 +241,9 @@ def _addresses(stack: torch.Tensor) -> torch.Tensor:
 
 def _upload(plan: torch.Tensor, device: torch.device) -> torch.Tensor:
     """A copy from pageable memory cannot be captured, so each plan is uploaded once and kept."""
-    return _uploaded(tuple(plan.flatten().tolist()), device).view(plan.shape)
+    return _uploaded(tuple(plan.flatten().tolist()), plan.dtype, device).view(plan.shape)
 
 
 @cache
-def _uploaded(values: tuple[int, ...], device: torch.device) -> torch.Tensor:
-    return torch.tensor(values, device=device)
+def _uploaded(values: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return torch.tensor(values, dtype=dtype, device=device)

@@ -1,14 +1,11 @@
 import json
 
-import numpy as np
 import pytest
 
 from benchmarks import cases, chart, report
-from benchmarks.bars import build_verdicts, layer_verdicts, serve_verdicts
-from benchmarks.client import mean_distinct
+from benchmarks.bars import build_verdicts, layer_verdicts
 from benchmarks.events import Failed, Floors, Machine, Step, Timed
 from benchmarks.results import Results
-from benchmarks.tables import serve_table
 
 # Invented times, relative to ours, that meet every target.
 RELATIVE = {
@@ -92,44 +89,6 @@ def test_the_memory_and_build_targets(tmp_path):
 def test_a_peer_that_was_not_seen_at_its_best_proves_nothing(tmp_path):
     results = invent(tmp_path, {("humming", 16): "it crashed"})
     assert unmet(results) == {"mixed, 1 to 128 rows, over best NVFP4": "incomplete"}
-
-
-@pytest.mark.parametrize(
-    ("ours", "status"),
-    [
-        ({"1": 50, "16": 1000, "64": 2000}, "met"),
-        ({"16": 1100, "64": 1990}, "missed"),
-        ({"16": 1100}, "incomplete"),
-    ],
-)
-def test_the_serving_target(ours, status):
-    rates = {"stock": {"1": 100, "16": 1000, "64": 2000}, "ours": ours}
-    servers = {name: {"tokens_per_second": rate} for name, rate in rates.items()}
-    (verdict,) = serve_verdicts({"servers": servers})
-    assert verdict.status == status
-
-
-def test_the_serving_table_shows_int8_beside_the_others():
-    def server(backend, rate, first_token):
-        return {"backend": backend, "tokens_per_second": rate, "first_token_ms": first_token}
-
-    servers = {
-        "ours": server("laguna_hybrid", {"16": 1100}, 40),
-        "ours_int8": server("laguna_hybrid", {}, 30),
-        "stock": server("auto", {"16": 1000}, 65),
-    }
-    data = {"card": "", "tier": "mixed", "sparse_layers": 8, "commit": "", "versions": {}}
-    workload = {"concurrency": [16], "long_prompt_tokens": 4096}
-    table = serve_table(data | {"servers": servers, "workload": workload})
-    assert "| Stock NVFP4 | Ours | Ours, int8 |" in table
-    assert "concurrency 16 | 1000 | 1100 | - | 1.10 |" in table
-    assert "ms | 65.0 | 40.0 | 30.0 | 0.62 |" in table
-
-
-def test_distinct_experts_are_counted_for_each_step_and_layer():
-    first_step, second_step = [[0, 1], [1, 0], [1, 0]], [[0, 1], [2, 3], [3, 4]]
-    routes = np.array([first_step, second_step]).transpose(1, 0, 2)[:, :, None]
-    assert mean_distinct(routes) == (2 + 5) / 2
 
 
 def test_the_chart_shows_the_files_figures(tmp_path):

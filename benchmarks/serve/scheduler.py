@@ -1,0 +1,81 @@
+"""What the benchmark adds to SGLang's scheduler process. None of it runs in a timed step."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from functools import partialmethod
+from itertools import count
+from typing import Any
+
+import torch
+from sglang.srt.layers.moe.topk import TopK
+from sglang.srt.managers.scheduler import Scheduler, run_scheduler_process
+from sglang.srt.model_loader import loader
+from torch.autograd import DeviceType
+from torch.profiler import profile
+
+from benchmarks.serve.models import draw_weights
+from benchmarks.serve.timing import mean_distinct
+from benchmarks.serve.turn import Turn
+
+_PROFILED_STEPS = 8
+
+
+def run_scheduler(turn: Turn, *args: Any, **kwargs: Any) -> None:
+    loader.initialize_dummy_weights = draw_weights
+    # The engine can call any method of the scheduler by its name.
+    for method in (watch_routes, record_routes, profile_decoding):
+        setattr(Scheduler, method.__name__, partialmethod(method, turn))
+    turn.wait()
+    run_scheduler_process(*args, **kwargs)
+
+
+def watch_routes(scheduler: Any, turn: Turn) -> None:
+    routes = scheduler.watched_routes = defaultdict(list)
+
+    def keep(router: TopK, inputs: Any, output: Any) -> None:
+        routes[router].append(output.topk_ids.clone())
+
+    for module in scheduler.tp_worker.model_runner.model.modules():
+        if isinstance(module, TopK):
+            module.register_forward_hook(keep)
+
+
+def record_routes(scheduler: Any, turn: Turn) -> None:
+    workload = turn.workload
+    length = workload.prompt_tokens + workload.output_tokens
+    layers = [
+        torch.cat([ids for ids in calls if len(ids) >= length])  # the rest are decode steps
+        for calls in scheduler.watched_routes.values()
+    ]
+    routes = torch.stack(layers).unflatten(1, (workload.routed_requests, length)).cpu().numpy()
+    turn.record(distinct_experts=round(mean_distinct(routes[:, :, workload.prompt_tokens :]), 1))
+
+
+def profile_decoding(scheduler: Any, turn: Turn) -> None:
+    """Record where a few steps of the next request spend their time, in microseconds a step."""
+    run_batch, steps, first = scheduler.run_batch, count(), turn.workload.untimed_tokens
+    device, profiler = torch.get_device_module(turn.device), profile()
+
+    def profiled(*args: Any, **kwargs: Any) -> Any:
+        if (step := next(steps)) == first:
+            device.synchronize()
+            profiler.start()
+        elif step == first + _PROFILED_STEPS:
+            device.synchronize()
+            profiler.stop()
+            turn.record(kernels=_kernels(profiler, getattr(DeviceType, turn.device.upper())))
+        return run_batch(*args, **kwargs)
+
+    scheduler.run_batch = profiled
+
+
+def _kernels(profiler: profile, device: DeviceType) -> list[dict[str, Any]]:
+    spans = defaultdict(list)
+    for event in profiler.events():
+        if event.device_type == device and not event.is_user_annotation:
+            spans[event.name].append(event.time_range.elapsed_us())
+    return [
+        {"name": name, "calls": len(us) / _PROFILED_STEPS, "us": sum(us) / _PROFILED_STEPS}
+        for name, us in sorted(spans.items(), key=lambda item: -sum(item[1]))
+    ]
