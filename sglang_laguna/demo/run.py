@@ -12,7 +12,7 @@ import torch
 from sglang_laguna.backend import FLAG, NAME
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.testing.check import Reference, ask
-from sglang_laguna.testing.network import loopback_only
+from sglang_laguna.testing.network import loopback_only, needs_tcp_store
 from sglang_laguna.testing.random_model import RandomLaguna
 from sglang_laguna.testing.server import start_server
 from sglang_laguna.testing.tolerance import LOGPROB_LIMIT
@@ -22,6 +22,12 @@ MODEL = RandomLaguna(num_experts=16, top_k=4, head_dim=128)
 
 
 def run_demo(server_arguments: Sequence[str] = ()) -> None:
+    with loopback_only() as is_private:
+        if not is_private and (flag := needs_tcp_store(server_arguments)):
+            raise LagunaError(
+                f"With {flag} the server would listen on every interface. Leave it out, or run "
+                "the demo as root, which gives it a network of its own."
+            )
     device = "cuda" if torch.cuda.is_available() else "cpu"
     with tempfile.TemporaryDirectory(prefix="sglang-laguna-") as scratch:
         hybrid, dequantized = Path(scratch, "hybrid"), Path(scratch, "dequantized")

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -15,7 +16,7 @@ from typing import Any, Self
 import requests
 
 from sglang_laguna.errors import LagunaError
-from sglang_laguna.testing.network import HOST, free_port
+from sglang_laguna.testing.network import HOST, free_port, needs_tcp_store
 
 CPU_SHIM = Path(__file__).parent / "cpu_shim"
 
@@ -23,6 +24,7 @@ CPU_SHIM = Path(__file__).parent / "cpu_shim"
 _SGLANG = (sys.executable, "-c", "from sglang.cli.main import main; main()")
 _READY = "ready to roll"
 _START_SECONDS = 900
+_STORE_SETTING = "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"
 _ARGUMENTS = {
     "cpu": "--device cpu --attention-backend torch_native --disable-hybrid-swa-memory",
     # Triton attention runs on every card, and small limits shorten graph capture.
@@ -40,6 +42,9 @@ class Process:
         self.url = f"http://{HOST}:{port}"
         self.log = log
         self._stopped = False
+        self._scratch = tempfile.TemporaryDirectory(prefix="sglang-laguna-")
+        if not needs_tcp_store(list(map(str, command))):
+            env = {**env, _STORE_SETTING: f"file://{self._scratch.name}/store"}
         with log.open("wb") as stream:
             self.process = subprocess.Popen(
                 [*command, "--host", HOST, "--port", str(port)],
@@ -62,6 +67,7 @@ class Process:
                 os.killpg(self.process.pid, signal.SIGKILL)
         self._stopped = True
         self.process.wait()
+        self._scratch.cleanup()
 
     def output(self) -> str:
         return self.log.read_text(errors="replace")

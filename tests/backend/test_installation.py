@@ -1,17 +1,28 @@
 """The package as users install it, and on the newest SGLang."""
 
+import json
 import os
 import shutil
 import subprocess
 import sys
+import time
+from contextlib import nullcontext, suppress
 from importlib.metadata import Distribution
+from ipaddress import ip_address
 from pathlib import Path
+from unittest import mock
 
+import psutil
 import pytest
 import requests
+from packaging.requirements import Requirement
 
+from sglang_laguna.demo.run import run_demo
+from sglang_laguna.errors import LagunaError
 from sglang_laguna.testing.check import ask
+from sglang_laguna.testing.random_model import LAGUNA_S
 from sglang_laguna.testing.tolerance import LOGPROB_LIMIT
+from sglang_laguna.testing.writers import write_hybrid
 
 ROOT = Path(__file__).parents[2]
 NEWEST_SGLANG = Path(sys.prefix, "newest-sglang")
@@ -44,26 +55,55 @@ def check_contents(site):
     assert files_in(site / "sglang_laguna") == files_in(ROOT / "sglang_laguna") | kernels
     (distribution,) = Distribution.discover(path=[str(site)])
     assert distribution.entry_points.select(group="sglang.srt.plugins").names == {"laguna_hybrid"}
+    (sglang,) = (it for it in map(Requirement, distribution.requires) if it.name == "sglang")
+    releases = ["0.5.22", "0.5.23", "1.0.1", "1.0.1.post1", "1.0.2", "1.1.0", "2.0.0"]
+    assert list(sglang.specifier.filter(releases)) == ["0.5.23", "1.0.1"]
+
+
+def listening(process):
+    """The addresses on which a process and its children take TCP connections."""
+    addresses = set()
+    with suppress(psutil.Error):
+        for member in (parent := psutil.Process(process.pid), *parent.children(recursive=True)):
+            sockets = member.net_connections("tcp")
+            addresses |= {it.laddr.ip for it in sockets if it.status == psutil.CONN_LISTEN}
+    return addresses
 
 
 @pytest.mark.server
-def test_the_wheel_runs_the_demo_outside_the_checkout(source, tmp_path):
+def test_the_wheel_runs_the_demo_without_root_and_on_loopback_only(source, tmp_path, cleanup):
     site = tmp_path / "site"
     pip("wheel", source, "--wheel-dir", tmp_path)
     pip("install", *tmp_path.glob("*.whl"), "--target", site)
     check_contents(site)
 
     path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
-    demo = subprocess.run(
-        [sys.executable, site / "bin/sglang-laguna", "demo"],
+    as_user = ["setpriv", "--bounding-set=-sys_admin", "--inh-caps=-sys_admin"] * (os.getuid() == 0)
+    log, addresses = tmp_path / "demo.log", set()
+    demo = subprocess.Popen(
+        [*as_user, sys.executable, site / "bin/sglang-laguna", "demo"],
         cwd=tmp_path,
         env=os.environ | {"PYTHONPATH": path},
-        capture_output=True,
-        text=True,
+        stdout=cleanup.enter_context(log.open("wb")),
+        stderr=subprocess.STDOUT,
     )
-    print(demo.stdout, demo.stderr)
+    cleanup.callback(demo.terminate)
+    while demo.poll() is None:
+        addresses |= listening(demo)
+        time.sleep(0.5)
+    print(output := log.read_text())
     assert demo.returncode == 0
-    assert "weights are random" in demo.stdout and "PASS" in demo.stdout
+    assert "weights are random" in output and "PASS" in output
+    assert addresses and all(ip_address(it).is_loopback for it in addresses), addresses
+
+
+@pytest.mark.parametrize("flags", ["--dp-size 2", "--dp=2", "--tp-size 2 --dist-init-addr a:1"])
+def test_without_a_network_of_its_own_the_demo_refuses_flags_that_open_a_port(flags):
+    with (
+        mock.patch("sglang_laguna.demo.run.loopback_only", lambda: nullcontext(False)),
+        pytest.raises(LagunaError, match=r"With --d\S+ the server would listen on every interface"),
+    ):
+        run_demo(flags.split())
 
 
 def test_an_install_from_git_has_the_same_contents(source, tmp_path):
@@ -86,3 +126,19 @@ def test_the_newest_sglang_serves(checkpoint, serve):
     server.wait_for()
     assert reference.median_error(ask(server)) < LOGPROB_LIMIT
     assert requests.get(f"{server.url}/server_info", timeout=60).json()["version"] == newest.version
+
+
+@pytest.mark.skipif(
+    not (NEWEST_SGLANG.exists() or os.environ.get("CI")),
+    reason="`make test` installs the newest SGLang",
+)
+def test_fit_sizes_the_cache_on_the_newest_sglang(tmp_path):
+    write_hybrid(LAGUNA_S, tmp_path, weights=False)
+    path = os.pathsep.join(filter(None, [str(NEWEST_SGLANG), os.environ.get("PYTHONPATH")]))
+    program = [sys.executable, "-c", "from sglang_laguna.cli.main import main; main()"]
+    flags = ["--gpu-gib", "79.65", "--mem-fraction-static", "0.9", "--json"]
+    output = subprocess.check_output(
+        [*program, "fit", tmp_path, *flags], env=os.environ | {"PYTHONPATH": path}
+    )
+    tokens = [cache["kv_tokens"] for cache in json.loads(output)["caches"]]
+    assert tokens == pytest.approx([217_294 / 2, 217_294], rel=0.01)  # as an H100's server logged
