@@ -1,15 +1,11 @@
 """`sglang-laguna build`."""
 
-import re
 from typing import Annotated
 
 import typer
 
-from sglang_laguna.cli.options import Revision, check_revision, warn
+from sglang_laguna.cli.options import Revision, check_revision, parse_archs, warn
 from sglang_laguna.errors import LagunaError
-
-# "12" is half of 12.0, and not sm_12.
-_ARCH = re.compile(r"(?:sm_?|compute_)?([2-9]|1[0-9])\.?([0-9])[af]?")
 
 
 def command(
@@ -23,18 +19,17 @@ def command(
     revision: Revision = None,
 ) -> None:
     """Compile the kernels that a checkpoint needs into the cache. Needs no GPU and no weights."""
-    from sglang_laguna.checkpoint.layouts.published.layout import PublishedLayout
     from sglang_laguna.checkpoint.preview import preview
     from sglang_laguna.ops import jit
 
     check_revision(model, revision)
-    archs = sorted(set(_parse_archs(arch) if arch else _archs_here()))
+    archs = sorted(set(parse_archs(arch) if arch else _archs_here()))
     for each in archs:
         jit.require_compiler(each)
     with preview(model, revision) as found:
         checkpoint = found.checkpoint()
         warn(*map(found.shown, checkpoint.layout.ignored_settings()))
-        if not found.has_shards and not isinstance(checkpoint.layout, PublishedLayout):
+        if not found.has_shards and not checkpoint.layout.describes_encodings:
             warn(
                 f"{model} has no shards, so this builds what --load-format dummy needs. "
                 "The real weights may have other encodings: give their folder or hub id."
@@ -43,15 +38,6 @@ def command(
     for target in (target for each in archs for target in jit.targets_for(each, layers)):
         typer.echo(f"Building the kernels for {target}, unless they are in the cache.", err=True)
         typer.echo(jit.library_for(target))
-
-
-def _parse_archs(texts: list[str]) -> list[int]:
-    archs = []
-    for word in re.split(r"[,; ]+", " ".join(texts).lower().strip(",; ")):
-        if not (match := _ARCH.fullmatch(word)):
-            raise LagunaError(f"--arch is {word!r}, but must be a compute capability, such as 120.")
-        archs.append(int(match[1] + match[2]))
-    return archs
 
 
 def _archs_here() -> list[int]:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from sglang_laguna.cli.options import AsJson, Revision, check_revision
+from sglang_laguna.cli.options import AsJson, Revision, check_revision, parse_archs
 from sglang_laguna.errors import LagunaError
 
 _MOST_GIB, _MOST_RANKS = 4096, 4096
@@ -16,10 +16,27 @@ def command(
     model: Annotated[
         str, typer.Argument(metavar="MODEL", help="A folder or a hub id, converted or not.")
     ],
+    flags: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[-- FLAGS]", help="The server's flags, or its whole launch line."),
+    ] = None,
     gpu_gib: Annotated[
         float | None,
         typer.Option(metavar="GIB", help="One card's memory. Default: the cards that are here."),
     ] = None,
+    arch: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SM", help="With --gpu-gib: the kind of card, as in 120. Default: 90."
+        ),
+    ] = None,
+    unified_memory: Annotated[
+        bool,
+        typer.Option(
+            "--unified-memory",
+            help="With --gpu-gib: it is the host's memory too, as on a DGX Spark.",
+        ),
+    ] = False,
     tp_size: Annotated[
         int | None,
         typer.Option(
@@ -30,8 +47,8 @@ def command(
         ),
     ] = None,
     ep_size: Annotated[
-        int, typer.Option(min=1, max=_MOST_RANKS, metavar="N", help="As for the server.")
-    ] = 1,
+        int | None, typer.Option(min=1, max=_MOST_RANKS, metavar="N", help="As for the server.")
+    ] = None,
     context: Annotated[
         int | None,
         typer.Option(
@@ -49,13 +66,19 @@ def command(
     """Say whether a model fits some cards, and how many KV tokens are left. Reads no weights."""
     if gpu_gib is not None and not 0 < gpu_gib <= _MOST_GIB:
         raise LagunaError(f"--gpu-gib is {gpu_gib:g}, but must be one card's GiB, such as 32.")
-    if mem_fraction_static is not None and not 0 < mem_fraction_static <= 1:
-        raise LagunaError(f"--mem-fraction-static is {mem_fraction_static:g}, but must be 0 to 1.")
+    if gpu_gib is None and (arch or unified_memory):
+        raise LagunaError(
+            "--arch and --unified-memory describe the card of --gpu-gib; give that too."
+        )
+    from sglang_laguna.fit.cards import described_card
     from sglang_laguna.fit.render import refusal, render
-    from sglang_laguna.fit.report import fit
+    from sglang_laguna.fit.report import Question, fit
 
     check_revision(model, revision)
-    result = fit(model, revision, gpu_gib, tp_size, ep_size, context, mem_fraction_static)
+    sm = parse_archs([arch])[0] if arch else None
+    card = described_card(gpu_gib, sm, unified_memory) if gpu_gib else None
+    sizes = tp_size, ep_size, mem_fraction_static, context
+    result = fit(Question(model, revision, card, *sizes, flags or ()))
     typer.echo(json.dumps(asdict(result)) if as_json else render(result))
     if not result.fits:
         raise LagunaError(refusal(result))

@@ -15,10 +15,11 @@ from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.fit import others
 from sglang_laguna.fit.workspace import workspace_bound
+from sglang_laguna.models.heads import attention_splits
 from sglang_laguna.models.spec import PROJECTIONS, ModelSpec
-from sglang_laguna.reports.summary import attention_splits
 
 _STEPS_A_BIT = 20
+_CACHE_KEYS = ("kv_cache_scheme", "kv_cache_quant_algo")
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,15 @@ class Model:
         """The values of `--bpw` to choose from."""
         steps = range(round(LEAST_BPW * _STEPS_A_BIT), floor(self.most_bpw * _STEPS_A_BIT) + 1)
         return [step / _STEPS_A_BIT for step in steps]
+
+    @property
+    def usual_cache(self) -> str:
+        """What a server takes without `--kv-cache-dtype`."""
+        described = self.config.get("quantization_config")
+        if self.checkpoint:
+            described = self.checkpoint.layout.other_quantization
+        asks = isinstance(described, dict) and any(map(described.get, _CACHE_KEYS))
+        return "fp8_e4m3" if asks else "auto"
 
     def placement(self, tp_size: int, ep_size: int) -> Placement:
         """The first rank's. Sizes that the server would refuse are refused."""

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 import torch
 
 from sglang_laguna.checkpoint.hybrid import Checkpoint
+from sglang_laguna.environment import wants_packed_linears
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.models.family import Config
+from sglang_laguna.models.packed_modules import must_decode
 from sglang_laguna.models.spec import ModelSpec
 from sglang_laguna.storage.tensor_folder import TensorFolder
 
@@ -31,6 +33,7 @@ class Weight(NamedTuple):
     name: str
     nbytes: int
     dimensions: int
+    decoding_adds: int = 0  # of `nbytes`
 
 
 def stored_weights(tensors: TensorFolder, names: Iterable[str]) -> Iterator[Weight]:
@@ -44,24 +47,33 @@ def stored_weights(tensors: TensorFolder, names: Iterable[str]) -> Iterator[Weig
 def checkpoint_weights(checkpoint: Checkpoint) -> Iterator[Weight]:
     yield from stored_weights(checkpoint.tensors, checkpoint.layout.other_names)
     for module, matrix in checkpoint.layout.dense.items():
-        yield Weight(f"{module}.weight", matrix.decoded_bytes, 2)
+        if wants_packed_linears() and not must_decode(module):
+            yield Weight(f"{module}.weight", matrix.packed_bytes, 2)
+        else:
+            yield Weight(f"{module}.weight", matrix.decoded_bytes, 2, matrix.added_bytes)
 
 
 def described_weights(config: Config, spec: ModelSpec, hybrid: Collection[int]) -> Iterator[Weight]:
     """For a model without shards: those of transformers' class, at 16 bits."""
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+    from transformers import (
+        CONFIG_MAPPING,
+        AutoConfig,
+        AutoModelForCausalLM,
+        AutoModelForImageTextToText,
+    )
 
     settings = {key: it for key, it in config.items() if key not in ("auto_map", "model_type")}
     maker: Any = AutoModelForImageTextToText if "text_config" in config else AutoModelForCausalLM
+    if gap := spec.family.transformers_gap(spec.text_config):
+        raise _needs_headers(gap)
+    if config["model_type"] not in CONFIG_MAPPING:
+        raise _needs_headers(f"transformers has no class for {config['model_type']}")
     try:
         with torch.device("meta"):
             model = maker.from_config(AutoConfig.for_model(config["model_type"], **settings))
     except Exception as error:  # a model's own code there may raise anything
-        cause = " ".join(str(error).split())[:200]
-        raise LagunaError(
-            "There are no shards whose headers would give the other weights' sizes, "
-            f"and transformers cannot build the model from its config ({cause})."
-        ) from error
+        cause = str(error).strip().partition("\n")[0].rstrip(".:") or type(error).__name__
+        raise _needs_headers(f"transformers cannot build the model ({cause})") from error
     for name, parameter in model.named_parameters():
         is_experts = parameter.dim() == 3 and len(parameter) == spec.num_experts
         if not (is_experts and (layer := _LAYER.search(name)) and int(layer[1]) in hybrid):
@@ -69,20 +81,30 @@ def described_weights(config: Config, spec: ModelSpec, hybrid: Collection[int]) 
 
 
 def rank_bytes(weights: Iterable[Weight], spec: ModelSpec, tp_size: int) -> int:
-    """MTP layers are left out, since only speculative decoding loads them."""
+    return _rope_bytes(spec) + int(sum(it.nbytes * _share(it, spec, tp_size) for it in weights))
+
+
+def decoding_adds(weights: Iterable[Weight], spec: ModelSpec, tp_size: int) -> int:
+    return int(sum(it.decoding_adds * _share(it, spec, tp_size) for it in weights))
+
+
+def _share(weight: Weight, spec: ModelSpec, tp_size: int) -> float:
     key_heads = spec.text_config.get("num_key_value_heads")
-    total = float(_rope_bytes(spec))
-    for name, nbytes, dimensions in weights:
-        if spec.is_draft(name):
-            continue
-        if dimensions < 2 or _REPLICATED.search(name):
-            total += nbytes
-        elif _KEYS_AND_VALUES.search(name) and isinstance(key_heads, int) and key_heads > 0:
-            total += nbytes / min(tp_size, key_heads)
-        else:
-            # MLA keeps this matrix a second time, cut into its keys' and its values' halves.
-            total += nbytes / tp_size * (2 if ".kv_b_proj." in name else 1)
-    return int(total)
+    if spec.is_draft(weight.name):  # only speculative decoding loads MTP layers
+        return 0
+    if weight.dimensions < 2 or _REPLICATED.search(weight.name):
+        return 1
+    if _KEYS_AND_VALUES.search(weight.name) and isinstance(key_heads, int) and key_heads > 0:
+        return 1 / min(tp_size, key_heads)
+    # MLA keeps this matrix a second time, cut into its keys' and its values' halves.
+    return (2 if ".kv_b_proj." in weight.name else 1) / tp_size
+
+
+def _needs_headers(cause: str) -> LagunaError:
+    return LagunaError(
+        f"config.json alone does not give this model's sizes: {cause}. Give its hub id, "
+        "of which only the shards' headers are fetched, or a folder that has the shards."
+    )
 
 
 def _rope_bytes(spec: ModelSpec) -> int:

@@ -4,13 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from sglang_laguna.fit.report import ALL_TO_ALL_FLAG, DRAFT_FLAG, Cache, Fit
+from sglang_laguna.fit.launch_line import UNCOUNTED
+from sglang_laguna.fit.report import Cache, Fit
 from sglang_laguna.units import GIB
-
-_UNCOUNTED = {
-    ALL_TO_ALL_FLAG: "the transport's buffers, and a workspace that low latency may enlarge",
-    DRAFT_FLAG: "the draft's layers, workspace and KV cache",
-}
 
 
 def render(fit: Fit) -> str:
@@ -18,6 +14,13 @@ def render(fit: Fit) -> str:
 
 
 def refusal(fit: Fit) -> str:
+    if fit.fits is None:
+        question = "whether this model fits" if fit.converted else "which --bpw fits"
+        if fit.unknown_cache:
+            cause = f"SGLang could not size its KV cache ({fit.unknown_cache})"
+        else:
+            cause = f"what {' and '.join(fit.given_uncounted_flags)} takes is not counted"
+        return f"It is not known {question}: {cause}."
     what = "The weights leave" if fit.converted else f"Even --bpw {fit.caches[0].bpw:g} leaves"
     room = "a KV cache" if fit.context == 1 else f"{fit.context:,} KV tokens"
     taken = fit.caches[0].expert_bytes + fit.other_bytes + fit.workspace_bytes + fit.overhead_bytes
@@ -53,7 +56,9 @@ def _memory(fit: Fit) -> Iterator[str]:
 
 def _caches(fit: Fit) -> Iterator[str]:
     def tokens(cache: Cache) -> str:
-        return "not known" if cache.kv_tokens is None else f"{cache.kv_tokens:,}"
+        if cache.kv_tokens is None:
+            return "not known"
+        return f"{'under ' * (cache.fits is None)}{cache.kv_tokens:,}"
 
     if fit.converted:
         yield f"{'KV cache':12}{'Tokens':>21}"
@@ -61,21 +66,27 @@ def _caches(fit: Fit) -> Iterator[str]:
         return
     yield f"{'KV cache':12}{'Largest --bpw':>14}{'Experts, GiB':>15}{'Tokens':>14}"
     for cache in fit.caches:
-        figures = f"{cache.bpw:14g}{cache.expert_bytes / GIB:15.2f}{tokens(cache):>14}"
-        yield f"{cache.kv_cache_dtype:12}" + (figures if cache.fits else f"{'none':>14}")
-    if not fit.unknown_cache:
+        figures = f"{'not known' if cache.fits is None else 'none':>14}"
+        if cache.fits:
+            figures = f"{cache.bpw:14g}{cache.expert_bytes / GIB:15.2f}{tokens(cache):>14}"
+        yield f"{cache.kv_cache_dtype:12}{figures}"
+    if fit.fits is not None:
         yield f"Each must leave {fit.context:,} tokens (--context)."
 
 
 def _notes(fit: Fit) -> Iterator[str]:
-    if fit.unknown_cache:
-        yield (
-            "The size of this model's KV cache is not known, so only the weights are counted. "
-            f"SGLang said: {fit.unknown_cache}"
-        )
     for flag in fit.uncounted_flags:
-        yield f"{flag} takes more than is counted here: {_UNCOUNTED[flag]}."
+        yield f"{flag} takes more than is counted here: {UNCOUNTED[flag][1]}."
+    if fit.decoding_adds_bytes > 0:
+        added = fit.decoding_adds_bytes / GIB
+        yield f"Trellises that are held in 16 bits add {added:.2f} GiB to the other weights."
     if fit.host_bytes:
-        yield f"SGLang keeps {fit.host_bytes / GIB:.1f} GiB of n-gram tables in the host's memory."
+        tables = (
+            f"SGLang keeps {fit.host_bytes / GIB:.1f} GiB of n-gram tables in the host's memory"
+        )
+        if fit.unified_memory:
+            yield f"{tables}, which is the card's too. The other weights include them."
+        else:
+            yield f"{tables}. If the card shares that, as a DGX Spark does, add --unified-memory."
     if fit.from_config:
-        yield "There are no shards, so sizes come from the config, with other weights at 16 bits."
+        yield "There are no shards, so the sizes come from the config, for a 16-bit source."

@@ -30,13 +30,19 @@ def _overview(summary: Summary) -> Iterator[str]:
         f"hidden {summary.hidden}, width {summary.width}"
     )
     bits = f"{summary.bits_per_weight:.3f} bits a weight ({summary.nominal_bits:.3f} nominal)"
+    fingerprint = f" (fingerprint {summary.fingerprint})" if summary.fingerprint else ""
     if summary.tier_map:
         yield f"Base      {summary.flavour} NVFP4, {'compacted' if summary.compacted else 'full'}"
-        yield f"Tier map  {summary.tier_map} (fingerprint {summary.fingerprint})"
+        yield f"Tier map  {summary.tier_map}{fingerprint}"
         yield f"Tier      {summary.tier}, {bits}"
     else:
-        yield f"Layout    {summary.layout} (fingerprint {summary.fingerprint})"
+        yield f"Layout    {summary.layout}{fingerprint}"
         yield f"Experts   {bits}"
+    if summary.packed_matrices:
+        yield (
+            f"Linears   {summary.packed_matrices} stay packed, in "
+            f"{summary.packed_bytes / GIB:.3f} GiB: {_counts(summary.packed_encodings)}"
+        )
     if summary.decoded_matrices:
         yield (
             f"Decoded   {summary.decoded_matrices} trellis matrices outside the experts, "
@@ -61,12 +67,16 @@ def _layer_line(layer: LayerSummary) -> str:
         f"{tail_bits:>10} {layer.bits_per_weight:14.3f}"
     )
     if not layer.saliency or (total := sum(layer.saliency)) <= 0:
-        return f"{line}  {_listed(f'{count} {name}' for name, count in layer.encodings.items())}"
+        return f"{line}  {_counts(layer.encodings)}"
     shares = [value / total for value in layer.saliency]
     top = sorted(range(len(shares)), key=lambda expert: -shares[expert])[:_SHOWN_EXPERTS]
     in_hot = sum(shares[expert] for expert in layer.hot_experts)
     leaders = _listed(f"{expert} ({shares[expert]:.0%})" for expert in top)
     return f"{line} {total:10.3g} {in_hot:7.0%}  {leaders}"
+
+
+def _counts(encodings: dict[str, int]) -> str:
+    return _listed(f"{count} {name}" for name, count in encodings.items())
 
 
 def _listed(values: Iterable[object]) -> str:

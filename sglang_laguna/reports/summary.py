@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
 from sglang_laguna.checkpoint.hybrid import Checkpoint
-from sglang_laguna.checkpoint.layouts.published.layout import PublishedLayout
 from sglang_laguna.checkpoint.placement import WHOLE, Placement, tp_sizes
 from sglang_laguna.checkpoint.stored import ExpertForm, is_hot
-from sglang_laguna.models.family import Config
+from sglang_laguna.environment import wants_packed_linears
+from sglang_laguna.models.heads import attention_splits
+from sglang_laguna.models.packed_modules import must_decode
 from sglang_laguna.models.spec import PROJECTIONS
 
 _HOT_BITS = 4  # nominal: the scales are not counted
@@ -49,7 +51,7 @@ class Summary:
     compacted: bool
     tier: str
     tier_map: str | None
-    fingerprint: str
+    fingerprint: str | None  # headers alone give none
     bits_per_weight: float  # every stored scale counted
     nominal_bits: float
     kept_layers: list[int]
@@ -58,7 +60,10 @@ class Summary:
     layers: list[LayerSummary]
     layout: str
     mtp_layers: list[int]  # among `layers`; they take memory only under speculative decoding
-    decoded_matrices: int  # trellises outside the routed experts
+    packed_matrices: int  # trellises outside the routed experts, which run as they are
+    packed_bytes: int
+    packed_encodings: dict[str, int]
+    decoded_matrices: int  # those that the server holds in 16 bits
     decoding_adds_bytes: int  # over all ranks; `other_bytes` includes it
     headers_only: bool
 
@@ -73,23 +78,26 @@ def summarize(checkpoint: Checkpoint, headers_only: bool = False) -> Summary:
         for layer in checkpoint.layers:
             checkpoint.check_scales(layer)
     layers = [_layer_summary(checkpoint, layer, headers_only) for layer in checkpoint.layers]
-    published = layout if isinstance(layout, PublishedLayout) else None
-    other_bytes = _other_bytes(checkpoint)
+    packs = wants_packed_linears()
+    packed = [it for module, it in layout.dense.items() if packs and not must_decode(module)]
+    decoded = [it for module, it in layout.dense.items() if not packs or must_decode(module)]
+    other_bytes = sum(checkpoint.tensors.info(name).nbytes for name in layout.other_names)
+    other_bytes += sum(it.packed_bytes for it in packed) + sum(it.decoded_bytes for it in decoded)
     return Summary(
         model_type=checkpoint.config["model_type"],
         num_experts=spec.num_experts,
         hidden=spec.hidden,
         width=spec.width,
-        flavour=published.flavour.name if published else None,
-        compacted=published is None
-        or any(len(published.tail_in_base(it.layer)) < len(it.tail_experts) for it in layers),
+        flavour=layout.flavour.name if layout.flavour else None,
+        compacted=layout.map_path is None
+        or any(len(layout.tail_in_base(it.layer)) < len(it.tail_experts) for it in layers),
         tier=layout.tier,
-        tier_map=str(published.map_path) if published else None,
+        tier_map=str(layout.map_path) if layout.map_path else None,
         fingerprint=layout.fingerprint,
         bits_per_weight=fmean(layer.bits_per_weight for layer in layers),
         nominal_bits=fmean(bits for layer in layers for bits in layer.expert_bits),
         kept_layers=checkpoint.kept_layers,
-        calibration=published.tier_map.calibration if published else None,
+        calibration=layout.calibration,
         memory=[
             RankMemory(tp, checkpoint.expert_bytes(Placement(0, tp)), other_bytes // tp)
             for tp in tp_sizes(spec.width)
@@ -98,32 +106,33 @@ def summarize(checkpoint: Checkpoint, headers_only: bool = False) -> Summary:
         layers=layers,
         layout=layout.name,
         mtp_layers=[layer for layer in checkpoint.layers if layer in spec.draft_layers],
-        decoded_matrices=len(layout.dense),
-        decoding_adds_bytes=sum(it.added_bytes for it in layout.dense.values()),
+        packed_matrices=len(packed),
+        packed_bytes=sum(it.packed_bytes for it in packed),
+        packed_encodings=_counted(encoding for it in packed for encoding in it.encodings),
+        decoded_matrices=len(decoded),
+        decoding_adds_bytes=sum(it.added_bytes for it in decoded),
         headers_only=headers_only,
     )
 
 
 def _layer_summary(checkpoint: Checkpoint, layer: int, headers_only: bool) -> LayerSummary:
     spec, layout, forms = checkpoint.spec, checkpoint.layout, checkpoint.forms(layer)
-    published = layout if isinstance(layout, PublishedLayout) else None
-    plan = published.tier_map.layers[layer] if published else None
+    record = layout.record(layer)
     hot, tail = checkpoint.tiers(layer)
     bits = [_nominal_bits(form) for form in forms]
     mean = fmean(bits[expert] for expert in tail) if tail else None
     weights = len(forms) * len(PROJECTIONS) * spec.hidden * spec.width
-    encodings = Counter(str(encoding) for form in forms for encoding in form[0].encodings)
     return LayerSummary(
         layer=layer,
         hot_experts=hot,
         tail_experts=tail,
         tail_bits=int(mean) if mean and mean.is_integer() else mean,
         bits_per_weight=8 * checkpoint.layer_bytes(layer) / weights,
-        uncalibrated_experts=published.uncalibrated.get(layer) if published else 0,
-        saliency=plan.saliency if plan else None,
-        routed_tokens=plan.routed_tokens if plan else None,
+        uncalibrated_experts=record.uncalibrated_experts,
+        saliency=record.saliency,
+        routed_tokens=record.routed_tokens,
         expert_bits=bits,
-        encodings=dict(sorted(encodings.items())),
+        encodings=_counted(encoding for form in forms for encoding in form[0].encodings),
         up_scale=None
         if headers_only and layout.may_divide_up(layer)
         else checkpoint.up_scales.get(layer, 1),
@@ -137,16 +146,5 @@ def _nominal_bits(form: ExpertForm) -> float:
     return fmean(rates, [part.width for part in form])
 
 
-def _other_bytes(checkpoint: Checkpoint) -> int:
-    layout = checkpoint.layout
-    decoded = sum(matrix.decoded_bytes for matrix in layout.dense.values())
-    return decoded + sum(checkpoint.tensors.info(name).nbytes for name in layout.other_names)
-
-
-def attention_splits(config: Config, tp: int) -> bool:
-    """SGLang deals out query heads evenly, and deals out or repeats KV heads."""
-    per_layer, kv = config.get("num_attention_heads_per_layer"), config.get("num_key_value_heads")
-    heads = per_layer if isinstance(per_layer, list) else [config.get("num_attention_heads")]
-    if isinstance(kv, int) and kv > 0 and kv % tp and tp % kv:
-        return False
-    return all(count % tp == 0 for count in heads if isinstance(count, int))
+def _counted(encodings: Iterable[object]) -> dict[str, int]:
+    return dict(sorted(Counter(map(str, encodings)).items()))

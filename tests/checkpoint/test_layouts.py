@@ -211,8 +211,12 @@ def assert_decodes(pack, folder, expected, device="cpu"):
     torch.testing.assert_close(decoded, expected, check_dtype=False, rtol=1e-5, atol=1e-5)
 
 
-def test_inspect_tells_the_rates_and_what_decoding_adds(run_command, tmp_path):
+def test_inspect_tells_the_rates_and_what_decoding_adds(run_command, tmp_path, monkeypatch):
     folder = GOLDEN / "packs/qwen3-mixed"
+    assert (
+        "9 stay packed, in 0.000 GiB: 8 K4-mul1, 1 K6-mul1" in run_command(inspect, folder).stdout
+    )
+    monkeypatch.setenv("LAGUNA_HYBRID_LINEARS", "decoded")
     report = json.loads(run_command(inspect, folder, "--json").stdout)
     assert [layer["encodings"] for layer in report["layers"]] == [
         {"K2.5-mul1": 16, "K3.5-mul1": 8},
