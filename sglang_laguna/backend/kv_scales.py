@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from sglang.srt.layers.radix_attention import RadixAttention
 
+from sglang_laguna.backend import compat
 from sglang_laguna.checkpoint.hybrid import Checkpoint
 from sglang_laguna.errors import LagunaError
 
@@ -42,8 +43,7 @@ def load_kv_scales(model: torch.nn.Module, checkpoint: Checkpoint) -> int:
                 raise _unusable(checkpoint, f"lacks the {kind} of layer {attention.layer_id}")
             value = _read_scale(checkpoint, name)
             tensor = torch.tensor(value, dtype=torch.float32, device=device)
-            setattr(attention, kind, torch.nn.Parameter(tensor, requires_grad=False))
-            setattr(attention, f"{kind}_float", value)
+            compat.set_kv_scale(attention, kind, tensor)
     return len(layers)
 
 

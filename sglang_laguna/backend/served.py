@@ -52,15 +52,23 @@ def _read_config(original: compat.Original, model: str, *args: Any, **kwargs: An
         return config
     checkpoint = _served[model]()
     description = _description_for_sglang(checkpoint)
+    if fixes := checkpoint.spec.config_fixes:
+        config = copy.deepcopy(config)  # SGLang caches it
+        for settings in _holders(config):
+            settings.update({key: value for key, value in fixes.items() if key in settings})
     if description == quantization_config(checkpoint.config):
         return config
-    config = copy.deepcopy(config)  # SGLang caches it
-    for holder in filter(None, (config, getattr(config, "text_config", None))):
-        settings = holder if isinstance(holder, dict) else vars(holder)
-        if holder is config or "quantization_config" in settings:
+    config = copy.deepcopy(config)
+    for settings in _holders(config):
+        if settings is vars(config) or "quantization_config" in settings:
             settings["quantization_config"] = copy.deepcopy(description)
     setattr(config, _UNQUANTIZED, description is None)
     return config
+
+
+def _holders(config: Any) -> list[dict[str, Any]]:
+    holders = filter(None, (config, getattr(config, "text_config", None)))
+    return [holder if isinstance(holder, dict) else vars(holder) for holder in holders]
 
 
 def _find_quantization(original: compat.Original, model_config: Any) -> Any:

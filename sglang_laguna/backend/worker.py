@@ -172,8 +172,9 @@ class Worker:
     ) -> Any:
         if not (self.build and self.build.source):
             return original(model, weights, *args, **kwargs)
-        with requiring_every_weight(model, self.checkpoint, self.build.mtp):
-            return original(model, weights, *args, **kwargs)
+        runner, mtp = self.build.runner, self.build.mtp
+        with requiring_every_weight(model, weights, self.checkpoint, runner, mtp) as reading:
+            return original(model, iter(reading), *args, **kwargs)
 
     def refuse_update(self, original: Original, *args: Any) -> BeginWeightUpdateReqOutput:
         return BeginWeightUpdateReqOutput(success=False, message=WEIGHT_UPDATE_REFUSAL)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sglang_laguna.storage.fields import as_integer, as_list, as_number
+from sglang_laguna.storage.fields import as_integer, as_list, as_number, wrong
 
 Config = Mapping[str, Any]
 # By layer, and by name within it, each tensor's type if SGLang takes only one.
@@ -16,6 +16,7 @@ Tables = dict[int, dict[str, torch.dtype | None]]
 MAX_LAYERS = 1 << 10
 # The values of `--moe-a2a-backend` whose formats the backend takes.
 ALL_TO_ALL = ("deepep", "mooncake", "nixl")
+ROUTER_BIAS = ("gate.e_score_correction_bias",)
 QKV = ("q_proj", "k_proj", "v_proj")
 
 
@@ -74,8 +75,13 @@ def by_layer_flags(config: Config, count: int) -> list[int]:
 
 
 def clamped_swiglu(config: Config) -> Activation:
-    limit = config.get("swiglu_limit")
-    return Activation(None if limit is None else as_number(limit, "swiglu_limit"))
+    return Activation(None if config.get("swiglu_limit") is None else swiglu_limit(config))
+
+
+def swiglu_limit(config: Config, usual: float | None = None) -> float:
+    if (limit := as_number(config.get("swiglu_limit", usual), "swiglu_limit")) <= 0:
+        raise wrong("swiglu_limit", limit, "positive")
+    return limit
 
 
 @dataclass(frozen=True)
@@ -109,9 +115,21 @@ class Family:
     may_divide_up: Callable[[int], bool] = lambda layer: False
     # The n-gram tables.
     tables: Callable[[Config], Tables] = lambda config: {}
+    # The names that a router's selection bias may have.
+    router_biases: tuple[str, ...] = ()
+    # exllamav3 drops that bias, and calibrates and serves the model with zeros.
+    may_lack_router_bias: bool = False
+    # Given the config, patterns of the stored tensors that do not bear on the answers.
+    needless: Callable[[Config], tuple[str, ...]] = lambda config: ()
+    # Config values that SGLang would misread, each with what it must be told instead.
+    config_fixes: Callable[[Config], dict[str, Any]] = lambda config: {}
     # Why transformers cannot run a model with this config, if it cannot.
     transformers_gap: Callable[[Config], str | None] = lambda config: None
 
+    # Patterns of the stored modules that SGLang's class may leave out, each as a whole.
+    optional_modules: tuple[str, ...] = ()
+    # Patterns of the parameters that SGLang's class rightly sets itself, or never reads.
+    preset: tuple[str, ...] = ()
     # SGLang's class raises unless a tensor of every expert reached a parameter.
     counts_experts: bool = False
     # SGLang's class reads the FP8 KV-cache scales itself.

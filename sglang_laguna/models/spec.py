@@ -6,7 +6,7 @@ import re
 from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,11 +14,11 @@ from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.exl3 import ROTATION
 from sglang_laguna.models.families import FAMILIES
 from sglang_laguna.models.family import MAX_LAYERS, Activation, Config, Family, Tables
+from sglang_laguna.models.limits import MAX_CHANNELS, check_limits
 from sglang_laguna.storage.fields import as_integer, as_object, as_word, shown, wrong
 
 PROJECTIONS = ("gate", "up", "down")
 MAX_EXPERTS = 1 << 14
-_MAX_CHANNELS = 1 << 17
 _MAX_DRAFT_LAYERS = 16
 _EXPERTS_KEYS = ("num_local_experts", "n_routed_experts", "num_experts")
 _DRAFT_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
@@ -64,6 +64,15 @@ class ModelSpec:
         return self.family.block.partition("{layer}")[0]
 
     @property
+    def ties_head(self) -> bool:
+        return self.text_config.get("tie_word_embeddings") is True
+
+    @property
+    def config_fixes(self) -> dict[str, Any]:
+        """What SGLang must read in the place of some of the config's values."""
+        return self.family.config_fixes(self.text_config)
+
+    @cached_property
     def table_tensors(self) -> dict[str, torch.dtype | None]:
         """The n-gram tables' tensors, each with its type if SGLang takes only one."""
         return {
@@ -127,6 +136,11 @@ class ModelSpec:
         match = re.match(rf"{re.escape(self.layer_prefix)}{_NUMBER}\.", name)
         return int(match[1]) if match else None
 
+    def any_layer_of(self, name: str) -> int | None:
+        """Also of an MTP layer that the checkpoint numbers from zero."""
+        match = re.search(rf"\bmtp\.(?:layers\.)?{_NUMBER}\.", name)
+        return self.num_layers + int(match[1]) if match else self.layer_of(name)
+
     def is_draft(self, name: str) -> bool:
         """Whether a tensor belongs to the MTP layers."""
         return "mtp" in name.split(".") or (self.layer_of(name) or 0) >= self.num_layers
@@ -145,9 +159,9 @@ class ModelSpec:
 def model_spec(config: Config) -> ModelSpec:
     """The sizes in a `config.json`, if hybrid layers can serve that model."""
     family = FAMILIES.get(as_word(config.get("model_type")) or "")
-    if family is None:
-        raise wrong("model_type", config.get("model_type"), f"one of {', '.join(FAMILIES)}")
     text = {**config, **as_object(config.get("text_config") or {}, "text_config")}
+    if family is None:
+        raise _unknown_model(config.get("model_type"), text)
     if as_word(activation := text.get("hidden_act", "silu")) not in family.hidden_acts:
         raise LagunaError(
             f"hidden_act is {shown(activation)}, "
@@ -162,24 +176,36 @@ def model_spec(config: Config) -> ModelSpec:
 
     num_layers = size("num_hidden_layers", MAX_LAYERS)
     num_experts = size(experts_key := first_set(_EXPERTS_KEYS), MAX_EXPERTS)
-    top_k, hidden = size("num_experts_per_tok", num_experts), size("hidden_size", _MAX_CHANNELS)
+    top_k, hidden = size("num_experts_per_tok", num_experts), size("hidden_size", MAX_CHANNELS)
     if hidden % ROTATION:
         raise wrong("hidden_size", hidden, f"a multiple of {ROTATION}")
     key = first_set(_DRAFT_KEYS)
     drafts = max(
         as_integer(text.get(key) or 0, key, 0, _MAX_DRAFT_LAYERS), family.least_drafts(text)
     )
+    check_limits(config)
     return ModelSpec(
         family,
         num_layers,
         num_experts,
         top_k,
         hidden,
-        width=size(family.width_key, _MAX_CHANNELS),
+        width=size(family.width_key, MAX_CHANNELS),
         sparse_layers=tuple(family.sparse_layers(text, num_layers)),
-        activation=family.activation(text),
+        activation=family.activation(text | family.config_fixes(text)),
         draft_layers=tuple(range(num_layers, num_layers + drafts)),
         draft_experts=size(first_set((family.draft_experts_key, experts_key)), MAX_EXPERTS),
         tables=family.tables(text),
         text_config=text,
     )
+
+
+def _unknown_model(model_type: object, config: Config) -> LagunaError:
+    # Families that we lack have other keys for their experts.
+    mentions = (value for key, value in config.items() if "expert" in key or "moe" in key)
+    if as_word(model_type) and not any(mentions):
+        return LagunaError(
+            f"model_type {shown(model_type)} has no routed experts, and sglang-laguna serves only "
+            "mixture-of-experts models."
+        )
+    return wrong("model_type", model_type, f"one of {', '.join(FAMILIES)}")

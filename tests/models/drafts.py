@@ -50,7 +50,6 @@ def add_mtp_layer(family, plain, config):
         for name in ("markov_w1", "markov_w2"):
             linear(f"mtp.1.markov_head.{name}", text["vocab_size"], MARKOV_RANK)
         linear("mtp.1.confidence_head.proj", 1, hidden + MARKOV_RANK)
-        copy("model.hc_head.hc_", "mtp.1.hc_head_")
     else:
         norms(draft, "enorm", "hnorm", "shared_head.norm")
         linear(f"{draft}eh_proj", inputs=2 * hidden)

@@ -84,6 +84,7 @@ class Recipe:
     published: dict = field(default_factory=dict)
     published_names: dict = field(default_factory=dict)
     model_class: str | None = None  # where transformers has only a sibling's
+    siblings_only: tuple[str, ...] = ()  # how the names of tensors that only the sibling has begin
 
 
 DEEPSEEK_V4 = Recipe(
@@ -162,7 +163,9 @@ RECIPES = {
         },
     ),
     "deepseek_v4": DEEPSEEK_V4,
-    "deepseek_v41": Recipe(**vars(DEEPSEEK_V4) | {"model_class": "deepseek_v4"}),
+    "deepseek_v41": Recipe(
+        **vars(DEEPSEEK_V4) | {"model_class": "deepseek_v4", "siblings_only": ("hc_head_",)}
+    ),
     "glm_moe_dsa": Recipe(LATENT),
     "qwen4_exp": Recipe(
         QWEN

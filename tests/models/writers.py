@@ -108,6 +108,7 @@ def write_family(family, layout, root, mtp=False, **changes):
     ]:
         for pattern, replacement in recipe.published_names.items():
             tensors = {re.sub(pattern, replacement, name): it for name, it in tensors.items()}
+        tensors = {n: it for n, it in tensors.items() if not n.startswith(recipe.siblings_only)}
         save_tensors(folder / "model.safetensors", tensors)
         write_json(folder / "config.json", config | extras)
         if "auto_map" in config:

@@ -4,13 +4,33 @@ from dataclasses import replace
 
 import torch
 
-from sglang_laguna.models.families.deepseek_v3 import DEEPSEEK_V3
-from sglang_laguna.models.family import QKV, every_layer, layer_numbers
+from sglang_laguna.models.families.deepseek_v3 import DEEPSEEK_V3, without_zero_limit
+from sglang_laguna.models.family import MAX_LAYERS, QKV, Config, every_layer, layer_numbers
+from sglang_laguna.storage.fields import as_integer
 
 _ENGRAM: dict[str, torch.dtype | None] = {
     "engram.embed.weight": torch.float8_e4m3fn,
     "engram.embed.scale": torch.float8_e8m0fnu,
 }
+
+
+def _needless(config: Config) -> tuple[str, ...]:
+    hashed = as_integer(config.get("num_hash_layers") or 0, "num_hash_layers", 0, MAX_LAYERS)
+    return (
+        # These layers choose their experts by the token alone.
+        *(rf"^layers\.{layer}\.ffn\.gate\.bias$" for layer in range(hashed)),
+        # It routes image tokens, and a server of text has none.
+        r"\.gate\.bias_vl$",
+        # SGLang lays images out without padding tokens.
+        r"^image_pad$",
+    )
+
+
+def _transformers_gap(config: Config) -> str | None:
+    if without_zero_limit(config):
+        return "swiglu_limit is 0, which means no limit, but transformers would clamp to it"
+    return None
+
 
 DEEPSEEK_V4 = replace(
     DEEPSEEK_V3,
@@ -23,6 +43,11 @@ DEEPSEEK_V4 = replace(
     least_drafts=lambda config: len(layer_numbers(config, "dspark_target_layer_ids")) or 1,
     draft_experts_key="dspark_n_routed_experts",
     vision_parts=(("wqkv", QKV), ("w1", ("gate_proj", "up_proj"))),
+    router_biases=("gate.bias",),
+    needless=_needless,
+    transformers_gap=_transformers_gap,
+    # DSpark runs without it, if the config or the launch says so.
+    optional_modules=(r"mtp\.\d+\.confidence_head\.",),
 )
 DEEPSEEK_V41 = replace(
     DEEPSEEK_V4,

@@ -1,6 +1,6 @@
 """poolside's Laguna."""
 
-from sglang_laguna.models.family import Config, Family, by_layer_types
+from sglang_laguna.models.family import ROUTER_BIAS, Config, Family, by_layer_types
 
 
 def _sparse_layers(config: Config, count: int) -> list[int]:
@@ -19,5 +19,6 @@ LAGUNA = Family(
     # Its experts' outputs overflow fp16.
     may_divide_up=lambda layer: True,
     transformers_gap=_transformers_gap,
+    router_biases=("experts.e_score_correction_bias", *ROUTER_BIAS),
     counts_experts=True,
 )

@@ -3,7 +3,15 @@
 import re
 from dataclasses import replace
 
-from sglang_laguna.models.family import QKV, Altered, Config, Family, by_layer_flags, layer_numbers
+from sglang_laguna.models.family import (
+    QKV,
+    ROUTER_BIAS,
+    Altered,
+    Config,
+    Family,
+    by_layer_flags,
+    layer_numbers,
+)
 from sglang_laguna.storage.fields import as_integer, as_number, wrong
 
 _ATTENTION = re.compile(r"model(\.mtp)?\.layers\.([0-9]{1,9})\.self_attn\.([vo])_proj")
@@ -37,6 +45,13 @@ MIMO_V2_FLASH = Family(
     vision_parts=(("qkv", QKV),),
     altered=_altered,
     may_divide_up=lambda layer: layer == 47,
+    router_biases=ROUTER_BIAS,
+    preset=(
+        # The checkpoint leaves out those that are zero.
+        r"^visual\..*(bias|sinks)$",
+        # The first loads itself from a folder of its own; the second is never called.
+        r"^audio_tokenizer\.|^input_local_transformer\.embed_tokens\.",
+    ),
     all_to_all=("deepep", "mooncake"),
 )
 MIMO_V2 = replace(

@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from sglang_laguna.models.families.mixtral import MIXTRAL
-from sglang_laguna.models.family import Activation, Config, by_layer_flags
+from sglang_laguna.models.family import Activation, Config, by_layer_flags, swiglu_limit
 from sglang_laguna.storage.fields import as_number
 
 
 def _activation(config: Config) -> Activation:
-    limit = as_number(config.get("swiglu_limit", 7.0), "swiglu_limit")
+    limit = swiglu_limit(config, usual=7.0)
     return Activation(limit, as_number(config.get("swiglu_alpha", 1.702), "swiglu_alpha"), 1.0)
 
 
@@ -19,5 +19,10 @@ MINIMAX_M3_VL = replace(
     # transformers saves `silu` in the place of the published name.
     hidden_acts=("swigluoai", "silu"),
     activation=_activation,
+    router_biases=("e_score_correction_bias",),
+    # A draft, which SGLang takes only from a folder of its own.
+    needless=lambda config: (r"\.model\.dspark\.",),
+    # The tower never calls it.
+    preset=(r"\.vision_model\.post_layernorm\.",),
     all_to_all=("deepep",),
 )

@@ -18,4 +18,9 @@ def _tables(config: Config) -> Tables:
     return {number - 1: names for number in layer_numbers(config, "ple_layer_ids")}
 
 
-QWEN4_EXP = replace(QWEN3_5_MOE, tables=_tables)
+QWEN4_EXP = replace(
+    QWEN3_5_MOE,
+    tables=_tables,
+    # Statistics from training, and a cache of hashes.
+    needless=lambda config: (r"\.ple_embedding\.(\w+\.)?(hashstats_\w+|token_lookup)$",),
+)

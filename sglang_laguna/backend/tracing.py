@@ -1,0 +1,78 @@
+"""Following stored tensors through a loader, to learn which of them reach the model.
+
+SGLang's loaders rename, cut, cast and join tensors, hold them back, and copy them on other
+threads. So each tensor carries its record with it, and passes it on to whatever is made of it.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+# These write their later arguments into the first.
+_WRITES = {"copy_", "fill_", "__setitem__"}
+_READS = {"item", "tolist", "__float__", "__int__"}
+_CODES = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+class Trace:
+    """What became of one stored tensor. It does not keep the tensor alive."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.shape = tensor.shape
+        self.is_used = False
+        # By axis, the channels of the cuts that were used.
+        self.taken: Counter[int] = Counter()
+        # Its 8-bit codes were copied into a wider type, without any scale.
+        self.is_widened = False
+        self._layout = tensor.untyped_storage().data_ptr(), tensor.stride()
+
+    def record(self, source: torch.Tensor, destination: torch.Tensor | None = None) -> None:
+        self.is_used = True
+        if destination is not None and source.dtype in _CODES:
+            self.is_widened |= destination.is_floating_point() and destination.element_size() > 1
+        if (source.untyped_storage().data_ptr(), source.stride()) == self._layout:
+            sizes = enumerate(zip(source.shape, self.shape, strict=True))
+            self.taken.update({axis: part for axis, (part, whole) in sizes if part < whole})
+
+
+class Traced(torch.Tensor):
+    """Stands for `plain`, which was made of the stored tensors that `traces` describe."""
+
+    plain: torch.Tensor
+    traces: frozenset[Trace]
+
+    @classmethod
+    def of(cls, plain: torch.Tensor, traces: frozenset[Trace]) -> torch.Tensor:
+        if type(plain) is not torch.Tensor:
+            return plain
+        traced = plain.as_subclass(cls)
+        traced.plain, traced.traces = plain, traces
+        return traced
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        sources: list[Traced] = []
+
+        def unwrap(tensor: Traced) -> torch.Tensor:
+            sources.append(tensor)
+            return tensor.plain
+
+        plain, options = tree_map_only(cls, unwrap, (args, kwargs or {}))
+        result = func(*plain, **options)
+        traces = frozenset().union(*(source.traces for source in sources))
+        name = getattr(func, "__name__", "")
+        if name in _WRITES and isinstance(args[0], cls):
+            args[0].traces = traces
+        elif name in _WRITES or name in _READS:
+            for source in sources:
+                for trace in source.traces:
+                    trace.record(source.plain, args[0] if name in _WRITES else None)
+            return result
+        return tree_map_only(torch.Tensor, lambda tensor: cls.of(tensor, traces), result)

@@ -1,0 +1,113 @@
+"""Noticing a stored tensor that the model does not take: SGLang would pass over it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from sglang.srt.runtime_context import get_parallel
+
+from sglang_laguna.backend.tracing import Trace, Traced
+from sglang_laguna.errors import LagunaError
+from sglang_laguna.models.inventory import listed
+from sglang_laguna.models.needless import (
+    is_in_tower,
+    is_never_needed,
+    may_be_unread,
+    optional_module,
+    stage_of,
+)
+from sglang_laguna.models.spec import ModelSpec, padded
+
+NamedTensor = tuple[str, torch.Tensor]
+
+
+def is_on_other_stage(name: str) -> bool:
+    """Whether something outside the layers is the business of another pipeline stage."""
+    stages, stage = get_parallel().pp_group, stage_of(name)
+    return (stage == "first" and not stages.is_first_rank) or (
+        stage == "last" and not stages.is_last_rank
+    )
+
+
+class Reading:
+    """The weights for one model's loader, and what it did with each."""
+
+    def __init__(self, weights: Iterable[NamedTensor], spec: ModelSpec, mtp: bool) -> None:
+        self._weights, self._spec, self._mtp = weights, spec, mtp
+        self._traces: dict[str, Trace] = {}
+        self._unread: list[str] = []
+        self.in_hand: str | None = None  # the tensor that the loader is working on
+
+    def __iter__(self) -> Iterator[NamedTensor]:
+        for name, tensor in self._weights:
+            if is_never_needed(name):  # some loaders would stumble over it
+                continue
+            if type(tensor) is torch.Tensor and tensor.numel():
+                trace = self._traces[name] = Trace(tensor)
+                tensor = Traced.of(tensor, frozenset([trace]))
+            self.in_hand = name
+            yield name, tensor
+            self.in_hand = None
+
+    def note_unread(self, names: Iterable[str]) -> None:
+        """Of the weights that are not ordinary tensors, those that no module took."""
+        self._unread += names
+
+    def unexplained(self) -> list[str]:
+        """The tensors that were not used, though no rule makes them needless."""
+        used = {self._kin(name) for name, trace in self._traces.items() if trace.is_used}
+        unread = [name for name, trace in self._traces.items() if not trace.is_used]
+        used_layers = {self._spec.any_layer_of(name) for name, _ in used}
+        used_modules = {optional_module(self._spec, name) for name, _ in used}
+
+        def is_explained(name: str) -> bool:
+            layer, module = self._spec.any_layer_of(name), optional_module(self._spec, name)
+            if self._is_others(name) or may_be_unread(self._spec, name) or self._kin(name) in used:
+                return True
+            # Had SGLang built the layer or the module, its parameters would show what they lack.
+            if layer is not None and layer not in used_layers:
+                return self._mtp or get_parallel().pp_size > 1
+            return module is not None and module not in used_modules
+
+        return [name for name in (*unread, *self._unread) if not is_explained(name)]
+
+    def check(self) -> None:
+        if names := self.unexplained():
+            raise LagunaError(
+                f"the model that config.json describes has no use for {listed(names)}, and might "
+                "answer wrongly without: use the config.json that belongs to these weights."
+            )
+        for name, trace in self._traces.items():
+            if trace.is_widened and name.endswith(".weight"):
+                raise LagunaError(
+                    f"{name} holds 8-bit codes, but SGLang reads that layer as unquantized: "
+                    "use a pack in which it is 16-bit or a trellis."
+                )
+            if self._is_cut_short(name, trace):
+                raise LagunaError(
+                    f"{name} has the shape {list(trace.shape)}, which is larger than config.json "
+                    "makes it: use the config.json that belongs to these weights."
+                )
+
+    def _is_others(self, name: str) -> bool:
+        """A draft is also offered what lies outside its target's layers."""
+        return not self._spec.is_draft(name) if self._mtp else is_on_other_stage(name)
+
+    def _kin(self, name: str) -> tuple[str, bool]:
+        """Equal for the same tensor of each expert of a layer, which ranks may share out."""
+        spec = self._spec
+        if (tensor := spec.parse(name)) and tensor.expert < spec.experts_in(tensor.layer):
+            return f"{spec.matrix_name(tensor.layer, 0, tensor.projection)}.{tensor.suffix}", True
+        return name, False
+
+    def _is_cut_short(self, name: str, trace: Trace) -> bool:
+        """A parallel layer takes its share from the front of a tensor of any size."""
+        ranks = get_parallel()
+        # Only the first rank is sure of a full share.
+        if ranks.tp_rank or not trace.taken or is_in_tower(name) or may_be_unread(self._spec, name):
+            return False
+        return any(
+            padded(channels * ranks.tp_size) < trace.shape[axis]
+            for axis, channels in trace.taken.items()
+        )
