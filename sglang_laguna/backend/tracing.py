@@ -48,8 +48,6 @@ class Traced(torch.Tensor):
 
     @classmethod
     def of(cls, plain: torch.Tensor, traces: frozenset[Trace]) -> torch.Tensor:
-        if type(plain) is not torch.Tensor:
-            return plain
         traced = plain.as_subclass(cls)
         traced.plain, traced.traces = plain, traces
         return traced
@@ -68,9 +66,11 @@ class Traced(torch.Tensor):
         result = func(*plain, **options)
         traces = frozenset().union(*(source.traces for source in sources))
         name = getattr(func, "__name__", "")
+        # Such as a packed linear's weight, which keeps the 16-bit parts that it is joined with.
+        is_kept = isinstance(result, torch.Tensor) and type(result) is not torch.Tensor
         if name in _WRITES and isinstance(args[0], cls):
             args[0].traces = traces
-        elif name in _WRITES or name in _READS:
+        elif name in _WRITES or name in _READS or is_kept:
             for source in sources:
                 for trace in source.traces:
                     trace.record(source.plain, args[0] if name in _WRITES else None)
