@@ -1,4 +1,10 @@
-"""The results file of the layer benchmark."""
+"""The results file of the layer benchmark.
+
+`rows` has one entry for each case. Its `us` is each runner's best time in microseconds, and its
+`variants` has every variant's time, error and index in `runs`, or its failure. `workspace_bytes`
+leaves the output out, and `resident_bytes` is what PyTorch holds for the prepared experts.
+`absent` names the runners that are not installed.
+"""
 
 from __future__ import annotations
 
