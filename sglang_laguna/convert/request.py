@@ -11,8 +11,7 @@ from pathlib import Path
 import torch
 
 from sglang_laguna.checkpoint.nvfp4_layouts import MODELOPT_FILE
-from sglang_laguna.convert.data.records import Document
-from sglang_laguna.convert.data.text import default_documents, read_documents
+from sglang_laguna.convert.data.text import Documents, default_documents, read_documents
 from sglang_laguna.convert.data.tokens import token_rows, tokens_digest
 from sglang_laguna.convert.options import DEFAULT_TOKENS, Stage
 from sglang_laguna.convert.outputs.companions import LEGAL_FILES, WEIGHT_FILES
@@ -101,7 +100,7 @@ class Conversion:
         return self.request.calibration.tokens or DEFAULT_TOKENS
 
     @cached_property
-    def documents(self) -> list[Document]:
+    def documents(self) -> Documents:
         if file := self.request.calibration.file:
             return read_documents(user_path(file), self.say)
         return default_documents(held_out=False)

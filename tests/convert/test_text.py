@@ -27,6 +27,7 @@ SAVES = {
     "trailing spaces": lambda text: text.replace("\n", " \t\n").encode(),
     "UTF-16 without a mark": lambda text: text.encode("utf-16-le"),
     "UTF-16": lambda text: text.encode("utf-16"),
+    "UTF-32": lambda text: text.encode("utf-32"),
 }
 
 
@@ -34,7 +35,7 @@ SAVES = {
 def read(tmp_path):
     def read(data, name="data.jsonl"):
         (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-        return read_documents(tmp_path / name)
+        return list(read_documents(tmp_path / name))
 
     return read
 
@@ -48,8 +49,14 @@ def test_plain_text_reads_the_same_however_it_was_saved(read, save):
 @pytest.mark.parametrize("name", ["data.jsonl", "DATA.JSON", "data.txt"])
 @pytest.mark.parametrize(
     "content",
-    [JSON_LINES, json.dumps(RECORDS), json.dumps(RECORDS, indent=2), JSON_LINES + '\n{"text": ""}'],
-    ids=["lines", "array", "indented", "empty record"],
+    [
+        JSON_LINES,
+        json.dumps(RECORDS),
+        json.dumps(RECORDS, indent=2),
+        "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+        JSON_LINES + '\n{"text": ""}',
+    ],
+    ids=["lines", "array", "indented array", "indented objects", "empty record"],
 )
 def test_json_reads_the_same_however_it_was_saved(read, content, name, save):
     assert read(SAVES[save](content), name) == LINES
@@ -73,7 +80,7 @@ def test_long_plain_text_is_cut_without_loss(read):
         (JSON_LINES + "\n{'text': 'python'}", "line 4: not valid JSON"),
         (JSON_LINES + '\n{"prompt": "p"}', "line 4: .* but has 'prompt'"),
         ('[\n{"text": "a"},\n{"text": 7}\n]', "line 3: the text must be a string, not 7"),
-        ('[{"text": "a"},\n', "line 2: the JSON array is not closed"),
+        ('[{"text": "a"},\n', r"line 2: not valid JSON \(premature EOF"),
         ('{"messages": "hello"}', "line 1: 'messages' must be a list"),
         ('\n{"messages": [{"from": "human"}]}', "line 2, message 1: .* 'role'"),
         ('{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "must be text"),
@@ -83,6 +90,9 @@ def test_long_plain_text_is_cut_without_loss(read):
         ('{"text": "a"}\0', "line 1: a zero byte"),
         (gzip.compress(b"text", mtime=0), "uncompressed UTF-8"),
         ("[" * 100_000, "line 1: not valid JSON"),
+        ('[{"text": "a"}]\n{"text": "b"}', "line 2: not valid JSON"),
+        ('[{"text": "a"},\n{"text": "caf\xe9"}]'.encode("cp1252"), "line 2: not valid UTF-8"),
+        ('[{"text": "a", "id": 1' + "0" * 9000 + "}]", "line 1: not valid JSON"),
         (" \n", "holds no text"),
     ],
     ids=lambda value: str(value)[:24],

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from sglang_laguna.errors import LagunaError
@@ -16,7 +18,15 @@ _SHAREGPT_ROLES = {
     "function_call": "assistant",
     "observation": "tool",
 }
-_FIELDS = ("messages", "text", "conversations", "instruction", "prompt")
+# Each field that makes a record, and those that are read beside it.
+_CHAT = ("system", "tools")
+_FIELDS = {
+    "messages": _CHAT,
+    "text": (),
+    "conversations": _CHAT,
+    "instruction": ("input", "output", "response", *_CHAT),
+    "prompt": ("completion", "response", *_CHAT),
+}
 
 
 @dataclass(frozen=True)
@@ -29,16 +39,30 @@ class Chat:
 Document = str | Chat
 
 
+def characters_in(document: Document) -> int:
+    """Of a chat, roughly."""
+    return len(document if isinstance(document, str) else str([document.messages, document.tools]))
+
+
+def used_fields(names: Collection[str], origin: str) -> list[str]:
+    used = {
+        name for field, others in _FIELDS.items() if field in names for name in (field, *others)
+    }
+    if not used:
+        fields = ", ".join(map(repr, islice(names, 20))) or "no fields"
+        wanted = ", ".join(map(repr, _FIELDS))
+        raise LagunaError(f"{origin}: a record needs one of {wanted}, but has {fields}")
+    return [name for name in names if name in used]
+
+
 def document_of(record: Any, origin: str) -> Document | None:
     """`None` for an empty record."""
     if not isinstance(record, dict):
         return _text(record, origin)
-    if not any(name in record for name in _FIELDS):
-        fields = ", ".join(map(repr, record)) or "no fields"
-        wanted = ", ".join(map(repr, _FIELDS))
-        raise LagunaError(f"{origin}: a record needs one of {wanted}, but has {fields}")
     # Tables give every record every column.
-    given = {name: value for name, value in record.items() if value not in (None, "", [])}
+    given = {
+        it: record[it] for it in used_fields(record, origin) if record[it] not in (None, "", [])
+    }
     if "messages" in given:
         return _chat(given["messages"], given, origin)
     if "text" in given:
@@ -58,6 +82,8 @@ def document_of(record: Any, origin: str) -> Document | None:
 
 
 def unix_lines(text: str) -> str:
+    if "\r" not in text:
+        return text
     return re.sub(r"\r+\n?", lambda run: "\n" * (1 if "\n" in run[0] else len(run[0])), text)
 
 

@@ -2,45 +2,70 @@
 
 from __future__ import annotations
 
-import gzip
-import json
-import re
-import zlib
+import random
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
-from sglang_laguna.convert.data.records import Document, document_of, unix_lines
+from sglang_laguna.convert.data.files import records
+from sglang_laguna.convert.data.passages import passages
+from sglang_laguna.convert.data.records import Document, characters_in, document_of
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.storage.files import errors_at
 
-# Short passages let even a small token count draw on many parts of the text.
-_PASSAGE = re.compile(r".{1,2000}(?:\n|\Z)|.{2000}", re.DOTALL)
 _HELD_OUT_SHARE = 0.1
-_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_JSON_START = re.compile(r'\s*(\[\s*\{?|\{)\s*"')
-_SPACE = re.compile(r"[\s\ufeff]*")  # joined files keep their byte-order marks
-_MAX_UNPACKED_BYTES = 1 << 30  # a thousand times what the default token count takes
+_LARGE_BYTES = 1 << 28
 
 
-def read_documents(path: Path, say: Callable[[str], object] = print) -> list[Document]:
-    """Read Parquet, or plain text, JSON Lines or a JSON array, any of which may be gzipped."""
-    name = path.name.lower().removesuffix(".gz")
-    found: list[Document | None] = []
-    if name.endswith(".parquet"):
-        found += (document_of(row, f"{path}, row {n}") for n, row in enumerate(_parquet(path), 1))
-    else:
-        text = _decode(path)
-        if name.endswith(_JSON_SUFFIXES) or _JSON_START.match(text):
-            found += (document_of(record, f"{path}, line {n}") for n, record in _json(text, path))
-        else:
-            found += _passages("\n".join(filter(None, map(str.rstrip, text.split("\n")))))
-    documents = [document for document in found if document is not None]
-    if not documents:
-        raise LagunaError(f"{path} holds no text")
-    if empty := len(found) - len(documents):
-        say(f"Skipped {empty} empty of the {len(found)} records in {path}.")
-    return documents
+class FileDocuments:
+    """A file's documents. None is kept: each pass over them reads the file again."""
+
+    def __init__(self, path: Path, say: Callable[[str], object]) -> None:
+        self.path = self._stored = path
+        with errors_at(path):
+            if path.is_fifo():  # it could be read only once
+                self._scratch = tempfile.TemporaryDirectory(prefix="sglang-laguna-")
+                self._stored = Path(self._scratch.name, "text")
+                with path.open("rb") as pipe, self._stored.open("wb") as copy:
+                    shutil.copyfileobj(pipe, copy)
+        if self._stored.is_file() and self._stored.stat().st_size > _LARGE_BYTES:
+            say(f"Reading all of {path}, to draw from it evenly.")
+        self._count = self.characters = total = 0
+        for document in self._found():
+            total += 1
+            if document is not None:
+                self._count += 1
+                self.characters += characters_in(document)
+        if not self._count:
+            raise LagunaError(f"{path} holds no text")
+        if empty := total - self._count:
+            say(f"Skipped {empty} empty of the {total} records in {path}.")
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Document]:
+        count = 0
+        for document in islice(filter(None, self._found()), self._count):
+            count += 1
+            yield document
+        if count < self._count:
+            raise LagunaError(f"{self.path} has changed while it was being read")
+
+    def _found(self) -> Iterator[Document | None]:
+        return (document_of(*record) for record in records(self._stored, self.path))
+
+
+Documents: TypeAlias = FileDocuments | list[Document]
+
+
+def read_documents(path: Path, say: Callable[[str], object] = print) -> Documents:
+    """Check all of a Parquet file, or of plain text or JSON that may be compressed."""
+    return FileDocuments(path, say)
 
 
 def default_documents(*, held_out: bool) -> list[Document]:
@@ -56,95 +81,38 @@ def default_documents(*, held_out: bool) -> list[Document]:
         )
     documents: list[Document] = []
     for path in files:
-        passages = _passages(_decode(path))
-        split = round(len(passages) * (1 - _HELD_OUT_SHARE))
-        documents += passages[split:] if held_out else passages[:split]
+        found = passages(path.read_text("utf-8-sig"))
+        split = round(len(found) * (1 - _HELD_OUT_SHARE))
+        documents += found[split:] if held_out else found[:split]
     return documents
 
 
-def _passages(text: str) -> list[str]:
-    return [passage for passage in _PASSAGE.findall(text) if passage.strip()]
+def total_characters(documents: Documents) -> int:
+    if isinstance(documents, FileDocuments):
+        return documents.characters
+    return sum(map(characters_in, documents))
 
 
-def _parquet(path: Path) -> Iterator[dict[str, Any]]:
-    from pyarrow import ArrowException, parquet
-
-    try:
-        with path.open("rb") as file:
-            size = 0
-            for batch in parquet.ParquetFile(file).iter_batches(batch_size=256):
-                _check_unpacked(path, size := size + batch.nbytes)
-                yield from batch.to_pylist()
-    except (OSError, ArrowException, UnicodeDecodeError, OverflowError) as error:
-        raise _unreadable(path, error) from error
-
-
-def _read(path: Path) -> bytes:
-    try:
-        if path.suffix.lower() != ".gz":
-            return path.read_bytes()
-        with gzip.open(path) as file:
-            data = file.read(_MAX_UNPACKED_BYTES + 1)
-    except (OSError, EOFError, zlib.error) as error:
-        raise _unreadable(path, error) from error
-    _check_unpacked(path, len(data))
-    return data
+def drawn(documents: Documents, characters: int) -> Iterator[Document]:
+    """All of them, in a fixed random order. The first pass fetches about `characters`."""
+    order = _shuffled(len(documents))
+    count = 1 + characters * len(documents) // max(1, total_characters(documents))
+    while numbers := list(islice(order, count)):
+        wanted, fetched = set(numbers), {}
+        for number, document in enumerate(islice(documents, max(numbers) + 1)):
+            if number in wanted:
+                fetched[number] = document
+        yield from map(fetched.pop, numbers)
+        count *= 2
 
 
-def _unreadable(path: Path, error: Exception) -> LagunaError:
-    return LagunaError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}")
+def _shuffled(count: int) -> Iterator[int]:
+    """`Random(0).sample(range(count), count)`, in memory that follows how many are taken.
 
-
-def _check_unpacked(path: Path, size: int) -> None:
-    if size > _MAX_UNPACKED_BYTES:
-        raise LagunaError(f"{path} unpacks to more than 1 GiB; a sample of a few MB is enough")
-
-
-def _decode(path: Path) -> str:
-    data = _read(path)
-    encoding = json.detect_encoding(data)
-    remedy = "save it as uncompressed UTF-8 text, or name it .gz or .parquet if it is either"
-    try:
-        text = unix_lines(data.decode(encoding))
-    except UnicodeDecodeError as error:
-        line = unix_lines(data[: error.start].decode(encoding, "replace")).count("\n") + 1
-        raise LagunaError(f"{path}, line {line}: not valid {encoding.upper()}; {remedy}") from error
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise LagunaError(f"{path}, line {line}: a zero byte; {remedy}")
-    return text.lstrip("\ufeff")
-
-
-def _json(text: str, path: Path) -> Iterator[tuple[int, Any]]:
-    """Each record of a JSON array, or of values that follow one another, with its line."""
-    decoder = json.JSONDecoder()
-    position, line = 0, 1
-
-    def advance(end: int) -> None:
-        nonlocal position, line
-        end = _SPACE.match(text, end).end()  # type: ignore[union-attr]
-        position, line = end, line + text.count("\n", position, end)
-
-    def take(mark: str) -> bool:
-        if found := text.startswith(mark, position):
-            advance(position + 1)
-        return found
-
-    advance(0)
-    in_array = take("[")
-    while position < len(text):
-        if in_array and take("]"):
-            in_array = False
-            continue
-        try:
-            record, end = decoder.raw_decode(text, position)
-        except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", "too large or too deeply nested").removesuffix(" at")
-            if (found := getattr(error, "lineno", line)) != line:
-                cause += f", on line {found}"
-            raise LagunaError(f"{path}, line {line}: not valid JSON ({cause})") from error
-        yield line, record
-        advance(end)
-        take(",")
-    if in_array:
-        raise LagunaError(f"{path}, line {line}: the JSON array is not closed")
+    Scratch folders and checkpoints record digests of the tokens, so the order must never change.
+    """
+    rng, moved = random.Random(0), dict[int, int]()
+    for last in reversed(range(count)):
+        chosen = rng.randrange(last + 1)
+        yield moved.get(chosen, chosen)
+        moved[chosen] = moved.pop(last, last)

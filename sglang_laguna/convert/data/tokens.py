@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import random
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,8 @@ import torch
 from transformers import AutoTokenizer
 
 from sglang_laguna.convert.data.records import Chat, Document
+from sglang_laguna.convert.data.text import Documents, drawn, total_characters
+from sglang_laguna.convert.options import DEFAULT_TOKENS
 from sglang_laguna.convert.sources.model import context_length, vocabulary_size
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.errors import LagunaError
@@ -19,14 +20,29 @@ _ROW_LENGTH = 2048
 _CHARACTERS_A_TOKEN = 5
 _CUT_MARGIN = 256  # tokens; cutting a text may change its last few
 _SHORTEST_PREFIX = 64
+_MOST_TOKENS = 1 << 24  # terabytes of scratch, even for a small model
+_MOST_TOKENS_A_CHARACTER = 4  # a token has at least one byte
 
 
-def token_rows(source: Source, documents: list[Document], count: int) -> list[torch.Tensor]:
+def check_token_count(documents: Documents, count: int) -> None:
+    """A short text is used whole, but a count that it is far from reaching is a mistake."""
+    if count > _MOST_TOKENS:
+        raise LagunaError(f"--tokens is {count:,}, but must be at most {_MOST_TOKENS:,}")
+    characters = total_characters(documents)
+    if count > max(DEFAULT_TOKENS, _MOST_TOKENS_A_CHARACTER * (characters + len(documents))):
+        raise LagunaError(
+            f"--tokens is {count:,}, but the text has only {characters:,} characters; "
+            "ask for fewer, or give more text"
+        )
+
+
+def token_rows(source: Source, documents: Documents, count: int) -> list[torch.Tensor]:
     """Up to `count` tokens from documents drawn in a fixed random order, cut into rows."""
+    check_token_count(documents, count)
     tokenizer = load_tokenizer(source.folder)
     separator = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     tokens: list[int] = []
-    for document in random.Random(0).sample(documents, len(documents)):
+    for document in drawn(documents, 2 * _CHARACTERS_A_TOKEN * count):
         tokens += _tokenize(tokenizer, document, count - len(tokens)) + separator
         if len(tokens) >= count:
             break
