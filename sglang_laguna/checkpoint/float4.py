@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import torch
 
+from sglang_laguna.checkpoint.matrix import read_matrix
 from sglang_laguna.checkpoint.nvfp4_layouts import COMPRESSED_TENSORS, MODELOPT, Nvfp4Layout
 from sglang_laguna.checkpoint.stored import StoredMatrix, fields
-from sglang_laguna.checkpoint.values import check_scales, multiplier
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.encodings import MXFP4, NVFP4
 from sglang_laguna.formats.mxfp4 import Mxfp4Matrix
@@ -55,11 +55,9 @@ def read_float4(
     matrix = find_float4(tensors, prefix, shape)
     if matrix is None:
         raise LagunaError(f"{tensors.model_dir}: {prefix} is missing, or neither NVFP4 nor MXFP4.")
-    codes, scales = (stored.read().view(torch.uint8) for stored in matrix.tensors[:2])
-    check_scales(matrix.tensors[1], scales.numpy())
-    if matrix.encoding == MXFP4:
-        return Mxfp4Matrix(codes, scales)
-    return Nvfp4Matrix(codes, scales.view(torch.float8_e4m3fn), multiplier(matrix))
+    read = read_matrix(matrix)
+    assert isinstance(read, Nvfp4Matrix | Mxfp4Matrix)
+    return read
 
 
 def _first(

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from sglang_laguna.checkpoint.description import refuse_uneven_experts
 from sglang_laguna.checkpoint.layouts import DESCRIPTION_FILES, choose_layout
 from sglang_laguna.checkpoint.layouts.foreign import refuse_foreign
 from sglang_laguna.checkpoint.layouts.layout import Layout
@@ -17,7 +18,13 @@ from sglang_laguna.checkpoint.placement import WHOLE, Group, Placement
 from sglang_laguna.checkpoint.reader import read_group
 from sglang_laguna.checkpoint.stored import ExpertForm, is_hot
 from sglang_laguna.checkpoint.tables import check_tables
-from sglang_laguna.checkpoint.up_scale import UP_SCALE, forced_up_scale, measure_up_scale
+from sglang_laguna.checkpoint.up_scale import (
+    UP_SCALE,
+    clear_up_scale,
+    decide_up_scales,
+    forced_up_scale,
+    gate_to_up,
+)
 from sglang_laguna.checkpoint.values import check_values
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.encodings import Encoding
@@ -25,13 +32,15 @@ from sglang_laguna.formats.experts import Experts, LayerWeights, layer_of
 from sglang_laguna.models.spec import ModelSpec, model_spec
 from sglang_laguna.ops import checks
 from sglang_laguna.ops.options import MoeOptions
-from sglang_laguna.storage.checksums import CHECKSUMS_NAME
+from sglang_laguna.storage.checksum_lists import CHECKSUM_LISTS
 from sglang_laguna.storage.files import errors_at, read_json
+from sglang_laguna.storage.hashes import check_hashes
 from sglang_laguna.storage.hub import Snapshot, local_folder
 from sglang_laguna.storage.tensor_folder import TensorFolder
 from sglang_laguna.storage.threads import in_parallel
 
-DESCRIPTIONS = ("config.json", UNFINISHED_MARKER, CHECKSUMS_NAME, *DESCRIPTION_FILES)
+DESCRIPTIONS = ("config.json", UNFINISHED_MARKER, *CHECKSUM_LISTS, *DESCRIPTION_FILES)
+_WITNESSES = 16  # experts
 
 
 @dataclass(frozen=True)
@@ -136,7 +145,7 @@ class Checkpoint:
         self, layer: int, group: Group, ranks: int = 1, advance: Callable[[], object] = lambda: None
     ) -> Experts[Any]:
         experts = read_group(group, partial(self.layout.find, layer), self.spec, ranks, advance)
-        scale = 1 if group.is_hot else self._up_scale(layer)
+        scale = 1 if group.is_hot else self.up_scales.get(layer, 1)
         # A power of two changes no mantissa.
         if scale != 1 and not experts.up.svh.mul_(scale).isfinite().all():
             raise LagunaError(
@@ -161,19 +170,6 @@ class Checkpoint:
     def _most_slices(self) -> int:
         return max((len(form) for forms in self.layout.forms.values() for form in forms), default=1)
 
-    def _up_scale(self, layer: int) -> int:
-        if layer not in self.up_scales and self.layout.may_divide_up(layer):
-            experts = (self.layout.find(layer, expert) for expert in self.tiers(layer)[1])
-            where = f"{self.model_dir}, layer {layer}"
-            scale = forced_up_scale() or measure_up_scale(where, experts, self.spec.width)
-            self.up_scales[layer] = scale
-        return self.up_scales.get(layer, 1)
-
-    def _check(self, layers: Iterable[int]) -> None:
-        for layer in layers:
-            if self.tiers(layer)[1]:
-                self._up_scale(layer)
-
 
 def read_config(model_dir: Path, snapshot: Snapshot | None) -> tuple[dict[str, Any], ModelSpec]:
     """Refuses a model or a container that no layout could read."""
@@ -187,7 +183,9 @@ def read_config(model_dir: Path, snapshot: Snapshot | None) -> tuple[dict[str, A
     config = read_json(config_path)
     refuse_foreign(model_dir, config, snapshot)
     with errors_at(config_path):
-        return config, model_spec(config)
+        spec = model_spec(config)
+        refuse_uneven_experts(spec.text_config, spec.num_experts)
+    return config, spec
 
 
 def open_checkpoint(
@@ -197,8 +195,9 @@ def open_checkpoint(
     cache_dir: str | None = None,
     weights: bool = True,
     layers: Collection[int] | None = None,
+    hashes: bool = True,
 ) -> Checkpoint:
-    """Open a folder or a hub id, refusing every fault that shows without reading the weights.
+    """Open a folder or a hub id, refusing every fault that its headers and recorded `hashes` show.
 
     Without `weights`, the experts' forms are those that the descriptions give. `layers` may limit
     the checks to the layers that the caller will read.
@@ -208,14 +207,47 @@ def open_checkpoint(
     if model_dir is None:
         snapshot = Snapshot.open(str(model_path), revision, cache_dir, DESCRIPTIONS)
         model_dir = snapshot.folder
+    layout = _described(model_dir, snapshot)
+    if not weights:
+        return Checkpoint(layout, snapshot)
+    if snapshot:
+        layout.fetch(snapshot)
+    layout.open(layers)
+    if layers is None:
+        _check_whole(layout)
+    if hashes:
+        check_hashes(model_dir, layout.files(layers), layout.moved_folders)
+    return Checkpoint(layout, snapshot, _up_scales(layout, layers))
+
+
+def open_headers(model_dir: Path) -> Checkpoint:
+    """As its shards' headers show it. Its tensors must not be read: they may be holes."""
+    forced_up_scale()
+    layout = _described(model_dir, None)
+    layout.open_headers()
+    _check_whole(layout)
+    return Checkpoint(layout)
+
+
+def _described(model_dir: Path, snapshot: Snapshot | None) -> Layout:
     config, spec = read_config(model_dir, snapshot)
-    layout = choose_layout(model_dir, config)(model_dir, config, spec)
-    checkpoint = Checkpoint(layout, snapshot)
-    if weights:
-        if snapshot:
-            layout.fetch(snapshot)
-        layout.open(layers)
-        if layers is None:
-            check_tables(layout.tensors, layout.spec)
-        checkpoint._check(checkpoint.layers if layers is None else layers)
-    return checkpoint
+    return choose_layout(model_dir, config)(model_dir, config, spec)
+
+
+def _check_whole(layout: Layout) -> None:
+    """What only a whole model needs, and not a caller of one layer."""
+    check_tables(layout.tensors, layout.spec)
+
+
+def _up_scales(layout: Layout, layers: Collection[int] | None) -> dict[int, int]:
+    """Of a layer that will not be read, a few experts show whether it agrees with the others."""
+    ratios = {}
+    for layer, forms in layout.forms.items():
+        tail = [expert for expert, form in enumerate(forms) if not is_hot(form)]
+        if tail and layout.may_divide_up(layer):
+            is_read = layers is None or layer in layers
+            experts = (layout.find(layer, it) for it in (tail if is_read else tail[:_WITNESSES]))
+            found = gate_to_up(experts, layout.spec.width)
+            if is_read or clear_up_scale(found):
+                ratios[layer] = found
+    return decide_up_scales(str(layout.model_dir), ratios)

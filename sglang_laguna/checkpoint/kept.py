@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from itertools import product
 
-from sglang_laguna.checkpoint.nvfp4_layouts import COMPRESSED_TENSORS, MODELOPT
 from sglang_laguna.models.spec import PROJECTIONS, ModelSpec
 from sglang_laguna.storage.tensor_folder import TensorFolder
 
 
-def check_kept_layer(tensors: TensorFolder, spec: ModelSpec, layer: int) -> None:
-    """Stock loaders may not notice absent experts, as when a compacted layer is marked kept."""
+def check_kept_layer(
+    tensors: TensorFolder, spec: ModelSpec, layer: int, names: Iterable[str]
+) -> None:
+    """Stock loaders may not notice absent experts, as when a compacted layer is marked kept.
+
+    `names` are those of the layer's experts. Each must have whatever another has of a projection.
+    """
     if all(name in tensors for name in spec.stacked_names(layer)):
         return
-    first, suffixes = spec.matrix_name(layer, 0, "gate"), ["weight"]
-    for naming in (COMPRESSED_TENSORS, MODELOPT):
-        if f"{first}.{naming.global_scale}" in tensors:
-            suffixes = list(naming.weight_suffixes)
-    suffixes += [
-        s for s in ("weight_scale", "weight_scale_inv", "scale") if f"{first}.{s}" in tensors
-    ]
-    for expert, projection, suffix in product(range(spec.experts_in(layer)), PROJECTIONS, suffixes):
-        tensors.info(f"{spec.matrix_name(layer, expert, projection)}.{suffix}")
+    suffixes: dict[str, set[str]] = {projection: set() for projection in PROJECTIONS}
+    for tensor in filter(None, map(spec.parse, names)):
+        suffixes[tensor.projection].add(tensor.suffix)
+    weights = {it for found in suffixes.values() for it in found if not it.startswith("input_")}
+    for expert, projection in product(range(spec.experts_in(layer)), PROJECTIONS):
+        for suffix in sorted(weights | suffixes[projection]) or ["weight"]:
+            tensors.info(f"{spec.matrix_name(layer, expert, projection)}.{suffix}")

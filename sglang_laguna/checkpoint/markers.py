@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.storage.fields import as_model
+
+if TYPE_CHECKING:
+    from sglang_laguna.storage.tensor_folder import TensorFolder
 
 # In config.json, so that other backends can refuse the checkpoint by name.
 CONFIG_KEY = "laguna_hybrid"
@@ -42,3 +46,18 @@ def refuse_unfinished(folder: Path) -> None:
             f"{folder}: this conversion is unfinished; "
             "run the same `sglang-laguna convert` command again to complete it."
         )
+
+
+def refuse_mixed_conversions(tensors: TensorFolder, described: object) -> None:
+    """Two conversions of one model have shards of the same names, with the same tensors."""
+    ids = {path: tensors.metadata[path].get("conversion_id") for path in tensors.shards}
+    if not (counts := Counter(filter(None, ids.values()))):
+        return
+    usual = described if described in list(counts) else counts.most_common(1)[0][0]
+    for path, found in ids.items():
+        if found not in (None, usual):
+            other = next(it for it in ids if ids[it] == usual)
+            raise LagunaError(
+                f"{path}: this shard comes from another conversion than {other.name}; "
+                "copy the whole folder again."
+            )

@@ -25,6 +25,8 @@ from sglang_laguna.storage.tensor_file import TensorInfo, check_tensor, describe
 
 MODELOPT_FILE = "hf_quant_config.json"
 _NVFP4_ALGORITHMS = ("nvfp4", "w4a16_nvfp4")
+# Global scales beyond these belong to a largest weight above 4e4, or below 3e-21.
+_DIVISORS = (1 / 16, 1e24)
 _MAX_PATTERNS = 1 << 18
 
 
@@ -71,8 +73,9 @@ class Nvfp4Layout:
         """A stored global scale as the fp32 scalar that multiplies the matrix."""
         stored = global_scale.reshape(()).float()
         multiplier = stored.reciprocal() if self.divides else stored
-        if not (math.isfinite(stored.item()) and math.isfinite(multiplier.item())):
-            expected = "finite and not zero" if self.divides else "finite"
+        least, most = _DIVISORS if self.divides else (0, 1 / _DIVISORS[0])
+        if not least < stored.item() <= most:
+            expected = f"finite, above {least:g} and at most {most:g}"
             raise wrong(f"{prefix}.{self.global_scale}", stored.item(), expected)
         return multiplier
 

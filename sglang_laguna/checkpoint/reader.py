@@ -6,15 +6,21 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from sglang_laguna.checkpoint.placement import Group, Member, Piece
+from sglang_laguna.checkpoint.placement import Group, Member
 from sglang_laguna.checkpoint.stored import StoredExpert, StoredMatrix, fields, matrix_shapes
 from sglang_laguna.checkpoint.trellis import read_vector
-from sglang_laguna.checkpoint.values import check_marker, check_scales, check_trellis, multiplier
+from sglang_laguna.checkpoint.values import (
+    check_block_scales,
+    check_codes,
+    check_marker,
+    check_scales,
+    multiplier,
+)
 from sglang_laguna.formats.encodings import NVFP4, Encoding, Trellis
 from sglang_laguna.formats.exl3 import Exl3Matrix
 from sglang_laguna.formats.experts import Experts
@@ -53,7 +59,12 @@ def read_group(
         for column, piece in enumerate(member.pieces):
             for projection, matrix in enumerate(expert[piece.slice].matrices):
                 targets = [stack[row, column, ...] for stack in stacks[projection]]
-                _plan_piece(batch, matrix, projection, piece, form.width, spec, targets)
+                real = min(form.width, spec.width - piece.channel)  # the rest is padding
+                empty, before, filled = (
+                    matrix_shapes(spec.hidden, channels)[projection]
+                    for channels in (0, piece.offset, real)
+                )
+                _plan_cut(batch, matrix, _Cut(empty, before, filled), targets)
         batch.run()
 
     for _ in in_parallel(read, enumerate(group.members), ranks):
@@ -106,29 +117,25 @@ class _Batch:
             step(*arguments)
 
 
-def _plan_piece(
-    batch: _Batch,
-    matrix: StoredMatrix,
-    projection: int,
-    piece: Piece,
-    width: int,
-    spec: ModelSpec,
-    targets: list[np.ndarray],
-) -> None:
-    def shapes(channels: int) -> list[tuple[int, ...]]:
-        sizes = matrix_shapes(spec.hidden, channels)[projection]
-        return [shape for _, shape in fields(matrix.encoding, *sizes)]
+class _Cut(NamedTuple):
+    """A run of a matrix's outputs or inputs, as `(out, in)` of three matrices."""
 
-    real = min(width, spec.width - piece.channel)  # the rest is padding
+    empty: tuple[int, int]  # with none of those channels
+    before: tuple[int, int]  # with those before the run
+    filled: tuple[int, int]  # with the run's own, but for padding
+
+
+def _plan_cut(batch: _Batch, matrix: StoredMatrix, cut: _Cut, targets: list[np.ndarray]) -> None:
+    shapes = ([shape for _, shape in fields(matrix.encoding, *sizes)] for sizes in cut)
     is_trellis = isinstance(matrix.encoding, Trellis)
-    parts = zip(matrix.tensors, targets, shapes(0), shapes(piece.offset), shapes(real), strict=True)
+    parts = zip(matrix.tensors, targets, *shapes, strict=True)
     for field, (stored, out, empty, before, filled) in enumerate(parts):
         corner = [size - fixed for size, fixed in zip(before, empty, strict=True)]
         if not out.shape:
             _plan_multiplier(batch, matrix, out)
         elif is_trellis and field == 0:
             batch.copy(stored, corner, out)
-            batch.then(check_trellis, stored, out)
+            batch.then(check_codes, matrix, out)
         else:
             # Zero scales make the padded channels exactly zero, whatever the file holds there.
             if filled != out.shape:
@@ -138,8 +145,11 @@ def _plan_piece(
                 out[:] = read_vector(stored).view(torch.int16).numpy()[corner[0] :][: len(out)]
                 continue
             batch.copy(stored, corner, out)
-            if field > 0:
-                batch.then(check_scales, stored, out.view(f"u{out.itemsize}"))
+            bits = out.view(f"u{out.itemsize}")
+            if is_trellis:
+                batch.then(check_scales, stored, bits)
+            else:
+                batch.then(check_block_scales if field else check_codes, matrix, bits)
     if matrix.marker:
         batch.copy_start(matrix.marker, low_word := np.empty(1, "<u4"))
         batch.then(check_marker, matrix, low_word)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from functools import cache
 from math import prod
 from typing import NamedTuple, TypeAlias
@@ -44,6 +45,10 @@ def form_of(expert: StoredExpert) -> ExpertForm:
     return tuple(
         SliceForm(part.width, tuple(matrix.encoding for matrix in part.matrices)) for part in expert
     )
+
+
+def matrices_of(experts: Iterable[StoredExpert]) -> Iterator[StoredMatrix]:
+    return (matrix for expert in experts for part in expert for matrix in part.matrices)
 
 
 def even_form(encoding: Encoding, width: int, slices: int = 1) -> ExpertForm:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache
 from math import prod
 
@@ -21,10 +22,8 @@ TRELLIS_SUFFIXES = frozenset({"trellis", "suh", "svh", "su", "sv", *CODEBOOKS})
 _TILES_A_RUN = ROTATION // TILE
 
 
-def find_trellis(
-    tensors: TensorFolder, prefix: str, shared_prefix: str | None = None
-) -> StoredMatrix:
-    """Its sizes and rate are the trellis's own. A vector that it lacks may be a shared one."""
+def find_trellis(tensors: TensorFolder, prefix: str, shared: Sequence[str] = ()) -> StoredMatrix:
+    """Its sizes and rate are the trellis's own. `shared` names vectors for one that it lacks."""
     trellis = tensors[f"{prefix}.trellis"]
     dtype, shape = trellis.info[:2]
     whole = len(shape) == 3 and all(size and size % _TILES_A_RUN == 0 for size in shape[:2])
@@ -37,8 +36,8 @@ def find_trellis(
     encoding = _encoding(shape[2], codebook.name)
     if not encoding.exists:
         raise trellis.fault(f"has {encoding.bits:g} bits a weight, which {codebook.name} lacks.")
-    suh = _vector(tensors, prefix, shared_prefix, "su", shape[0] * TILE)
-    svh = _vector(tensors, prefix, shared_prefix, "sv", shape[1] * TILE)
+    suh = _vector(tensors, prefix, shared, "su", shape[0] * TILE)
+    svh = _vector(tensors, prefix, shared, "sv", shape[1] * TILE)
     return StoredMatrix(encoding, (trellis, suh, svh), marker)
 
 
@@ -77,12 +76,11 @@ def _marker(tensors: TensorFolder, prefix: str) -> tuple[StoredTensor | None, Co
 
 
 def _vector(
-    tensors: TensorFolder, prefix: str, shared_prefix: str | None, side: str, size: int
+    tensors: TensorFolder, prefix: str, shared: Sequence[str], side: str, size: int
 ) -> StoredTensor:
     name = f"{prefix}.{side}h"
-    if name not in tensors:
+    if name not in tensors and name not in tensors.absent:
         if signs := tensors.get(f"{prefix}.{side}"):
             return signs.require(torch.int16, (size // SIGNS_A_WORD,))
-        if shared_prefix and (shared := tensors.get(f"{shared_prefix}.{side}h")):
-            return shared.require(torch.float16, (size,))
+        name = next((it for it in shared if it.endswith(f"{side}h") and it in tensors), name)
     return tensors[name].require(torch.float16, (size,))

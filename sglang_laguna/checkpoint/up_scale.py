@@ -7,7 +7,7 @@ not. A trained gate and up are of about one magnitude, so their ratio tells.
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from statistics import median
 
@@ -34,20 +34,43 @@ def forced_up_scale() -> int | None:
     return int(scale)
 
 
-def measure_up_scale(where: str, experts: Iterable[StoredExpert], width: int) -> int:
-    """What must multiply up in these trellis experts. Every rank gets the same answer."""
-    magnitudes = [[_magnitude(m, width) for m in expert[0].matrices[:2]] for expert in experts]
-    ratios = [gate / up for gate, up in magnitudes if gate and up]
-    if not ratios:
-        return 1
+def decide_up_scales(where: str, ratios: Mapping[int, Sequence[float]]) -> dict[int, int]:
+    """What must multiply up in each layer, given its experts' `ratios` of gate to up."""
+    forced = forced_up_scale()
+    clear = {layer: scale for layer, it in ratios.items() if (scale := clear_up_scale(it))}
+    first = {scale: layer for layer, scale in reversed(clear.items())}
+    if len(first) > 1:
+        raise LagunaError(
+            f"{where}: the experts' up is stored divided by 128 in layer {first[128]}, but not in "
+            f"layer {first[1]}, so the shards come from two conversions; fetch the pack again."
+        )
+    for scale, layer in first.items():
+        if forced not in (None, scale):
+            raise LagunaError(
+                f"{where}, layer {layer}: {UP_SCALE} is {forced}, but the experts' gate is "
+                f"{median(ratios[layer]):.3g} times as large as their up, which means {scale}; "
+                "unset it."
+            )
+    for layer, found in ratios.items():
+        if found and layer not in clear and not forced:
+            raise LagunaError(
+                f"{where}, layer {layer}: the experts' gate is {median(found):.3g} times as large "
+                f"as their up (from {min(found):.3g} to {max(found):.3g}), so it is unclear "
+                f"whether up was stored divided by 128. Set {UP_SCALE} to 128 if exllamav3's "
+                "converter wrote this checkpoint, else to 1."
+            )
+    return dict.fromkeys(ratios, forced or next(iter(first), 1))
+
+
+def clear_up_scale(ratios: Sequence[float]) -> int | None:
     seen = {scale for scale in _SCALES for ratio in ratios if _is_near(ratio, scale)}
-    if len(seen) == 1 and _is_near(median(ratios), scale := seen.pop()):
-        return scale
-    raise LagunaError(
-        f"{where}: the experts' gate is {median(ratios):.3g} times as large as their up (from "
-        f"{min(ratios):.3g} to {max(ratios):.3g}), so it is unclear whether up was stored divided "
-        f"by 128. Set {UP_SCALE} to 128 if exllamav3's converter wrote this checkpoint, else to 1."
-    )
+    return scale if len(seen) == 1 and _is_near(median(ratios), scale := seen.pop()) else None
+
+
+def gate_to_up(experts: Iterable[StoredExpert], width: int) -> list[float]:
+    """Of trellis experts. Every rank gets the same answer."""
+    magnitudes = [[_magnitude(m, width) for m in expert[0].matrices[:2]] for expert in experts]
+    return [gate / up for gate, up in magnitudes if gate and up]
 
 
 def _is_near(ratio: float, scale: int) -> bool:

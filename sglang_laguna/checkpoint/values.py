@@ -5,24 +5,38 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from sglang_laguna.checkpoint.stored import StoredExpert, StoredMatrix
+from sglang_laguna.checkpoint.holes import has_zero_run, hole_in, refuse_float4_holes
+from sglang_laguna.checkpoint.stored import StoredExpert, StoredMatrix, matrices_of
 from sglang_laguna.formats.encodings import Trellis
 from sglang_laguna.formats.mxfp4 import NAN_SCALE
 from sglang_laguna.storage.files import errors_at
-from sglang_laguna.storage.tensor_file import StoredTensor, TensorFile
+from sglang_laguna.storage.tensor_file import StoredTensor
 
 _FP16_EXPONENT = 0x7C00
 _E4M3_NAN = 0x7F  # with either sign; the format has no infinity
 _BLOCK_BYTES = 512
+_SUSPECT_BYTES = 64  # of 4-bit codes: the least that a rank holds of a row
 
 
 def check_trellis(stored: StoredTensor, data: np.ndarray) -> None:
     """Zeros decode to one large value throughout, so no encoder writes a block of them."""
-    blocks = data.reshape(-1).view(np.uint64).reshape(-1, _BLOCK_BYTES // 8)
-    if not blocks[blocks[:, 0] == 0].any(axis=1).all():
-        raise stored.fault(
-            "holds a long run of zeros, as an interrupted download leaves; fetch the file again."
-        )
+    if has_zero_run(data, _BLOCK_BYTES):
+        raise hole_in(stored)
+
+
+def check_codes(matrix: StoredMatrix, data: np.ndarray) -> None:
+    """`data` is any part of the matrix's first tensor."""
+    if isinstance(matrix.encoding, Trellis):
+        check_trellis(matrix.tensors[0], data)
+    elif has_zero_run(data, _SUSPECT_BYTES):
+        refuse_float4_holes(matrix)
+
+
+def check_block_scales(matrix: StoredMatrix, data: np.ndarray) -> None:
+    """`data` is any part of a 4-bit float's scales, as bytes."""
+    check_scales(matrix.tensors[1], data)
+    if not data.all():
+        refuse_float4_holes(matrix)
 
 
 def check_scales(stored: StoredTensor, data: np.ndarray) -> None:
@@ -56,27 +70,20 @@ def multiplier(matrix: StoredMatrix, value: torch.Tensor | None = None) -> torch
 
 
 def check_values(expert: StoredExpert) -> None:
-    """Refuse what loading would, but of the weights read only each trellis's end."""
-    for part in expert:
-        for matrix in part.matrices:
-            check_matrix(matrix)
+    for matrix in matrices_of([expert]):
+        check_matrix(matrix)
 
 
 def check_matrix(matrix: StoredMatrix) -> None:
-    weights, *scales = matrix.tensors
+    """Refuse what loading would, but of the codes read only the end."""
+    codes, scales, *_ = matrix.tensors
+    if isinstance(matrix.encoding, Trellis):
+        for vector in matrix.tensors[1:]:
+            check_scales(vector, vector.read_bytes())
+    else:
+        check_block_scales(matrix, scales.read_bytes())
     if matrix.naming:
         multiplier(matrix)
-        scales.pop()
-    for stored in scales:
-        check_scales(stored, _read(stored, 0, stored.info.nbytes))
     if matrix.marker:
-        check_marker(matrix, _read(matrix.marker, 0, 4))
-    if isinstance(matrix.encoding, Trellis):
-        check_trellis(weights, _read(weights, weights.info.nbytes - _BLOCK_BYTES, _BLOCK_BYTES))
-
-
-def _read(stored: StoredTensor, start: int, count: int) -> np.ndarray:
-    data = np.empty(count, np.uint8)
-    with errors_at(stored.path), TensorFile(stored.path) as file:
-        file.read_into([(stored.info.offset + start, data)])
-    return data
+        check_marker(matrix, matrix.marker.read_bytes(0, 4))
+    check_codes(matrix, codes.read_bytes(max(0, codes.info.nbytes - _BLOCK_BYTES)))

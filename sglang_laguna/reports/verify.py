@@ -20,7 +20,8 @@ from sglang_laguna.ops.layer import HybridLayer, prepare_layer
 from sglang_laguna.ops.moe import build_kernels, hybrid_moe
 from sglang_laguna.ops.reference import reference_moe
 from sglang_laguna.ops.workspace import Workspace
-from sglang_laguna.storage.checksums import CHECKSUMS_NAME, changed_files, read_checksums
+from sglang_laguna.storage.checksums import CHECKSUMS_NAME, present_files, read_checksums
+from sglang_laguna.storage.hashes import compare_hashes
 from sglang_laguna.testing.tolerance import OVERALL_LIMIT, ROW_LIMIT
 
 # From one decode step to a prefill chunk, with odd counts, so that every tile shape runs.
@@ -52,7 +53,7 @@ def verify(
 ) -> Iterator[Check]:
     """On the CPU there are no kernels to check."""
     target, placement = _device(device), Placement(tp_size - 1, tp_size)
-    checkpoint = open_checkpoint(model, revision=revision)
+    checkpoint = open_checkpoint(model, revision=revision, hashes=False)
     chosen = list(dict.fromkeys(layers)) or default_layers(checkpoint)
     for layer in chosen:
         checkpoint.groups(layer, placement)  # refuses a bad layer or TP size before any work
@@ -82,15 +83,20 @@ def default_layers(checkpoint: Checkpoint) -> list[int]:
 
 
 def _check_files(checkpoint: Checkpoint) -> Iterator[Check]:
-    if not (digests := read_checksums(checkpoint.model_dir)):
-        return
-    if checkpoint.snapshot:  # opening fetched only what serving needs
-        checkpoint.snapshot.fetch([glob.escape(name) for name in digests])
-    faults = list(changed_files(checkpoint.model_dir, digests, checkpoint.layout.moved_folders))
+    """Every file is read again: a disk can change one and leave its times as they were."""
+    folder, layout = checkpoint.model_dir, checkpoint.layout
+    listed = read_checksums(folder)
+    if listed and checkpoint.snapshot:  # opening fetched only what serving needs
+        checkpoint.snapshot.fetch([glob.escape(name) for name in listed])
+    present = present_files(folder, layout.moved_folders) if listed else {}
+    files = {*layout.files(None), *(present[name] for name in listed if name in present)}
+    compared, changed = compare_hashes(folder, files, layout.moved_folders, afresh=True)
+    faults = [f"{name} is missing, by {CHECKSUMS_NAME}" for name in listed if name not in present]
+    faults += [f"{path} differs, by {record.path.name}" for path, record in changed.items()]
     for fault in faults:
-        yield Check(None, "checksums", False, f"{fault}, by {CHECKSUMS_NAME}")
-    if not faults:
-        yield Check(None, "checksums", True, f"{len(digests)} files are as they were written")
+        yield Check(None, "checksums", False, fault)
+    if compared and not faults:
+        yield Check(None, "checksums", True, f"{compared} files are as they were written")
 
 
 def compare(layer: int, subject: str, out: torch.Tensor, expected: torch.Tensor) -> Check:

@@ -1,4 +1,4 @@
-"""A folder's record of its files' SHA-256 digests."""
+"""The converter's record of its files' SHA-256 digests."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from sglang_laguna.storage.fields import as_model
-from sglang_laguna.storage.files import errors_at, read_json, regular_size, write_json
+from sglang_laguna.storage.files import CHUNK_BYTES, errors_at, read_json, regular_size, write_json
 from sglang_laguna.storage.threads import in_parallel
 
 CHECKSUMS_NAME = "laguna-checksums.json"
@@ -22,10 +22,14 @@ class _Checksums(BaseModel):
 
 
 def file_digest(path: Path) -> str:
+    """In large pieces, since after each one threads queue for the interpreter."""
+    digest = hashlib.sha256()
     with errors_at(path):
-        regular_size(path)
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        buffer = memoryview(bytearray(min(CHUNK_BYTES, regular_size(path) + 1)))
+        with path.open("rb", buffering=0) as file:
+            while count := file.readinto(buffer):
+                digest.update(buffer[:count])
+    return digest.hexdigest()
 
 
 def write_checksums(folder: Path, digests: Mapping[Path, str]) -> None:
@@ -42,18 +46,18 @@ def read_checksums(folder: Path) -> dict[str, str]:
         return as_model(_Checksums, document, "the record").files
 
 
-def changed_files(
-    folder: Path, digests: Mapping[str, str], moved: Mapping[str, Path] | None = None
-) -> Iterator[str]:
-    """A phrase for each file that is not as recorded. No recorded name becomes a path.
-
-    `moved` gives the present place of subfolders, by their names.
-    """
-    present = {
+def present_files(folder: Path, moved: Mapping[str, Path] | None = None) -> dict[str, Path]:
+    """By relative name. `moved` gives the present place of subfolders, by their names."""
+    return {
         Path(name, path.relative_to(root)).as_posix(): path
         for name, root in {"": folder, **(moved or {})}.items()
         for path in root.rglob("*")
     }
+
+
+def changed_files(folder: Path, digests: Mapping[str, str]) -> Iterator[str]:
+    """A phrase for each file that is not as recorded. No recorded name becomes a path."""
+    present = present_files(folder)
 
     def fault(name: str) -> str | None:
         if name not in present:

@@ -63,11 +63,17 @@ def user_path(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path)).absolute()
 
 
-def read_json(path: Path, limits: JsonLimits = DESCRIPTION_LIMITS) -> dict[str, Any]:
+def read_bytes(path: Path, most: int = DESCRIPTION_LIMITS.nbytes) -> bytes:
     with errors_at(path):
-        if regular_size(path) > limits.nbytes:
-            raise LagunaError(f"the file is larger than {limits.nbytes // 10**6} MB.")
-        return parse_json(path.read_bytes(), limits)
+        if regular_size(path) > most:
+            raise LagunaError(f"the file is larger than {most // 10**6} MB.")
+        return path.read_bytes()
+
+
+def read_json(path: Path, limits: JsonLimits = DESCRIPTION_LIMITS) -> dict[str, Any]:
+    data = read_bytes(path, limits.nbytes)
+    with errors_at(path):
+        return parse_json(data, limits)
 
 
 def parse_json(data: bytes, limits: JsonLimits = DESCRIPTION_LIMITS) -> dict[str, Any]:

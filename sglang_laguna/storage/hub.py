@@ -6,15 +6,17 @@ import glob
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.progress import DownloadLines
 from sglang_laguna.storage.files import user_path
+from sglang_laguna.storage.retries import patiently
+from sglang_laguna.storage.tensor_folder import INDEX_NAME, read_index
 
 # What a model keeps beside its weights.
 COMPANIONS = ("*.json", "*.jinja", "*.py", "*.txt", "*.model", "*.tiktoken", "LICENSE*", "NOTICE*")
@@ -53,7 +55,15 @@ class Snapshot:
         return bool(_ask_hub(self.repo, self.commit, self.cache_dir, [pattern], dry_run=True))
 
     def fetch_shards(self) -> None:
-        self.fetch(["*.safetensors", "*.safetensors.index.json"], unwanted=["*/*"])
+        """The folder's own, and any in subfolders that the index lists."""
+        self.fetch(["*.safetensors", INDEX_NAME], unwanted=["*/*"])
+        if nested := self.nested_shards():
+            self.fetch(list(map(glob.escape, nested)))
+
+    def nested_shards(self) -> set[str]:
+        """By the index, which must have been fetched."""
+        shards = set(read_index(self.folder).values())
+        return {shard for shard in shards if "/" in shard and shard.endswith(".safetensors")}
 
     def fetch_folder(self, folder: Path) -> None:
         """Fetch the safetensors files below `folder` that the cache lacks."""
@@ -64,8 +74,9 @@ def commit_of(repo: str, revision: str | None) -> str | None:
     """Unlike a download, this leaves the cache's branches where they are. Offline it cannot ask."""
     from huggingface_hub import HfApi, is_offline_mode
 
-    with hub_errors(repo):
-        return revision if is_offline_mode() else HfApi().model_info(repo, revision=revision).sha
+    if is_offline_mode():
+        return revision
+    return patiently(repo, partial(HfApi().model_info, repo, revision=revision)).sha
 
 
 def local_folder(model_path: str | os.PathLike[str]) -> Path | None:
@@ -97,26 +108,16 @@ def _ask_hub(
 ) -> Any:
     from huggingface_hub import is_offline_mode, snapshot_download
 
-    with hub_errors(repo):
-        return snapshot_download(
-            repo,
-            revision=revision,
-            cache_dir=cache_dir,
-            allow_patterns=list(wanted),
-            ignore_patterns=list(unwanted),
-            # Unless told, the client asks the hub for a commit's file list, which old caches lack.
-            local_files_only=is_offline_mode(),
-            dry_run=dry_run,
-            tqdm_class=None if sys.stderr.isatty() and not dry_run else DownloadLines,
-        )
-
-
-@contextmanager
-def hub_errors(repo: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # the client passes on the errors of its HTTP and Xet libraries
-        cause = " ".join(str(error).split()) or type(error).__name__
-        raise LagunaError(
-            f"{repo}: there is no such folder, and fetching it from the hub failed ({cause})."
-        ) from error
+    download = partial(
+        snapshot_download,
+        repo,
+        revision=revision,
+        cache_dir=cache_dir,
+        allow_patterns=list(wanted),
+        ignore_patterns=list(unwanted),
+        # Unless told, the client asks the hub for a commit's file list, which old caches lack.
+        local_files_only=is_offline_mode(),
+        dry_run=dry_run,
+        tqdm_class=None if sys.stderr.isatty() and not dry_run else DownloadLines,
+    )
+    return patiently(repo, download)

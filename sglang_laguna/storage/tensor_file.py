@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import mmap
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
@@ -62,6 +62,16 @@ class StoredTensor(NamedTuple):
         with errors_at(self.path), TensorFile(self.path) as file:
             return file.read(self.info)
 
+    def read_bytes(self, start: int = 0, count: int | None = None) -> np.ndarray:
+        data = np.empty(self.info.nbytes - start if count is None else count, np.uint8)
+        with errors_at(self.path), TensorFile(self.path) as file:
+            file.read_into([(self.info.offset + start, data)])
+        return data
+
+    def mapped(self) -> torch.Tensor:
+        with errors_at(self.path), TensorFile(self.path) as file:
+            return file.mapped(self.info)
+
     def require(self, dtype: torch.dtype, shape: tuple[int, ...]) -> StoredTensor:
         if self.info.dtype != dtype or self.info.shape != shape:
             with errors_at(self.path):
@@ -70,6 +80,32 @@ class StoredTensor(NamedTuple):
 
     def fault(self, cause: str) -> LagunaError:
         return LagunaError(f"{self.path}: {self.name} {cause}")
+
+
+class DerivedTensor(StoredTensor):
+    """One that is made from stored ones when it is read. It lies, in name, where the first does."""
+
+    sources: Sequence[StoredTensor]
+    _build: Callable[[], torch.Tensor]
+
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        dtype: torch.dtype,
+        shape: tuple[int, ...],
+        sources: Sequence[StoredTensor],
+        build: Callable[[], torch.Tensor],
+    ) -> DerivedTensor:
+        info = TensorInfo(dtype, shape, math.prod(shape) * dtype.itemsize, sources[0].info.offset)
+        tensor = cls(sources[0].path, name, info)
+        tensor.sources, tensor._build = sources, build
+        return tensor
+
+    def read(self) -> torch.Tensor:
+        return self._build()
+
+    mapped = read
 
 
 class TensorFile:
@@ -130,6 +166,9 @@ class TensorFile:
         if info.nbytes:
             self.read_into([(info.offset, tensor.view(-1).view(torch.uint8).numpy())])
         return tensor
+
+    def bytes_at(self, offset: int, count: int) -> bytes:
+        return os.pread(self._descriptor, count, offset)
 
     def read_into(self, targets: Iterable[tuple[int, np.ndarray]]) -> None:
         """Fill each contiguous array from its offset.

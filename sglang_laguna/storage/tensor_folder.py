@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import KeysView
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, KeysView
 from pathlib import Path
 
 import torch
+from safetensors import safe_open
 
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.storage.fields import as_object, shown
 from sglang_laguna.storage.files import INDEX_LIMITS, errors_at, read_json, write_json
-from sglang_laguna.storage.tensor_file import StoredTensor, TensorFile, TensorInfo
+from sglang_laguna.storage.tensor_file import DerivedTensor, StoredTensor, TensorFile, TensorInfo
 
 INDEX_NAME = "model.safetensors.index.json"
 _UNSHARDED_NAME = "model.safetensors"
+_ONE_OF_A_SET = re.compile(r"-[0-9]+-of-[0-9]+\.safetensors$")
+_PART = re.compile(r"\.(rank|slice\.)[0-9]+$")
+# What packs leave out, and users add from the source: n-gram tables, MTP layers and towers.
+_SEPARABLE = re.compile(r"\.engram\.embed\.|\.ngram_embedding\.|(^|\.)(mtp|visual|vision\w*)\.")
+_MAX_DEPTH = 3  # of subfolders
 _SAMPLE_BYTES = 4096
 
 
@@ -21,28 +29,43 @@ class TensorFolder:
     """Reads every shard's header at once, and tensors on demand. Safe under threads.
 
     An index chooses the shards, and between two copies of a tensor. With `unlisted`, the files
-    that it omits add the modules that no other has.
+    that it omits add the modules of which it does not speak.
     """
 
     def __init__(self, model_dir: Path, use_index: bool = True, unlisted: bool = False) -> None:
         self.model_dir = model_dir
+        self.listed = read_index(model_dir) if use_index else {}
+        self.shards: list[Path] = []
+        self.metadata: dict[Path, dict[str, object]] = {}
+        self.skipped: list[str] = []  # why each unlisted file could not be read
         self._tensors: dict[str, StoredTensor] = {}
         # The index only chooses among the files that are here: its strings never become paths.
-        present = sorted(model_dir.glob("[!.]*.safetensors"))
-        listed = _read_index(model_dir / INDEX_NAME, present) if use_index else {}
-        wanted = set(listed.values())
-        self.shards = [path for path in present if not listed or path.name in wanted]
-        for path in self.shards:
-            self._add_shard(path, listed)
-        if unlisted and (others := [path for path in present if path not in self.shards]):
-            modules = {_module(name) for name in self.names}
-            for path in others:
-                self._add_shard(path, listed, modules)
-            self.shards += others
+        self._present = present = _shards_in(model_dir, wanted := set(self.listed.values()))
+        if wanted and present and wanted.isdisjoint(present):
+            # Saving a model in one file leaves the index of an earlier save behind.
+            if present.keys() != {_UNSHARDED_NAME}:
+                raise LagunaError(
+                    f"{model_dir / INDEX_NAME}: none of the shards that this index lists is in the "
+                    f"folder, such as {shown(min(wanted))}; download them, or delete the index if "
+                    "it is left from other weights."
+                )
+            self.listed, wanted = {}, set()
+        for shard, path in present.items():
+            if shard in wanted or not wanted:
+                is_extra = not wanted and _UNSHARDED_NAME in present and shard != _UNSHARDED_NAME
+                self._add(shard, self._header(path, is_extra))
         # What the index promises in vain, each with its shard's name.
-        self.absent = {name: shard for name, shard in listed.items() if name not in self._tensors}
+        self.absent = {name: it for name, it in self.listed.items() if name not in self._tensors}
+        if unlisted and wanted:
+            self._add_unlisted([shard for shard in present if shard not in wanted])
         if not self._tensors:
             raise LagunaError(f"{model_dir}: the folder holds no safetensors weights.")
+
+    def derive(self, tensor: DerivedTensor) -> None:
+        """It takes the place of its sources."""
+        for source in tensor.sources:
+            self._tensors.pop(source.name, None)
+        self._tensors[tensor.name] = tensor
 
     def __contains__(self, name: object) -> bool:
         return name in self._tensors
@@ -50,12 +73,17 @@ class TensorFolder:
     def __getitem__(self, name: str) -> StoredTensor:
         if (stored := self._tensors.get(name)) is not None:
             return stored
-        if name in self.absent and all(path.name != self.absent[name] for path in self.shards):
+        if name not in self.absent:
+            raise LagunaError(f"{self.model_dir}: the tensor {shown(name)} is missing.")
+        if (shard := self.absent[name]) in self._present:
             raise LagunaError(
-                f"{self.model_dir}: the shard {shown(self.absent[name])} is missing, "
-                f"and the index says that it holds {shown(name)}."
+                f"{self._present[shard]}: the tensor {shown(name)} is missing, though the index "
+                "puts it here; is this shard from another revision?"
             )
-        raise LagunaError(f"{self.model_dir}: the tensor {shown(name)} is missing.")
+        raise LagunaError(
+            f"{self.model_dir}: the shard {shown(shard)} is missing, "
+            f"and the index says that it holds {shown(name)}."
+        )
 
     def get(self, name: str) -> StoredTensor | None:
         return self._tensors.get(name)
@@ -76,26 +104,73 @@ class TensorFolder:
 
     def mapped(self, name: str) -> torch.Tensor:
         """Like `read`, but only what is used gets read. It holds a descriptor: drop it soon."""
-        path, _, info = self[name]
-        with errors_at(path), TensorFile(path) as file:
-            return file.mapped(info)
+        return self[name].mapped()
+
+    def stream(self, names: Iterable[str], mapped: bool) -> Iterator[tuple[str, torch.Tensor]]:
+        """A shard at a time. Of a `mapped` tensor only the part that is used gets read."""
+        by_shard: dict[Path, list[StoredTensor]] = defaultdict(list)
+        for name in names:
+            by_shard[self.path(name)].append(self[name])
+        for path, tensors in by_shard.items():
+            with safe_open(path, "pt") as file:
+                for it in tensors:
+                    is_mapped = mapped and not isinstance(it, DerivedTensor)
+                    yield it.name, file.get_tensor(it.name) if is_mapped else it.read()
 
     def sample(self, name: str) -> bytes:
         """The first bytes of a tensor."""
-        stored = self[name]
-        size = min(stored.info.nbytes, _SAMPLE_BYTES)
-        start = TensorInfo(torch.uint8, (size,), size, stored.info.offset)
-        return stored._replace(info=start).read().numpy().tobytes()
+        return self[name].read_bytes(0, min(self.info(name).nbytes, _SAMPLE_BYTES)).tobytes()
 
-    def _add_shard(self, path: Path, listed: dict[str, str], taken: set[str] | None = None) -> None:
-        with errors_at(path), TensorFile(path) as file:
-            for name, info in file.header()[0].items():
-                if taken and _module(name) in taken:
-                    continue
-                if name in self._tensors and name not in listed:
-                    raise LagunaError(f"{shown(name)} is also in {self.path(name).name}.")
-                if name not in self._tensors or listed[name] == path.name:
-                    self._tensors[name] = StoredTensor(path, name, info)
+    def _add_unlisted(self, shards: list[str]) -> None:
+        taken = {_module(name) for name in (*self.names, *self.absent)} if shards else set()
+        for shard in shards:
+            header = self._header(self._present[shard], is_extra=True)
+            new = {name: info for name, info in header.items() if _module(name) not in taken}
+            # A shard of another revision, or of the source, must not complete these weights.
+            if len(new) < len(header) and _ONE_OF_A_SET.search(shard):
+                new = {name: info for name, info in new.items() if _SEPARABLE.search(name)}
+            self._add(shard, new)
+
+    def _header(self, path: Path, is_extra: bool) -> dict[str, TensorInfo]:
+        try:
+            with errors_at(path), TensorFile(path) as file:
+                header, self.metadata[path] = file.header()
+        except LagunaError as error:
+            if not is_extra:
+                raise
+            self.skipped.append(str(error))
+            return {}
+        return header
+
+    def _add(self, shard: str, header: dict[str, TensorInfo]) -> None:
+        path, listed, tensors = self._present[shard], self.listed, self._tensors
+        if header:
+            self.shards.append(path)
+        for name, info in header.items():
+            chosen = listed.get(name)
+            if name in tensors and chosen is None:
+                raise LagunaError(f"{path}: {shown(name)} is also in {self.path(name).name}.")
+            # Where the chosen shard is missing, another's copy is one that was superseded.
+            if chosen in (shard, None) or (name not in tensors and chosen in self._present):
+                tensors[name] = StoredTensor(path, name, info)
+
+
+def read_index(model_dir: Path) -> dict[str, str]:
+    """Each tensor's shard, by its relative name."""
+    if not (path := model_dir / INDEX_NAME).exists():
+        return {}
+    index = read_json(path, INDEX_LIMITS)
+    with errors_at(path):
+        shards = as_object(index.get("weight_map"), "weight_map")
+        if not all(isinstance(shard, str) for shard in shards.values()):
+            raise LagunaError("every value of weight_map must be a file name.")
+    return {name: shard.removeprefix("./") for name, shard in shards.items()}
+
+
+def has_shards(model_dir: Path) -> bool:
+    return bool(
+        _shards_in(model_dir, set()) or _shards_in(model_dir, {*read_index(model_dir).values()})
+    )
 
 
 def write_index(model_dir: Path) -> str:
@@ -108,25 +183,17 @@ def write_index(model_dir: Path) -> str:
     return write_json(model_dir / INDEX_NAME, index)
 
 
+def _shards_in(model_dir: Path, wanted: set[str]) -> dict[str, Path]:
+    """By relative name: the folder's own, and those in subfolders that are `wanted`."""
+    depths = {0, *(min(shard.count("/"), _MAX_DEPTH) for shard in wanted)}
+    found = {
+        path.relative_to(model_dir).as_posix(): path
+        for depth in depths
+        for path in model_dir.glob("[!.]*/" * depth + "[!.]*.safetensors")
+    }
+    return {name: found[name] for name in sorted(found) if "/" not in name or name in wanted}
+
+
 def _module(name: str) -> str:
-    return name.rpartition(".")[0] or name
-
-
-def _read_index(path: Path, present: list[Path]) -> dict[str, str]:
-    if not path.exists():
-        return {}
-    index = read_json(path, INDEX_LIMITS)
-    with errors_at(path):
-        shards = as_object(index.get("weight_map"), "weight_map")
-        if not all(isinstance(shard, str) for shard in shards.values()):
-            raise LagunaError("every value of weight_map must be a file name.")
-        names = {file.name for file in present}
-        if shards and names and names.isdisjoint(shards.values()):
-            # Saving a model in one file leaves the index of an earlier save behind.
-            if names == {_UNSHARDED_NAME}:
-                return {}
-            raise LagunaError(
-                "none of the shards that this index lists is in the folder; "
-                "download them, or delete the index if it is left from other weights."
-            )
-    return shards
+    """The same for all the parts in which a matrix may be stored."""
+    return _PART.sub("", name.rpartition(".")[0] or name)

@@ -20,6 +20,13 @@ def no_settings(monkeypatch):
         monkeypatch.delenv(f"LAGUNA_HYBRID_{name}", raising=False)
 
 
+@pytest.fixture(autouse=True)
+def own_hashes(monkeypatch, tmp_path_factory):
+    """The kernels' cache stays the host's."""
+    cache = tmp_path_factory.getbasetemp() / "cache"
+    monkeypatch.setattr("sglang_laguna.storage.digests.cache_folder", lambda: cache)
+
+
 @pytest.fixture(scope="session")
 def model():
     return RandomLaguna(hidden=128, dense_width=128, head_dim=16)

@@ -46,6 +46,7 @@ class Pack:
         self.width, self.rng = width, torch.Generator().manual_seed(0)
         self.experts = "model.layers.0.mlp.experts"
         self.projections = PROJECTIONS
+        self.shards = ["model-0.safetensors", "model-1.safetensors"]
         self.tensors, self.expected = {"model.norm.weight": torch.ones(HIDDEN).bfloat16()}, {}
         self.config = {
             "model_type": "qwen3_moe",
@@ -127,8 +128,9 @@ class Pack:
         """Neighbouring tensors go to different shards."""
         folder.mkdir(exist_ok=True)
         names = sorted(self.tensors)
-        shards = {f"model-{part}.safetensors": names[part::2] for part in range(2)}
+        shards = {shard: names[part :: len(self.shards)] for part, shard in enumerate(self.shards)}
         for shard, held in shards.items():
+            (folder / shard).parent.mkdir(exist_ok=True)
             save_file({name: self.tensors[name].clone() for name in held}, folder / shard)
         index = {"weight_map": {name: shard for shard, held in shards.items() for name in held}}
         for name, value in (
@@ -191,6 +193,34 @@ def shared_h():
     return pack
 
 
+def r7_shared():
+    described = {"quant_method": "modelopt", "r7_routed_experts": {"codebook": "mcg"}}
+    pack = Pack(512, quantization_config=described)
+    front, back = pack.vector(HIDDEN, 0.05), pack.vector(HIDDEN)
+    pack.tensors[f"{pack.experts}.r7_shared.gate_up_suh"] = front
+    pack.tensors[f"{pack.experts}.r7_shared.down_svh"] = back
+    for expert in range(EXPERTS):
+        pack.add_tail(expert, ["mcg/3", "mcg/4", "mcg/3"], shared=[[front, front, back]])
+    return pack
+
+
+def selective():
+    described = {"quant_method": "exl3_selective_tp4", "trellis_k": 3, "mcg": True}
+    pack = Pack(512, quantization_config=described | {"tensor_parallel_size": 4})
+    pack.shards = ["layers/layer-00-part-0.safetensors", "retained/retained-0.safetensors"]
+    for expert in range(EXPERTS):
+        pack.add_tail(expert, "mcg/3", [128] * 4)
+    return pack
+
+
+def zero(stored, start=0, count=None):
+    """Leave a hole in a tensor, in its file. Returns that file."""
+    with stored.path.open("r+b") as file:
+        file.seek(stored.info.offset + start)
+        file.write(bytes(stored.info.nbytes - start if count is None else count))
+    return stored.path
+
+
 def old_signs():
     """`su` and `sv` have a bit for each channel, the lowest first, which is set for -1."""
     pack = Pack(512, quantization_config={"quant_method": "exl3", "bits": 3.0})
@@ -215,5 +245,7 @@ PACKS = {
     "sliced-by-rate": sliced_by_rate,
     "sliced-unevenly": lambda: sliced_by_rate((384, 256, 128)),
     "shared-h": shared_h,
+    "r7-shared": r7_shared,
+    "selective": selective,
     "old-signs": old_signs,
 }

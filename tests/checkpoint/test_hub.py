@@ -8,11 +8,13 @@ import threading
 from collections import Counter
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
 import pytest
 import torch
-from huggingface_hub import constants
+from huggingface_hub import constants, snapshot_download
 
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
 from sglang_laguna.checkpoint.layouts.published.settings import TAIL_DIR, TIER
@@ -40,13 +42,21 @@ class Handler(BaseHTTPRequestHandler):
         if not api:
             if self.command == "GET":
                 hub.downloads.append((commit, rest[2]))
-            headers = {"X-Repo-Commit": commit, "ETag": f'"{digest(files[rest[2]])}"'}
+            etag = hashlib.sha256(files[rest[2]]).hexdigest()  # as of every large file
+            headers = {"X-Repo-Commit": commit, "ETag": f'"{etag}"'}
             data, status = files[rest[2]], 200
             if (wanted := self.headers["Range"]) and not getattr(hub, "ignores_ranges", False):
                 data, status = data[: int(wanted.removeprefix("bytes=0-")) + 1], 206
             if self.command == "GET":
                 vars(hub).setdefault("sent", Counter())[rest[2]] += len(data)
+            if self.command == "GET" and wanted and hub.cuts:
+                kept, is_announced = hub.cuts.pop()
+                headers |= {"Content-Length": len(data)} if is_announced else {}
+                data = data[:kept]
             return self.reply(data, status, headers)
+        if hub.busy[kind := "tree" if rest[:1] == ["tree"] else "info"] > 0:
+            hub.busy[kind] -= 1
+            return self.reply(b"{}", 429, {"Retry-After": 7})
         if rest[:1] == ["tree"]:
             answer = [
                 {"type": "file", "path": file, "size": len(data), "oid": digest(data)}
@@ -93,6 +103,7 @@ def hub(commits, tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.socket.listen(64)
     server.commits, server.main, server.next_main, server.downloads = commits, OLD, None, []
+    server.busy, server.cuts = Counter(), []
     endpoint = f"http://127.0.0.1:{server.server_port}"
     overrides = {
         "ENDPOINT": endpoint,
@@ -184,7 +195,8 @@ def test_a_cache_that_an_older_client_filled_works_offline(hub, monkeypatch, tmp
 
 
 def publish(hub, folder, **more):
-    hub.commits = {OLD: {path.name: path.read_bytes() for path in folder.iterdir()} | more}
+    files = filter(Path.is_file, folder.rglob("*"))
+    hub.commits = {OLD: {str(it.relative_to(folder)): it.read_bytes() for it in files} | more}
 
 
 def test_a_pack_loads_from_the_hub(hub, tmp_path):
@@ -224,7 +236,7 @@ def test_inspect_reads_only_the_headers_of_a_revision(hub, run_command, tmp_path
     folder, hub.ignores_ranges = publish_pack(hub, "qwen3-mixed"), ignores_ranges
     result = run_command(inspect.command, REPO, "--json", "--revision", NEW)
     whole = json.loads(run_command(inspect.command, folder, "--json").stdout)
-    assert json.loads(result.stdout) == whole | {"headers_only": True}
+    assert json.loads(result.stdout) == whole | {"headers_only": True, "fingerprint": None}
     assert "\r" not in result.stderr
     header = 8 + int.from_bytes(hub.commits[NEW]["model.safetensors"][:8], "little")
     assert ignores_ranges or hub.sent["model.safetensors"] == 8 + header
@@ -289,3 +301,56 @@ def test_verify_takes_a_revision_but_not_for_a_folder(hub, pristine, run_command
     assert result.exit_code == 0 and {commit for commit, _ in hub.downloads} == {NEW}
     with refused("--revision is for a hub id"):
         run_command(verify.command, pristine, "--revision", NEW)
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    waits = []
+    monkeypatch.setattr("sglang_laguna.storage.retries.time", SimpleNamespace(sleep=waits.append))
+    return waits
+
+
+def previewed_bytes():
+    with preview(REPO) as found:
+        return found.checkpoint(needs_shards=True).expert_bytes()
+
+
+@pytest.mark.parametrize("kind", ["info", "tree"])
+@pytest.mark.parametrize("read", [previewed_bytes, lambda: open_checkpoint(REPO).expert_bytes()])
+def test_a_busy_hub_is_asked_again_when_it_says(hub, tmp_path, waits, kind, read):
+    publish(hub, folder := packs.experts_only(128).write(tmp_path / "pack"))
+    hub.busy[kind] = 1
+    assert read() == open_checkpoint(folder).expert_bytes() and waits == [7]
+
+
+def test_a_hub_that_stays_busy_is_not_called_a_missing_folder(hub, waits, refused):
+    hub.busy["info"] = 99
+    with refused(f"{REPO}: the hub failed 6 times", "429"):
+        open_checkpoint(REPO)
+    assert waits == [7, 7, 7, 8, 16]
+
+
+@pytest.mark.parametrize("is_announced", [False, True])
+def test_a_header_that_is_cut_short_is_fetched_again(hub, tmp_path, waits, is_announced):
+    publish(hub, folder := packs.experts_only(128).write(tmp_path / "pack"))
+    hub.cuts = [(5, is_announced)] * 3
+    assert previewed_bytes() == open_checkpoint(folder).expert_bytes() and len(waits) == 3
+
+
+@pytest.mark.parametrize("form", ["id", "offline", "snapshot", "local-dir"])
+def test_a_download_is_held_against_the_hubs_hashes(hub, tmp_path, monkeypatch, refused, form):
+    publish(hub, packs.experts_only(128).write(tmp_path / "pack"))
+    folder = snapshot_download(REPO, local_dir=tmp_path / "here" if form == "local-dir" else None)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", form == "offline")
+    model = REPO if form in ("id", "offline") else folder
+    shard = packs.zero(open_checkpoint(model).tensors["model.norm.weight"])
+    with refused(shard, "SHA-256 differs"):
+        open_checkpoint(model)
+
+
+def test_shards_in_subfolders_are_fetched_and_previewed(hub, tmp_path):
+    pack = packs.selective()
+    publish(hub, pack.write(tmp_path / "pack"), **{"original/a.safetensors": b"x"})
+    assert previewed_bytes() == open_checkpoint(tmp_path / "pack").expert_bytes()
+    assert not list((tmp_path / "cache").rglob("*.safetensors"))
+    assert error(pack, REPO) < 1e-5 and downloaded(hub, "original") == []

@@ -117,7 +117,8 @@ def test_bad_values_are_refused_by_loading_and_inspect(
 
 
 @pytest.mark.parametrize(
-    ("file", "maker"), [("exl3-manifest.json", "b12x"), ("experts/exlr8-layer-003.bin", "EXLR8")]
+    ("file", "maker"),
+    [("exl3-layer-00003.safetensors", "b12x"), ("experts/exlr8-layer-003.bin", "EXLR8")],
 )
 def test_other_containers_are_refused_by_name(tmp_path, refused, file, maker):
     path = packs.experts_only().write(tmp_path) / file

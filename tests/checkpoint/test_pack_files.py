@@ -14,7 +14,7 @@ from sglang_laguna.fit.model import Model
 from sglang_laguna.fit.others import rank_bytes
 from sglang_laguna.reports.summary import summarize
 from sglang_laguna.reports.verify import verify
-from sglang_laguna.storage.checksums import file_digest, write_checksums
+from sglang_laguna.storage.checksums import CHECKSUMS_NAME, file_digest, write_checksums
 from tests.checkpoint import packs
 
 VALUES = [None, True, -1, 0, 3, 2**70, 0.5, float("nan"), "", "3", "../x", [], [None], {}, {"0": 1}]
@@ -95,6 +95,7 @@ def damaged(path, rng):
 
 
 def test_fuzzed_files_are_read_or_refused_in_one_line(pack):
+    (pack / CHECKSUMS_NAME).write_text('{"files": {"none": ""}}')  # else it would stop all damage
     rng, files, outcomes = random.Random(0), sorted(pack.iterdir()), Counter()
     for path in rng.choices(files, k=120):
         clean = path.read_bytes()

@@ -6,17 +6,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sglang_laguna.checkpoint.description import quantization_config
+from sglang_laguna.checkpoint.description import quant_method, quantization_config
 from sglang_laguna.errors import LagunaError
-from sglang_laguna.storage.fields import as_word
 from sglang_laguna.storage.hub import Snapshot
 
-_CONTAINERS = {"b12x": "exl3-manifest.json", "EXLR8": "experts/exlr8-layer-*"}
+# By the files of their weights: other packs' lists of checksums share the name of b12x's manifest.
+_CONTAINERS = {"b12x": "exl3-layer-*.safetensors", "EXLR8": "experts/exlr8-layer-*"}
 
 
 def refuse_foreign(model_dir: Path, config: Mapping[str, Any], snapshot: Snapshot | None) -> None:
-    description = quantization_config(config)
-    method = as_word(description.get("quant_method")) if isinstance(description, dict) else None
+    method = quant_method(quantization_config(config))
     for maker, pattern in _CONTAINERS.items():
         found = snapshot.has(pattern) if snapshot else any(model_dir.glob(pattern))
         if found or method == maker.lower():

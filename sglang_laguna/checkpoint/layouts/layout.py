@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import hashlib
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Collection, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-import torch
-
 from sglang_laguna.checkpoint.dense import DenseTrellis
 from sglang_laguna.checkpoint.layouts.published.settings import given_settings
-from sglang_laguna.checkpoint.markers import CONFIG_KEY
+from sglang_laguna.checkpoint.markers import CONFIG_KEY, refuse_mixed_conversions
 from sglang_laguna.checkpoint.nvfp4_layouts import Nvfp4Layout
-from sglang_laguna.checkpoint.stored import ExpertForm, StoredExpert
+from sglang_laguna.checkpoint.stored import ExpertForm, StoredExpert, matrices_of
 from sglang_laguna.models.spec import ModelSpec
 from sglang_laguna.storage.hub import Snapshot
-from sglang_laguna.storage.tensor_file import StoredTensor
+from sglang_laguna.storage.samples import sampled_digest
 from sglang_laguna.storage.tensor_folder import TensorFolder
 
 
@@ -30,7 +30,7 @@ class LayerRecord(NamedTuple):
 
 
 class Layout(ABC):
-    """Made from the descriptions alone, which `open` then corrects by the tensors."""
+    """Whole from the descriptions alone, as dummy weights need. `open` corrects it by the files."""
 
     # Patterns of the small files, beside `config.json`, that describe such a checkpoint.
     description_files: ClassVar[tuple[str, ...]] = ()
@@ -43,11 +43,15 @@ class Layout(ABC):
     flavour: Nvfp4Layout | None = None  # of an NVFP4 base
     forms: dict[int, tuple[ExpertForm, ...]]  # by hybrid layer and expert
     tensors: TensorFolder  # once open
-    other_names: list[str]  # once open: the tensors outside the hybrid experts and `dense`
 
     def __init__(self, model_dir: Path, config: dict[str, Any], spec: ModelSpec) -> None:
         self.model_dir, self.config, self.spec = model_dir, config, spec
         self.dense: dict[str, DenseTrellis] = {}  # by module
+        self.other_names: list[str] = []  # the tensors outside the hybrid experts and `dense`
+        self.shards: list[Path] = []
+        self.notes: list[str] = []  # what a user should know of the files
+        self._headers_only = False
+        self._map_digest = ""
 
     @classmethod
     @abstractmethod
@@ -62,6 +66,10 @@ class Layout(ABC):
 
     def open_headers(self) -> None:
         """As much of `open` as the headers of the folder's own shards allow."""
+        self._headers_only = True
+        self._open_headers()
+
+    def _open_headers(self) -> None:
         self.open(None)
 
     @abstractmethod
@@ -76,6 +84,10 @@ class Layout(ABC):
     def unquantized_modules(self) -> list[str]:
         """Names or patterns of those that get 16-bit weights, whatever that description says."""
         return list(self.dense)
+
+    def files(self, layers: Collection[int] | None) -> list[Path]:
+        """Those that hold weights, but for any that hold only other `layers`."""
+        return self.shards
 
     def ignored_settings(self) -> list[str]:
         """A warning for each setting that asks for what such a checkpoint does not have."""
@@ -110,21 +122,51 @@ class Layout(ABC):
     def may_divide_up(self, layer: int) -> bool:
         return False
 
-    @property
-    def fingerprint(self) -> str:
-        """Equal for checkpoints whose experts have equal forms."""
+    @cached_property
+    def fingerprint(self) -> str | None:
+        """Of the experts' forms and, where files were opened, of a sample of every tensor."""
+        if self._headers_only:
+            return None
         names = {form: repr(form) for forms in self.forms.values() for form in forms}
         facts = [(layer, [names[form] for form in forms]) for layer, forms in self.forms.items()]
-        return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
+        digest = hashlib.sha256(repr((self._map_digest, facts)).encode())
+        if self.shards:
+            for layer, forms in self.forms.items():
+                digest.update(b"".join(self._sample(layer, expert) for expert in range(len(forms))))
+            parts = (part for module in sorted(self.dense) for part in self.dense[module].parts)
+            digest.update(sampled_digest(it for part in parts for it in part.stored.tensors))
+            digest.update(sampled_digest(self.tensors[name] for name in sorted(self.other_names)))
+        return digest.hexdigest()[:12]
 
-    def _first_other_codes(self) -> StoredTensor | None:
-        """A tensor outside the hybrid experts that only a description can explain."""
-        tables = self.spec.table_tensors  # one of a fixed type is read whatever the description
-        others = (self.tensors[name] for name in self.other_names if not tables.get(name))
-        return next(filter(_holds_codes, others), None)
+    def _sample(self, layer: int, expert: int) -> bytes:
+        return sample_expert(self.find(layer, expert))
+
+    def _open_shards(self, unlisted: bool = False, conversion_id: object = None) -> None:
+        self.tensors = TensorFolder(self.model_dir, unlisted=unlisted)
+        self.shards, self.spec = self.tensors.shards, self.spec.named_as(self.tensors)
+        self.notes += [f"{cause} That file is left out." for cause in self.tensors.skipped]
+        refuse_mixed_conversions(self.tensors, conversion_id)
+
+    def _experts_by_layer(self) -> dict[int | None, list[str]]:
+        """The routed experts' tensors, and under `None` all others."""
+        spec, tensors = self.spec, self.tensors
+        counts = {it: spec.experts_in(it) for it in (*spec.sparse_layers, *spec.draft_layers)}
+        by_layer: dict[int | None, list[str]] = defaultdict(list)
+        for name in tensors.names:
+            tensor = spec.parse(name)
+            if tensor and tensor.expert >= counts.get(tensor.layer, tensor.expert + 1):
+                count = counts[tensor.layer]
+                raise tensors[name].fault(f"lies beyond config.json's {count} experts.")
+            by_layer[tensor.layer if tensor else None].append(name)
+        return by_layer
+
+    def _refuse_unknown_experts(self) -> None:
+        """Such as stacked ones, for which SGLang's hybrid layer has no parameter."""
+        blocks = tuple(f"{self.spec.experts_module(layer)}." for layer in self.forms)
+        for name in self.other_names:
+            if name.startswith(blocks) and not name.endswith("e_score_correction_bias"):
+                raise self.tensors[name].fault("is not part of any of that layer's experts.")
 
 
-def _holds_codes(stored: StoredTensor) -> bool:
-    dtype, shape = stored.info[:2]
-    narrow = dtype.itemsize == 1 and dtype != torch.bool and len(shape) > 1
-    return narrow or stored.name.endswith((".weight_packed", ".qweight"))
+def sample_expert(expert: StoredExpert) -> bytes:
+    return sampled_digest(it for matrix in matrices_of([expert]) for it in matrix.tensors)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from itertools import count, takewhile
@@ -10,29 +11,34 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field
 
-from sglang_laguna.checkpoint.description import SLICED_KEY, is_exl3, quantization_config, setting
+from sglang_laguna.checkpoint.codebooks import described_codebook
+from sglang_laguna.checkpoint.description import (
+    SLICED_KEY,
+    is_exl3,
+    quant_method,
+    quantization_config,
+    setting,
+)
 from sglang_laguna.checkpoint.layouts.stock import StockLayout, nearest_trellis
-from sglang_laguna.checkpoint.stored import ExpertForm, StoredExpert, StoredSlice, even_form
-from sglang_laguna.checkpoint.trellis import find_trellis, stored_shape
-from sglang_laguna.formats.codebooks import THREE_INST
+from sglang_laguna.checkpoint.stored import ExpertForm, StoredExpert, even_form
 from sglang_laguna.formats.encodings import NVFP4
 from sglang_laguna.formats.exl3 import ROTATION
 from sglang_laguna.models.spec import PROJECTIONS
-from sglang_laguna.storage.fields import Word, as_model, as_word
+from sglang_laguna.storage.fields import as_model, as_word
 from sglang_laguna.storage.files import errors_at, read_json
 
 _BITMAP = "tier_bitmap.json"
-_SHARED = "shared_h"  # in the place of an expert's number
+_SELECTIVE = re.compile(r"exl3_selective_tp[0-9]+")
+_UNSLICED_KEY = "r7_routed_experts"  # describes those of a pack's layers that have no slices
 
 
 class _Description(BaseModel):
     format: Annotated[Literal["exl3-trellis"] | None, BeforeValidator(as_word)] = None
-    codebook: Word = None
     tp: Annotated[int, Field(ge=1)] | None = None
 
 
 class _LayerTiers(BaseModel):
-    keep_nvfp4: frozenset[int] = frozenset()
+    keep_nvfp4: frozenset[int] | None = None
     k: list[float | None] | dict[int, float | None] = Field(default_factory=list)
 
 
@@ -42,7 +48,7 @@ class SlicedLayout(StockLayout):
 
     @classmethod
     def recognises(cls, model_dir: Path, config: Mapping[str, Any]) -> bool:
-        return bool(setting(config, SLICED_KEY))
+        return bool(_sliced_description(config))
 
     @property
     def other_quantization(self) -> dict[str, Any] | None:
@@ -51,16 +57,14 @@ class SlicedLayout(StockLayout):
 
     def _find_tail(self, layer: int, expert: int) -> StoredExpert:
         spec, tensors = self.spec, self.tensors
-        # A hot expert may have a trellis copy too.
-        if expert in self._tiers(layer).keep_nvfp4 and self._find_hot(layer, expert):
-            return ()
         prefixes = [spec.matrix_name(layer, expert, name) for name in PROJECTIONS]
 
         def is_stored(rank: int) -> bool:
             return any(f"{prefix}.rank{rank}.trellis" in tensors for prefix in prefixes)
 
         slices = tuple(
-            self._find_slice(layer, prefixes, rank) for rank in takewhile(is_stored, count())
+            self._find_slice(layer, prefixes, f".rank{rank}")
+            for rank in takewhile(is_stored, count())
         )
         if not slices:
             return super()._find_tail(layer, expert)
@@ -77,35 +81,19 @@ class SlicedLayout(StockLayout):
             )
         return slices
 
-    def _find_slice(self, layer: int, prefixes: list[str], rank: int) -> StoredSlice:
-        matrices = tuple(
-            find_trellis(self.tensors, f"{prefix}.rank{rank}", f"{shared}.rank{rank}")
-            for prefix, shared in zip(prefixes, self._shared_prefixes[layer], strict=True)
-        )
-        # These packs' own loaders go by the description, and exllamav3 by the marker.
-        if (codebook := self._description.codebook) not in (None, THREE_INST.name):
-            for matrix in matrices:
-                if matrix.marker is None:
-                    raise matrix.tensors[0].fault(
-                        f"has no marker, which means 3inst, but config.json says {codebook}."
-                    )
-        return self._slice(matrices, stored_shape(matrices[0])[0])
+    def _keeps_hot(self, layer: int, expert: int) -> bool | None:
+        hot = self._tiers(layer).keep_nvfp4
+        return None if hot is None else expert in hot
 
-    @cached_property
-    def _shared_prefixes(self) -> dict[int, list[str]]:
-        spec = self.spec
-        return {
-            layer: [spec.matrix_name(layer, _SHARED, name) for name in PROJECTIONS]
-            for layer in (*spec.sparse_layers, *spec.draft_layers)
-        }
-
-    def _is_shared_vector(self, name: str) -> bool:
-        return f".experts.{_SHARED}." in name
+    def _descriptions(self) -> list[object]:
+        general = quantization_config(self.config)
+        unsliced = general.get(_UNSLICED_KEY) if isinstance(general, dict) else None
+        return [general, unsliced, _sliced_description(self.config)]
 
     @cached_property
     def _description(self) -> _Description:
         with errors_at(self.model_dir / "config.json"):
-            return as_model(_Description, setting(self.config, SLICED_KEY), SLICED_KEY)
+            return as_model(_Description, _sliced_description(self.config), SLICED_KEY)
 
     @cached_property
     def _bitmap(self) -> dict[int, _LayerTiers]:
@@ -124,13 +112,13 @@ class SlicedLayout(StockLayout):
 
     def _described_rest(self) -> dict[str, Any] | None:
         description = quantization_config(self.config)
-        if is_exl3(description):
+        if is_exl3(description) or _is_selective(description):
             return super()._described_rest()
         return description if isinstance(description, dict) else None
 
     def _described_forms(self) -> dict[int, tuple[ExpertForm, ...]]:
         spec, description = self.spec, self._description
-        usual, width = setting(self.config, SLICED_KEY), spec.padded_width
+        usual, width = _sliced_description(self.config), spec.padded_width
         slices = (
             description.tp if description.tp and width % (description.tp * ROTATION) == 0 else 1
         )
@@ -146,9 +134,29 @@ class SlicedLayout(StockLayout):
             }
             hot = even_form(NVFP4, width)
             experts = range(spec.experts_in(layer))
-            return tuple(hot if e in tiers.keep_nvfp4 else by_rate[rates.get(e)] for e in experts)
+            return tuple(
+                hot if self._keeps_hot(layer, e) else by_rate[rates.get(e)] for e in experts
+            )
 
         return {layer: forms(layer) for layer in (*spec.sparse_layers, *spec.draft_layers)}
 
 
 _NO_TIERS = _LayerTiers()
+
+
+def _is_selective(quantization: object) -> bool:
+    return _SELECTIVE.fullmatch(quant_method(quantization) or "") is not None
+
+
+def _sliced_description(config: Mapping[str, Any]) -> Any:
+    """In the words of `SLICED_KEY`, wherever the pack's maker put it."""
+    general = quantization_config(config)
+    if (usual := setting(config, SLICED_KEY)) or not isinstance(general, dict):
+        return usual
+    if _is_selective(general):
+        return {
+            "bits": general.get("trellis_k"),
+            "codebook": described_codebook(general),
+            "tp": general.get("tensor_parallel_size"),
+        }
+    return general.get(_UNSLICED_KEY)

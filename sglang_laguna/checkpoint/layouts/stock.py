@@ -5,42 +5,46 @@ An experts-only pack is the same, with everything else left as in its source.
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
-from sglang_laguna.checkpoint.dense import find_dense, replaced_names
+from sglang_laguna.checkpoint.codebooks import STORAGE_FILE, check_markers, described_codebook
+from sglang_laguna.checkpoint.dense import find_dense
 from sglang_laguna.checkpoint.description import (
+    in_sglangs_words,
     is_exl3,
     quantization_config,
     refuse_online_transforms,
 )
-from sglang_laguna.checkpoint.float4 import FLOAT4_SUFFIXES, find_float4
+from sglang_laguna.checkpoint.float4 import find_float4
 from sglang_laguna.checkpoint.kept import check_kept_layer
 from sglang_laguna.checkpoint.layouts.layout import Layout
-from sglang_laguna.checkpoint.markers import is_our_pack
+from sglang_laguna.checkpoint.markers import CONFIG_KEY, is_our_pack
+from sglang_laguna.checkpoint.others import check_scales_are_read, first_codes, without_trellises
 from sglang_laguna.checkpoint.stored import (
     ExpertForm,
     StoredExpert,
-    StoredMatrix,
     StoredSlice,
     even_form,
     form_of,
     is_hot,
+    matrices_of,
     matrix_shapes,
 )
+from sglang_laguna.checkpoint.strays import NEEDLESS, refuse_strays
 from sglang_laguna.checkpoint.trellis import TRELLIS_SUFFIXES, find_trellis, stored_shape
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.codebooks import CODEBOOKS, MUL1
 from sglang_laguna.formats.encodings import Trellis
-from sglang_laguna.models.spec import PROJECTIONS, ModelSpec
+from sglang_laguna.models.spec import PROJECTIONS, ExpertTensor, ModelSpec
 from sglang_laguna.storage.fields import as_model, as_number, as_word
 from sglang_laguna.storage.files import errors_at
-from sglang_laguna.storage.tensor_folder import TensorFolder
+from sglang_laguna.storage.hub import Snapshot
 
 _USUAL_BITS = 4  # for dummy weights, where the description gives no number
 
@@ -55,9 +59,10 @@ class StockLayout(Layout):
     def __init__(self, model_dir: Path, config: dict[str, Any], spec: ModelSpec) -> None:
         super().__init__(model_dir, config, spec)
         self._experts: dict[int, list[StoredExpert]] = {}
+        self._shared: dict[tuple[int, str], list[tuple[str, str]]] = {}
         with errors_at(model_dir / "config.json"):
             self.is_ours = is_our_pack(config)
-            self._rest = self._described_rest()
+            self._rest = in_sglangs_words(self._described_rest())
             refuse_online_transforms(config, self._rest or {})
         self.forms = self._described_forms()
 
@@ -76,18 +81,18 @@ class StockLayout(Layout):
     def may_divide_up(self, layer: int) -> bool:
         return self.spec.family.may_divide_up(layer) and not self.is_ours
 
+    def fetch(self, snapshot: Snapshot) -> None:
+        snapshot.fetch([STORAGE_FILE])
+        super().fetch(snapshot)
+
     def find(self, layer: int, expert: int) -> StoredExpert:
         return self._experts[layer][expert]
 
     def open(self, layers: Collection[int] | None) -> None:
-        tensors = self.tensors = TensorFolder(self.model_dir, unlisted=True)
-        spec = self.spec = self.spec.named_as(tensors)
-        by_layer: dict[int | None, list[str]] = defaultdict(list)
-        for name in tensors.names:
-            tensor = spec.parse(name)
-            if tensor and tensor.expert >= spec.num_experts and tensor.layer in spec.sparse_layers:
-                raise tensors[name].fault(f"lies beyond config.json's {spec.num_experts} experts.")
-            by_layer[tensor.layer if tensor else None].append(name)
+        marker = self.config.get(CONFIG_KEY) or {}
+        self._open_shards(unlisted=True, conversion_id=marker.get("conversion_id"))
+        tensors, spec, by_layer = self.tensors, self.spec, self._experts_by_layer()
+        self._refuse_absent()
         self.forms, known = {}, dict[ExpertForm, ExpertForm]()
         for layer in (*spec.sparse_layers, *spec.draft_layers):
             if experts := self._find_layer(layer, by_layer[layer]):
@@ -95,25 +100,54 @@ class StockLayout(Layout):
                 self.forms[layer] = tuple(known.setdefault(f, f) for f in map(form_of, experts))
                 del by_layer[layer]
             elif layer in spec.sparse_layers or by_layer[layer]:
-                check_kept_layer(tensors, spec, layer)
+                check_kept_layer(tensors, spec, layer, by_layer[layer])
         if not known or (all(map(is_hot, known)) and not self.is_ours):
             raise LagunaError(
                 f"{self.model_dir}: no routed expert is a trellis, though config.json says EXL3."
             )
-        for name in tensors.absent:
-            tensor = spec.parse(name)
-            if tensor is None or tensor.layer not in self.forms:
-                tensors.info(name)  # refuses, naming the tensor or its shard
         # Experts of a layer that the config does not have, such as unused MTP, are nobody's.
         kept = [None, *spec.sparse_layers, *spec.draft_layers]
-        names = [name for layer in kept for name in by_layer.get(layer, ())]
-        names = [name for name in names if not self._is_shared_vector(name)]
-        self.dense = find_dense(tensors, spec, names, folded=not self.is_ours)
-        replaced = set(replaced_names(self.dense))
-        self.other_names = [name for name in names if name not in replaced]
-        self._check_other_codes()
+        shared = {name for vectors in self._shared.values() for pair in vectors for name in pair}
+        names = [name for layer in kept for name in by_layer.get(layer, ()) if name not in shared]
+        self._take_others(names)
+        dense = (part.stored for it in self.dense.values() for part in it.parts)
+        experts_matrices = matrices_of(chain.from_iterable(self._experts.values()))
+        matrices = (it for it in chain(experts_matrices, dense) if isinstance(it.encoding, Trellis))
+        check_markers(matrices, self._described_codebooks(), self.model_dir)
         if self.name == StockLayout.name and not self.dense:
             self.name = "experts-only"
+
+    def _refuse_absent(self) -> None:
+        """An index may still list trellises' originals, and copies that a bitmap rules out."""
+        for name in self.tensors.absent:
+            tensor = self.spec.parse(name)
+            if not (tensor and (tensor.suffix in NEEDLESS or self._is_superseded(tensor))):
+                self.tensors.info(name)  # refuses, naming the tensor or its shard
+
+    def _is_superseded(self, tensor: ExpertTensor) -> bool:
+        prefix = self.spec.matrix_name(tensor.layer, tensor.expert, tensor.projection)
+        keeps_hot = self._keeps_hot(tensor.layer, tensor.expert)
+        if tensor.suffix.rpartition(".")[2] in TRELLIS_SUFFIXES:
+            return bool(keeps_hot)
+        trellises = f"{prefix}.trellis", f"{prefix}.rank0.trellis"
+        return not keeps_hot and any(name in self.tensors for name in trellises)
+
+    def _take_others(self, names: list[str]) -> None:
+        tensors, spec = self.tensors, self.spec
+        self.dense = find_dense(tensors, spec, names, folded=not self.is_ours)
+        self.other_names = without_trellises(tensors, names, self.dense)
+        self._refuse_unknown_experts()
+        codes = first_codes(tensors, spec, self.other_names)
+        if codes is None:
+            # The description is left from a source of which no quantized tensor remains.
+            self._rest = None
+        elif not self._rest:
+            # SGLang would copy the codes into a 16-bit layer as if they were weights.
+            raise codes.fault(
+                "is quantized, but config.json does not say how; put the source's "
+                "quantization_config under quantization_config.non_routed_quantization."
+            )
+        check_scales_are_read(tensors, spec, self.other_names, self._rest)
 
     def _find_layer(self, layer: int, names: list[str]) -> list[StoredExpert]:
         """None of them, if the layer is left to the stock method."""
@@ -122,35 +156,74 @@ class StockLayout(Layout):
         if not has_trellis and not self._find_hot(layer, 0):
             return []
         experts = [self._find_expert(layer, expert) for expert in range(spec.experts_in(layer))]
-        for name in names:
-            suffix = name.rpartition(".")[2]
-            if suffix not in TRELLIS_SUFFIXES and suffix not in FLOAT4_SUFFIXES:
-                raise self.tensors[name].fault(
-                    "is not part of an expert's matrix; "
-                    "expert biases and per-channel input scales are not supported."
-                )
+        refuse_strays(self.tensors, spec, experts, names)
         return experts
 
     def _find_expert(self, layer: int, expert: int) -> StoredExpert:
-        found = self._find_tail(layer, expert) or self._find_hot(layer, expert)
-        if found:
-            return found
+        keeps_hot = self._keeps_hot(layer, expert)
+        if keeps_hot and (hot := self._find_hot(layer, expert)):
+            return hot
+        if tail := self._find_tail(layer, expert):
+            if keeps_hot is None:
+                self._refuse_two_forms(layer, expert, tail[0].matrices[0].tensors[0].name)
+            return tail
+        if hot := self._find_hot(layer, expert):
+            return hot
         gate = self.spec.matrix_name(layer, expert, "gate")
         if weight := self.tensors.get(f"{gate}.weight"):
             raise weight.fault(
                 "is neither NVFP4 nor MXFP4, but other experts of its layer are 4-bit or trellis; "
                 "only a whole layer can be left to SGLang's own method."
             )
-        promised = (name for name in self.tensors.absent if name.startswith(f"{gate}."))
-        self.tensors.info(next(promised, f"{gate}.trellis"))  # refuses, naming it or its shard
-        raise AssertionError
+        raise LagunaError(f"{self.model_dir}: the tensor '{gate}.trellis' is missing.")
+
+    def _keeps_hot(self, layer: int, expert: int) -> bool | None:
+        """Which of two forms is meant, if a description says so."""
+        return None
+
+    def _refuse_two_forms(self, layer: int, expert: int, trellis: str) -> None:
+        """Unless the index has chosen the trellis, either might be a stale copy."""
+        listed = self.tensors.listed
+        for matrix in matrices_of([self._find_hot(layer, expert)]):
+            if matrix.tensors[0].name in listed or trellis not in listed:
+                raise matrix.tensors[0].fault(
+                    f"is {matrix.encoding}, but its expert is a trellis too, and no "
+                    "tier_bitmap.json says which is meant; fetch the whole pack again."
+                )
 
     def _find_tail(self, layer: int, expert: int) -> StoredExpert:
         prefixes = [self.spec.matrix_name(layer, expert, name) for name in PROJECTIONS]
         if not any(f"{prefix}.trellis" in self.tensors for prefix in prefixes):
             return ()
-        matrices = tuple(find_trellis(self.tensors, prefix) for prefix in prefixes)
-        return (self._slice(matrices, self.spec.padded_width),)
+        return (self._find_slice(layer, prefixes, "", self.spec.padded_width),)
+
+    def _find_slice(
+        self, layer: int, prefixes: list[str], ending: str, width: int | None = None
+    ) -> StoredSlice:
+        """`ending` follows each matrix's name. Without a `width`, the slice has its gate's."""
+        matrices = tuple(
+            find_trellis(self.tensors, prefix + ending, shared)
+            for prefix, shared in zip(prefixes, self._shared_vectors(layer, ending), strict=True)
+        )
+        width = width or stored_shape(matrices[0])[0]
+        for matrix, shape in zip(matrices, matrix_shapes(self.spec.hidden, width), strict=True):
+            if (found := stored_shape(matrix)) != shape:
+                raise matrix.tensors[0].fault(
+                    f"maps {found[1]} channels to {found[0]}, not {shape[1]} to {shape[0]}."
+                )
+        return StoredSlice(width, matrices)
+
+    def _shared_vectors(self, layer: int, ending: str) -> list[tuple[str, str]]:
+        """By projection, the names that a hidden-side vector has if a layer stores it once."""
+        if (names := self._shared.get((layer, ending))) is None:
+            spec, r7 = self.spec, f"{self.spec.experts_module(layer)}.r7_shared"
+            gate, up, down = (spec.matrix_name(layer, "shared_h", it) for it in PROJECTIONS)
+            names = self._shared[layer, ending] = [
+                (f"{gate}{ending}.suh", f"{r7}.gate_up_suh"),
+                (f"{up}{ending}.suh", f"{r7}.gate_up_suh"),
+                (f"{down}{ending}.svh", f"{r7}.down_svh"),
+            ]
+        return names
 
     def _find_hot(self, layer: int, expert: int) -> StoredExpert:
         spec = self.spec
@@ -167,28 +240,13 @@ class StockLayout(Layout):
             )
         return (StoredSlice(spec.padded_width, matrices),)
 
-    def _slice(self, matrices: tuple[StoredMatrix, ...], width: int) -> StoredSlice:
-        for matrix, shape in zip(matrices, matrix_shapes(self.spec.hidden, width), strict=True):
-            if (found := stored_shape(matrix)) != shape:
-                raise matrix.tensors[0].fault(
-                    f"maps {found[1]} channels to {found[0]}, not {shape[1]} to {shape[0]}."
-                )
-        return StoredSlice(width, matrices)
+    def _descriptions(self) -> list[object]:
+        """Those that may speak of the trellises."""
+        return [quantization_config(self.config)]
 
-    def _is_shared_vector(self, name: str) -> bool:
-        return False
-
-    def _check_other_codes(self) -> None:
-        """Without a description, SGLang would copy codes into a 16-bit layer as if weights."""
-        codes = self._first_other_codes()
-        if codes is None:
-            # It is left from a source of which no quantized tensor remains.
-            self._rest = None
-        elif not self._rest:
-            raise codes.fault(
-                "is quantized, but config.json does not say how; put the source's "
-                "quantization_config under quantization_config.non_routed_quantization."
-            )
+    def _described_codebooks(self) -> set[str]:
+        found = (described_codebook(it) for it in self._descriptions() if isinstance(it, dict))
+        return set(filter(None, found))
 
     def _described_rest(self) -> dict[str, Any] | None:
         description = quantization_config(self.config)
@@ -204,7 +262,7 @@ class StockLayout(Layout):
 def nearest_trellis(description: Mapping[str, Any]) -> Trellis:
     """A description's `bits` is a mean, or a word such as `mixed`."""
     codebook, bits = (
-        CODEBOOKS.get(as_word(description.get("codebook")) or "", MUL1),
+        CODEBOOKS.get(described_codebook(description) or "", MUL1),
         float(_USUAL_BITS),
     )
     with suppress(LagunaError):

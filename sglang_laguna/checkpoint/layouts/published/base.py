@@ -8,7 +8,6 @@ from itertools import product
 
 import torch
 
-from sglang_laguna.checkpoint.kept import check_kept_layer
 from sglang_laguna.checkpoint.layouts.published.tier_map import TierMap
 from sglang_laguna.checkpoint.nvfp4_layouts import Nvfp4Layout
 from sglang_laguna.errors import LagunaError
@@ -43,8 +42,6 @@ def check_base(
             sorted(hot), PROJECTIONS, flavour.weight_suffixes
         ):
             base.info(f"{spec.matrix_name(layer, expert, projection)}.{suffix}")
-    for layer in tier_map.kept_layers:
-        check_kept_layer(base, spec, layer)
     recorded = tier_map.base_fingerprint
     if recorded is not None and recorded != base_fingerprint(base, spec, flavour, tier_map):
         raise LagunaError(

@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from sglang_laguna.checkpoint.description import quantization_config
 from sglang_laguna.checkpoint.float4 import find_nvfp4
-from sglang_laguna.checkpoint.layouts.layout import LayerRecord, Layout
+from sglang_laguna.checkpoint.kept import check_kept_layer
+from sglang_laguna.checkpoint.layouts.layout import LayerRecord, Layout, sample_expert
 from sglang_laguna.checkpoint.layouts.published.base import check_base
 from sglang_laguna.checkpoint.layouts.published.settings import TIER, Settings, missing_tier
 from sglang_laguna.checkpoint.layouts.published.tail import (
@@ -32,6 +34,7 @@ from sglang_laguna.checkpoint.nvfp4_layouts import (
     Nvfp4Layout,
     read_quantization,
 )
+from sglang_laguna.checkpoint.others import check_scales_are_read, first_codes
 from sglang_laguna.checkpoint.stored import StoredExpert, StoredSlice, even_form, is_hot
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.encodings import NVFP4, Trellis
@@ -40,7 +43,6 @@ from sglang_laguna.models.spec import PROJECTIONS, ModelSpec
 from sglang_laguna.storage.fields import wrong
 from sglang_laguna.storage.files import errors_at
 from sglang_laguna.storage.hub import Snapshot
-from sglang_laguna.storage.tensor_folder import TensorFolder
 from sglang_laguna.storage.threads import in_parallel
 
 
@@ -68,7 +70,7 @@ class PublishedLayout(Layout):
         refuse_unfinished(self.tail_dir)
         refuse_unfinished(self.tail_dir.parent)
         self.tier_map = read_tier_map(self.map_path, spec)
-        self.tier = self.tier_map.tier
+        self.tier, self._map_digest = self.tier_map.tier, self.tier_map.fingerprint
         if settings.tier not in (None, self.tier):
             raise LagunaError(
                 f"{self.map_path}: the map is {self.tier}, but {TIER} is {settings.tier}."
@@ -76,6 +78,8 @@ class PublishedLayout(Layout):
         self.forms = {}
         self._rest_is_16_bit = False  # known once open
         self.uncalibrated: dict[int, int] = {}  # how many tail experts, in each checked layer
+        # Taken while a file is checked, since parsing thousands of headers again would be slow.
+        self._tail_samples: dict[tuple[int, int], bytes] = {}
         for layer in self.tier_map.layers:
             self._set_forms(layer, slice_count(spec.width))
 
@@ -93,10 +97,6 @@ class PublishedLayout(Layout):
         """Some of SGLang's classes name their modules otherwise than a description's list does."""
         everything = "*" if self.flavour is MODELOPT else "re:.*"
         return [everything] if self._rest_is_16_bit else []
-
-    @property
-    def fingerprint(self) -> str:
-        return self.tier_map.fingerprint
 
     def ignored_settings(self) -> list[str]:
         return []
@@ -124,20 +124,32 @@ class PublishedLayout(Layout):
         for layer in chosen:
             self._check_tail(layer)
 
-    def open_headers(self) -> None:
+    def _open_headers(self) -> None:
         """The tail has thousands of files, and the tier map already gives their sizes."""
         self._open_base(replace(self.tier_map, base_fingerprint=None), self.tier_map.layers)
 
     def _open_base(self, tier_map: TierMap, layers: Collection[int]) -> None:
-        self.tensors = TensorFolder(self.model_dir)
-        spec = self.spec = self.spec.named_as(self.tensors)
-        check_base(self.tensors, spec, self.flavour, tier_map, layers)
-        self.other_names = [
-            name
-            for name in self.tensors.names
-            if (tensor := spec.parse(name)) is None or tensor.layer not in tier_map.layers
+        self._open_shards()
+        tensors, spec, by_layer = self.tensors, self.spec, self._experts_by_layer()
+        check_base(tensors, spec, self.flavour, tier_map, layers)
+        for layer in tier_map.kept_layers:
+            check_kept_layer(tensors, spec, layer, by_layer[layer])
+        others = (names for layer, names in by_layer.items() if layer not in tier_map.layers)
+        self.other_names = list(chain.from_iterable(others))
+        self._refuse_unknown_experts()
+        self._rest_is_16_bit = first_codes(tensors, spec, self.other_names) is None
+        check_scales_are_read(tensors, spec, self.other_names, self.other_quantization)
+
+    def files(self, layers: Collection[int] | None) -> list[Path]:
+        return self.shards + [
+            tail_path(self.tail_dir, self.tier, layer, expert)
+            for layer, plan in self.tier_map.layers.items()
+            if layers is None or layer in layers
+            for expert in plan.tail
         ]
-        self._rest_is_16_bit = self._first_other_codes() is None
+
+    def _sample(self, layer: int, expert: int) -> bytes:
+        return self._tail_samples.get((layer, expert)) or super()._sample(layer, expert)
 
     def find(self, layer: int, expert: int) -> StoredExpert:
         if not is_hot(self.forms[layer][expert]):
@@ -175,8 +187,13 @@ class PublishedLayout(Layout):
         if tail := sorted(self.tier_map.layers[layer].tail):
             self._require_tail_folder()
             self._set_forms(layer, len(self._file(layer, tail[0]).expert))
-        files = in_parallel(lambda expert: self._checked_file(layer, expert), tail)
-        self.uncalibrated[layer] = sum(not file.calibrated for file in files)
+
+        def is_calibrated(expert: int) -> bool:
+            file = self._checked_file(layer, expert)
+            self._tail_samples[layer, expert] = sample_expert(file.expert)
+            return file.calibrated
+
+        self.uncalibrated[layer] = list(in_parallel(is_calibrated, tail)).count(False)
 
     def _require_tail_folder(self) -> None:
         """A download of one tier's files may have come with every tier's map."""

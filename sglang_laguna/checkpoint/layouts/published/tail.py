@@ -173,6 +173,8 @@ def _check_tensors(tensors: dict[str, TensorInfo], spec: ModelSpec, bits: int, s
                 raise LagunaError(f"{name} names the mul1 codebook; only mcg is supported.")
             if match[2] == "bias":
                 raise LagunaError(f"{name} is an expert bias, which is not supported.")
+            if match[2] not in (*FIELD_DTYPES, "mcg"):
+                raise LagunaError(f"{shown(name)} is not part of an EXL3 matrix.")
             if int(match[1]) >= slices:
                 raise LagunaError(f"{shown(name)} lies beyond the metadata's {slices} slices.")
     for projection in PROJECTIONS:

@@ -1,0 +1,88 @@
+"""Holding files against the digests that are recorded of them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from sglang_laguna.errors import LagunaError
+from sglang_laguna.storage.checksum_lists import Record, records_of
+from sglang_laguna.storage.digests import host_digests
+
+
+class Comparison(NamedTuple):
+    compared: int  # files
+    changed: dict[Path, Record]  # each with a record that it contradicts
+
+
+def check_hashes(
+    folder: Path, files: Iterable[Path], moved: Mapping[str, Path] | None = None
+) -> None:
+    for path, record in compare_hashes(folder, files, moved).changed.items():
+        excuse = "it is another model's" if record.may_be_copied else "you changed the file"
+        remedy = (
+            "delete the file that it links to, and start again"
+            if record.path.parent.name == "blobs"
+            else f"fetch the file again, or delete that record if {excuse}"
+        )
+        raise LagunaError(f"{path}: its SHA-256 differs from that in {record.path}; {remedy}.")
+
+
+def compare_hashes(
+    folder: Path,
+    files: Iterable[Path],
+    moved: Mapping[str, Path] | None = None,
+    afresh: bool = False,
+) -> Comparison:
+    """`moved` gives the present place of subfolders, by their names.
+
+    A file that this host has found right is read again only `afresh`, or once it has changed.
+    """
+    named = _by_name(folder, files, moved or {})
+    claims = list(_claims(records_of(folder, named), named))
+    wanted: dict[Path, set[str]] = {}
+    for _, claimed in claims:
+        for path, digest in claimed.items():
+            wanted.setdefault(path, set()).add(digest)
+    if not wanted:
+        return Comparison(0, {})
+    with host_digests(folder) as host:
+        found = {} if afresh else {path: host.known(path) for path in wanted}
+        found |= host.compute([path for path in wanted if found.get(path) not in wanted[path]])
+    vouched = {path for record, claimed in claims if not record.may_be_copied for path in claimed}
+    changed: dict[Path, Record] = {}
+    for record, claimed in claims:
+        wrong = [path for path, digest in claimed.items() if found[path] != digest]
+        # A list that fits no file, where a surer record has them all, came with the source model.
+        if not (record.may_be_copied and len(wrong) == len(claimed) and vouched >= set(wrong)):
+            changed = dict.fromkeys(wrong, record) | changed
+    return Comparison(len(wanted), dict(sorted(changed.items())))
+
+
+def _by_name(folder: Path, files: Iterable[Path], moved: Mapping[str, Path]) -> dict[str, Path]:
+    named = {}
+    for path in files:
+        for prefix, root in {"": folder, **moved}.items():
+            if path.is_relative_to(root):
+                named[Path(prefix, path.relative_to(root)).as_posix()] = path
+    return named
+
+
+def _claims(
+    records: Iterable[Record], named: Mapping[str, Path]
+) -> Iterator[tuple[Record, dict[Path, str]]]:
+    """Some lists leave out a file's subfolder, and some give the path that it had elsewhere."""
+    counts = Counter(path.name for path in set(named.values()))
+    by_leaf = {path.name: path for path in named.values() if counts[path.name] == 1}
+    for record in records:
+        claimed = {named[name]: it for name, it in record.digests.items() if name in named}
+        if record.may_be_copied:
+            leaves = Counter(name.rpartition("/")[2] for name in record.digests)
+            for name, digest in record.digests.items():
+                leaf = name.rpartition("/")[2]
+                is_loose = name == leaf or name.startswith("/")
+                if is_loose and leaves[leaf] == 1 and leaf in by_leaf:
+                    claimed.setdefault(by_leaf[leaf], digest)
+        yield record, claimed
