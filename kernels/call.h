@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <cmath>
 #include <cstdint>
 
 #include "layout.h"
@@ -176,6 +177,10 @@ struct Call {
     return tiles < positions ? tiles : positions;
   }
 };
+
+// Inputs are below 2^12 and decoded weights below 23, so this keeps any sum within fp16.
+// As a power of two it changes no rounding.
+inline float headroom_for(int depth) { return std::exp2(std::ceil(std::log2(2.0f * depth))); }
 
 // One tier in a GEMM. An expert has `parts` matrices there, each with its own inputs. Work is
 // counted out as if all had the sizes of the largest; what a smaller one lacks is skipped.

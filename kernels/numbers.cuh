@@ -100,6 +100,15 @@ __device__ __forceinline__ float warp_sum(float value) {
   return value;
 }
 
+// An MMA with ones leaves a quarter of the sum in each of four neighbouring lanes.
+__device__ __forceinline__ float warp_sum(uint2 halves) {
+  constexpr uint32_t kOnes = 0x3C003C00;
+  float columns[4] = {};
+  mma(columns, {kOnes, kOnes, kOnes, kOnes}, halves.x, halves.y);
+  const float quarter = columns[0] + columns[1], half = quarter + __shfl_xor_sync(kAllLanes, quarter, 1);
+  return half + __shfl_xor_sync(kAllLanes, half, 2);
+}
+
 __device__ __forceinline__ int warp_inclusive_sum(int value, int lane) {
 #pragma unroll
   for (int distance = 1; distance < kWarp; distance *= 2) {

@@ -22,13 +22,21 @@ class Rotation {
         high_bits_{entries<kHighBits>(lane), 0, 0, high_bits_[0]} {}
 
   __device__ float4 operator()(uint2 halves) const {
-    float first[4] = {}, second[4] = {};
-    mma(first, low_bits_, halves.x, halves.y);
+    float first[4] = {};
+    add(first, halves);
+    return finish(first);
+  }
+
+  // The same in two halves, for a sum: `add` each term to zeros, and then `finish`.
+  __device__ void add(float (&first)[4], uint2 halves) const { mma(first, low_bits_, halves.x, halves.y); }
+
+  __device__ float4 finish(const float (&first)[4]) const {
+    float second[4] = {};
     mma(second, high_bits_, to_halves(first[0], first[1]), to_halves(first[2], first[3]));
     return {second[0], second[1], second[2], second[3]};
   }
 
-  // The same, but what fp16 drops between the two MMAs goes through a third. This is for gate and
+  // As the call, but what fp16 drops between the two MMAs goes through a third. This is for gate and
   // up: an error in a gate near zero is multiplied by its up, however large that is.
   __device__ float4 compensated(uint2 halves) const {
     float first[4] = {}, second[4] = {};

@@ -19,6 +19,12 @@ struct Codebook {
     return __byte_perm(__dp4a(first, 0x01010101u, 0x6400u), __dp4a(second, 0x01010101u, 0x6400u), 0x5410);
   }
 
+  // The weights themselves, as the format rounds them.
+  __device__ static uint32_t values(uint32_t pair) {
+    constexpr uint32_t kSlopes = 0x1EEE1EEE, kIntercepts = 0xC931C931;
+    return multiply_add_halves(pair, kSlopes, kIntercepts);
+  }
+
   // Signed bytes of (sum - 509) / 4, rounded down. That is centred, so nothing comes off afterwards.
   __device__ static uint32_t int8_quad(const uint32_t (&words)[4]) {
     const auto in_second_byte = [&](int i) { return __dp4a(words[i], 0x40404040u, 0x10000u - 509 * 64); };

@@ -22,6 +22,8 @@ struct SumOfHalves {
     };
     return bit_cast<uint32_t>(__lows2half2(sum(first), sum(second)));
   }
+
+  __device__ static uint32_t values(uint32_t pair) { return pair; }
 };
 
 }  // namespace laguna

@@ -1,4 +1,4 @@
-// Both GEMMs for large batches on Hopper.
+// The GEMM for large batches on Hopper.
 //
 // A producer warpgroup draws items from a work counter and fills a ring: weights and tiles of inputs
 // by bulk copies, gathered rows by cp.async. Two consumer warpgroups take one block of the item each,
@@ -68,16 +68,18 @@ __device__ __forceinline__ uint32_t fresh_thread() {
 }
 
 // The next item with work in it, or the end. One thread calls it.
-__device__ __forceinline__ Item draw_item(const Plan& plan, const Gemm& gemm, bool is_first) {
-  const ItemList items(plan, gemm);
+template <class Work>
+__device__ __forceinline__ Item draw_item(const Work& work, const Gemm& gemm, bool is_first) {
+  const auto items = items_of(work, gemm);
   // If the last wave would leave half of the thread blocks idle, its items go out a block at a time.
   const int count = items.count(gemm), last_wave = count % gridDim.x;
   const int first_halved = 2 * last_wave <= gridDim.x ? count - last_wave : count;
   for (;; is_first = false) {
+    if (!is_first) pdl_wait();  // an earlier kernel clears the counter
     const int index = is_first ? blockIdx.x : gridDim.x + atomicAdd(gemm.work_counter, 1), half = index - first_halved;
-    Item item = items.at(plan, gemm, half < 0 ? index : first_halved + half / 2);
+    Item item = items.at(work, gemm, half < 0 ? index : first_halved + half / 2);
     if (half >= 0) {
-      item.weights += half % 2 * item.steps * item.step_bytes;
+      item.weights += half % 2 * item.block_bytes;
       item.results += half % 2 * item.result_step * kBlock;
       item.blocks = half % 2 < item.blocks;
     }
@@ -86,20 +88,20 @@ __device__ __forceinline__ Item draw_item(const Plan& plan, const Gemm& gemm, bo
 }
 
 // The first producer warp draws the items, and issues the bulk copies.
-template <bool kMayBeInt8, int kMaxRows>
-__device__ __forceinline__ void copy_in_bulk(Ring<kMaxRows>& ring, const Plan& plan, const Gemm& gemm) {
+template <bool kMayBeInt8, int kMaxRows, class Work>
+__device__ __forceinline__ void copy_in_bulk(Ring<kMaxRows>& ring, const Work& work, const Gemm& gemm) {
   constexpr int kSteps = Ring<kMaxRows>::kSteps;
   StageCursor<kMaxRows> cursor;
   ItemCursor<kMaxRows> turn;
   for (bool is_first = true;; is_first = false, turn.advance()) {
-    if (elect_one()) ring.items[turn.index] = draw_item(plan, gemm, is_first);
+    if (elect_one()) ring.items[turn.index] = draw_item(work, gemm, is_first);
     sync_warpgroup();
     pdl_wait();
     const Item item = ring.items[turn.index];
     if (item.rows == 0) break;
     const int input_bytes =
         gemm.input_rows ? 0 : item.rows * step_row_bytes(kMayBeInt8 ? item.format() : Format::kHalf);
-    const int bytes = kSteps * item.step_bytes, second = item.blocks > 1 ? item.steps * item.step_bytes : 0;
+    const int bytes = kSteps * item.step_bytes, second = item.blocks > 1 ? item.block_bytes : 0;
     const int total = kSteps * input_bytes + item.blocks * bytes;
     const uint8_t *weights = item.weights, *inputs = item.inputs;
 #pragma unroll 1
@@ -288,9 +290,9 @@ __device__ __forceinline__ void skip_item(Ring<kMaxRows>& ring, StageCursor<kMax
   }
 }
 
-template <bool kMayBeInt8, int kMaxRows, int... kHeights>
+template <class Work, bool kMayBeInt8, int kMaxRows, int... kHeights>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<kMaxRows>)
-    hopper_kernel(const __grid_constant__ Plan plan, const __grid_constant__ Gemm gemm) {
+    hopper_kernel(const __grid_constant__ Work work, const __grid_constant__ Gemm gemm) {
   auto& ring =
       *reinterpret_cast<Ring<kMaxRows>*>(shared_memory() + -shared_address(shared_memory()) % kSwizzleAlignment);
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
@@ -305,7 +307,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<kMaxRows>)
   constexpr bool kShort = kResidentBlocks<kMaxRows> == 2;
   if (warp >= kItemWarps) {
     shrink_registers<kShort ? 32 : 40>();
-    if (warp == kItemWarps) copy_in_bulk<kMayBeInt8>(ring, plan, gemm);
+    if (warp == kItemWarps) copy_in_bulk<kMayBeInt8>(ring, work, gemm);
     else copy_by_rows<kMayBeInt8>(ring, gemm);
   } else {
     grow_registers<kShort ? 104 : 232>();
@@ -324,12 +326,12 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<kMaxRows>)
   }
 }
 
-template <bool kMayBeInt8, int kMaxRows, int... kHeights>
-void launch_hopper(const Call& call, const Gemm& gemm, cudaStream_t stream) {
+template <bool kMayBeInt8, int kMaxRows, int... kHeights, class Work>
+void launch_hopper(const Work& work, const Gemm& gemm, const Card& card, cudaStream_t stream) {
   constexpr int kBytes = sizeof(Ring<kMaxRows>) + kSwizzleAlignment, kBlocks = kResidentBlocks<kMaxRows>;
   static_assert(kBlocks * (kBytes + kReservedBytes) <= kMultiprocessorBytes, "the ring must fit");
-  launch(hopper_kernel<kMayBeInt8, kMaxRows, kHeights...>,
-         {dim3(call.card.multiprocessors * kBlocks), kThreads, kBytes}, stream, call.plan, gemm);
+  launch(hopper_kernel<Work, kMayBeInt8, kMaxRows, kHeights...>,
+         {dim3(card.multiprocessors * kBlocks), kThreads, kBytes}, stream, work, gemm);
 }
 
 }  // namespace

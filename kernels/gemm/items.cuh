@@ -1,5 +1,5 @@
-// The work of the two tiled kernels. An item is one tile's rows times two blocks of one matrix,
-// over its whole depth: with one block, reading the inputs would outrun L2.
+// The work of the two tiled kernels. An item is one tile's rows times two blocks of one matrix: with one
+// block, reading the inputs would outrun L2. An expert's item takes the whole depth, and a linear's a share.
 //
 // Giving one decoded operand to twice the rows would double that reading again, so no tile is taller than 192.
 #pragma once
@@ -21,6 +21,7 @@ struct Item {
   int blocks;  // 0: this matrix is smaller than the largest, and lacks the item
   int steps, step_bytes, codec, result_step;
   int first, input_block;
+  int block_bytes;  // from one block's weights to the next one's
   bool int8, has_excess;
 
   __device__ Format format() const { return int8 ? Format::kInt8 : Format::kHalf; }
@@ -66,7 +67,7 @@ class ItemList {
     item.blocks = max(0, min(kItemBlocks, part.blocks - block));
     item.steps = part.steps, item.step_bytes = part.step_bytes, item.codec = part.codec,
     item.result_step = part.result_step;
-    item.first = tile.first, item.input_block = part.input_block;
+    item.first = tile.first, item.input_block = part.input_block, item.block_bytes = part.steps * part.step_bytes;
     item.int8 = LinearCodecs::has(part.codec) && tile.kind == TileKind::kTailInt8;
     item.has_excess = LinearCodecs::has(part.codec) && !item.int8;
     return item;
@@ -75,6 +76,9 @@ class ItemList {
  private:
   int first_, last_, first_hot_;
 };
+
+// The kernels take their items from any `work` that has this function.
+__device__ __forceinline__ ItemList items_of(const Plan& plan, const Gemm& gemm) { return {plan, gemm}; }
 
 // What a linear codebook's offset adds to each of a row's results, as stored. The order of the sum
 // does not depend on the batch.

@@ -1,4 +1,4 @@
-// Both GEMMs for large batches, on any card from sm_80. A thread block takes one item; each
+// The GEMM for large batches, on any card from sm_80. A thread block takes one item; each
 // of its warps decodes one strip, once for all of the tile's rows.
 #pragma once
 
@@ -81,7 +81,7 @@ __device__ __forceinline__ void multiply_steps(Sum (&sums)[2][kGroups][4], const
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, block = threadIdx.x / kBlockThreads;
   const bool live = block < item.blocks, deep = kMaxRows <= kShortRows && shape.stages > 3;
   const uint32_t* row_chunks = reinterpret_cast<const uint32_t*>(shared_memory() + shape.ring_bytes());
-  const uint8_t* weights = item.weights + block * item.steps * Codec::kStepBytes;
+  const uint8_t* weights = item.weights + block * item.block_bytes;
   const auto after = [&](int stage) {
     return stage + shape.stage_bytes() == shape.ring_bytes() ? 0 : stage + shape.stage_bytes();
   };
@@ -131,12 +131,12 @@ __device__ __forceinline__ void multiply_steps(Sum (&sums)[2][kGroups][4], const
   }
 }
 
-template <bool kMayBeInt8, int kMaxRows, int... kHeights>
+template <class Work, bool kMayBeInt8, int kMaxRows, int... kHeights>
 __global__ void __launch_bounds__(kThreads, kMaxRows <= kShortRows ? 2 : 1)
-    tiled_kernel(const __grid_constant__ Plan plan, const __grid_constant__ Gemm gemm,
+    tiled_kernel(const __grid_constant__ Work work, const __grid_constant__ Gemm gemm,
                  const __grid_constant__ RingShape shape) {
   await_plan(gemm);
-  const Item item = ItemList(plan, gemm).at(plan, gemm, blockIdx.x);
+  const Item item = items_of(work, gemm).at(work, gemm, blockIdx.x);
   if (item.blocks == 0) return pdl_wait();
   uint32_t* row_chunks = reinterpret_cast<uint32_t*>(shared_memory() + shape.ring_bytes());
   float* excesses = reinterpret_cast<float*>(row_chunks + shape.rows);
@@ -155,14 +155,20 @@ __global__ void __launch_bounds__(kThreads, kMaxRows <= kShortRows ? 2 : 1)
   });
 }
 
-template <bool kMayBeInt8, int kMaxRows, int... kHeights>
+// `tile_rows` is one of the heights.
+template <bool kMayBeInt8, int kMaxRows, int... kHeights, class Work>
+void launch_tiled(const Work& work, const Gemm& gemm, int items, int tile_rows, const Card& card, cudaStream_t stream) {
+  RingShape shape{tile_rows, 4};
+  if (kMaxRows > kShortRows || !shape.fits(2, card)) shape.stages = 3;
+  launch(tiled_kernel<Work, kMayBeInt8, kMaxRows, kHeights...>, {dim3(items), kThreads, shape.bytes()}, stream, work,
+         gemm, shape);
+}
+
+template <bool kMayBeInt8, int... kHeights>
 void launch_tiled(const Call& call, const Gemm& gemm, cudaStream_t stream) {
-  RingShape shape{call.tile_rows, 4};
-  if (kMaxRows > kShortRows || !shape.fits(2, call.card)) shape.stages = 3;
   const int positions = gemm.end_chunk - gemm.first_chunk > 1 ? call.routes : call.chunk_capacity();
   const int items = call.most_tiles(positions) * max(items_per_tile(gemm.hot), items_per_tile(gemm.tail));
-  launch(tiled_kernel<kMayBeInt8, kMaxRows, kHeights...>, {dim3(items), kThreads, shape.bytes()}, stream, call.plan,
-         gemm, shape);
+  launch_tiled<kMayBeInt8, kHeights...>(call.plan, gemm, items, call.tile_rows, call.card, stream);
 }
 
 }  // namespace

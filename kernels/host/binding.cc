@@ -18,18 +18,6 @@ using tvm::ffi::String;
 using tvm::ffi::Tensor;
 using tvm::ffi::TensorView;
 
-template <class Choice>
-Choice choice_of(const String& name, std::initializer_list<std::pair<const char*, Choice>> choices) {
-  for (const auto& [spelling, choice] : choices) {
-    if (name == spelling) return choice;
-  }
-  TVM_FFI_THROW(ValueError) << "The kernels do not know " << name;
-}
-
-// Inputs are below 2^12 and decoded weights below 23, so this keeps any sum within fp16.
-// As a power of two it changes no rounding.
-float headroom_for(int depth) { return std::exp2(std::ceil(std::log2(2.0f * depth))); }
-
 Tier read_tier(const Fields& fields, const Call& call) {
   Tier tier{};
   if (fields.empty()) return tier;

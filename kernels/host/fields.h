@@ -33,6 +33,14 @@ Element* checked(const char* name, tvm::ffi::TensorView tensor, DLDataType type,
   return reinterpret_cast<Element*>(static_cast<char*>(tensor.data_ptr()) + tensor.byte_offset());
 }
 
+template <class Choice>
+Choice choice_of(const tvm::ffi::String& name, std::initializer_list<std::pair<const char*, Choice>> choices) {
+  for (const auto& [spelling, choice] : choices) {
+    if (name == spelling) return choice;
+  }
+  TVM_FFI_THROW(ValueError) << "The kernels do not know " << name;
+}
+
 class Fields {
  public:
   using Map = tvm::ffi::Map<tvm::ffi::String, tvm::ffi::Any>;

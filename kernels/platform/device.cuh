@@ -81,11 +81,27 @@ __device__ __forceinline__ uint32_t mask_and_flip(uint32_t value, uint32_t mask,
 __device__ __forceinline__ void add_in_place(int& sum, int value) { asm volatile("add.s32 %0, %0, %1;" : "+r"(sum) : "r"(value)); }
 __device__ __forceinline__ void add_in_place(float& sum, float value) { asm volatile("add.f32 %0, %0, %1;" : "+f"(sum) : "f"(value)); }
 
+// Two fp16 numbers a word, each rounded once.
+__device__ __forceinline__ uint32_t multiply_add_halves(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result;
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
 // sums += a (16 x 16) times b (16 x 8), fp16 operands.
 __device__ __forceinline__ void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// The product alone, rounded to fp16.
+__device__ __forceinline__ uint2 mma_halves(const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  uint2 product;
+  asm("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0,%1}, {%2,%3,%4,%5}, {%6,%7}, {%8,%8};"
+      : "=r"(product.x), "=r"(product.y)
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1), "r"(0));
+  return product;
 }
 
 // sums += a (16 x 32) times b (32 x 8), signed bytes.
@@ -132,6 +148,16 @@ __device__ __forceinline__ void await_copies() {
 
 // Starts to bring the 128-byte line at an address into L2.
 __device__ __forceinline__ void prefetch_line(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+
+// Counts one of `count` arrivals, and leaves the counter at zero after the last, which sees what the others wrote.
+__device__ __forceinline__ bool arrives_last(uint32_t* counter, uint32_t count) {
+  uint32_t before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(count - 1) : "memory");
+  return before == count - 1;
+}
+
+// Past L1, for what another thread block of this kernel wrote.
+__device__ __forceinline__ float4 load_from_l2(const float4* source) { return __ldcg(source); }
 
 // L2 evicts these lines first.
 __device__ __forceinline__ void store_streaming(void* target, uint2 value) { __stcs(static_cast<uint2*>(target), value); }

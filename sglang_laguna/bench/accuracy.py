@@ -24,15 +24,15 @@ def expected_rows(
 ) -> list[torch.Tensor]:
     """For each group of batches, the reference's answer at the rows that `check` looks at."""
     samples = [
-        Batch(_sample(batch.x), _sample(batch.weights), _sample(batch.ids))
+        Batch(sample(batch.x), sample(batch.weights), sample(batch.ids))
         for group in groups
         for batch in group
     ]
     # One call for all groups, since the reference spends its time on decoding the experts.
     answer = reference_moe(
-        torch.cat([sample.x for sample in samples]),
-        torch.cat([sample.weights for sample in samples]),
-        torch.cat([sample.ids for sample in samples]),
+        torch.cat([it.x for it in samples]),
+        torch.cat([it.weights for it in samples]),
+        torch.cat([it.ids for it in samples]),
         weights,
         options,
     )
@@ -46,7 +46,7 @@ def check(outputs: Sequence[torch.Tensor], expected: torch.Tensor, tolerance: fl
         raise WrongOutput("the output is not bfloat16")
     if not torch.stack([out.isfinite().all() for out in outputs]).all():
         raise WrongOutput("the output is not finite")
-    overall, worst_row = relative_errors(torch.cat([_sample(out) for out in outputs]), expected)
+    overall, worst_row = relative_errors(torch.cat([sample(out) for out in outputs]), expected)
     if not (overall <= tolerance and worst_row <= 2 * tolerance):
         raise WrongOutput(f"relative error {overall:.2g} overall, {worst_row:.2g} in the worst row")
     return overall
@@ -60,7 +60,7 @@ def relative_errors(out: torch.Tensor, expected: torch.Tensor) -> tuple[float, f
     return overall.item(), (errors / norms.clamp(min=tiny)).max().item()
 
 
-def _sample(rows: torch.Tensor) -> torch.Tensor:
+def sample(rows: torch.Tensor) -> torch.Tensor:
     """Evenly spaced rows, the first and the last among them."""
     if len(rows) <= _CHECKED_ROWS:
         return rows

@@ -36,6 +36,11 @@ class TrellisPart:
     def to(self, device: torch.device | str) -> TrellisPart:
         return replace(self, matrix=self.matrix.to(device), targets=self.targets.to(device))
 
+    def compact(self) -> TrellisPart:
+        trellis, suh, svh, targets = map(_own, self.tensors)
+        matrix = Exl3Matrix(trellis, suh, svh, self.matrix.codebook)
+        return replace(self, matrix=matrix, targets=targets)
+
     def moved(self, outputs: int, inputs: int) -> TrellisPart:
         targets = torch.where(self.targets == DROPPED, DROPPED, self.targets + outputs)
         return replace(self, sources=_shifted(self.sources, inputs), targets=targets)
@@ -86,6 +91,9 @@ class PlainPart:
     def to(self, device: torch.device | str) -> PlainPart:
         return replace(self, weight=self.weight.to(device))
 
+    def compact(self) -> PlainPart:
+        return replace(self, weight=_own(self.weight))
+
     def moved(self, outputs: int, inputs: int) -> PlainPart:
         sources, targets = _shifted(self.sources, inputs), _shifted(self.targets, outputs)
         return PlainPart(self.weight, sources, targets)
@@ -128,6 +136,10 @@ class LinearWeights:
     def to(self, device: torch.device | str) -> LinearWeights:
         bias = None if self.bias is None else self.bias.to(device)
         return replace(self, parts=tuple(part.to(device) for part in self.parts), bias=bias)
+
+    def compact(self) -> LinearWeights:
+        """Without views, which would keep the whole of a matrix that was cut."""
+        return replace(self, parts=tuple(part.compact() for part in self.parts))
 
     def cut(self, outputs: range | None = None, inputs: range | None = None) -> LinearWeights:
         """Views of these consecutive channels. Those past the end are padding, of zero weight.
@@ -197,6 +209,11 @@ def join_inputs(linears: Sequence[LinearWeights]) -> LinearWeights:
 
 def as_slice(channels: range) -> slice:
     return slice(channels.start, channels.stop)
+
+
+def _own(tensor: torch.Tensor) -> torch.Tensor:
+    whole = tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
+    return tensor if whole else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _total(biases: list[torch.Tensor]) -> torch.Tensor | None:

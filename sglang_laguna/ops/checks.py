@@ -11,6 +11,7 @@ from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats import mxfp4, nvfp4
 from sglang_laguna.formats.exl3 import TILE, Exl3Matrix
 from sglang_laguna.formats.experts import Experts, LayerWeights
+from sglang_laguna.formats.linear import LinearWeights, PlainPart
 from sglang_laguna.formats.mxfp4 import Mxfp4Matrix
 from sglang_laguna.formats.nvfp4 import Nvfp4Matrix
 from sglang_laguna.ops.packing import BLOCK
@@ -20,6 +21,44 @@ MAX_EXPERTS = 4096
 MAX_HIDDEN = MAX_WIDTH = 24576
 # Each lane of a warp looks after one of an expert's slices.
 MAX_SLICES = 32
+DTYPES = (torch.bfloat16, torch.float16)
+
+
+def resolve_device(name: torch.device | str) -> torch.device:
+    device = torch.device(name)
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda" or not torch.cuda.is_available():
+        raise LagunaError(f"Device {device} is not available: use an NVIDIA GPU, or the CPU.")
+    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+
+
+def check_dtype(dtype: torch.dtype) -> None:
+    if dtype not in DTYPES:
+        raise LagunaError(f"On a GPU the activations must be bfloat16 or float16, not {dtype}.")
+
+
+def check_linear(weights: LinearWeights) -> None:
+    for part in weights.parts:
+        if isinstance(part, PlainPart):
+            sizes = len(part.targets), len(part.sources)
+            _expect("linear's 16-bit part", part.weight, part.weight.dtype, *sizes)
+            fits = part.targets.start >= 0 and part.targets.stop <= weights.outputs
+        else:
+            inputs, outputs = len(part.matrix.suh), len(part.matrix.svh)
+            if inputs % BLOCK or outputs % BLOCK:
+                raise LagunaError(f"A trellis cannot map {inputs} channels to {outputs}.")
+            _check_trellis("linear's", part.matrix, (), inputs, outputs)
+            _expect("linear's targets", part.targets, torch.int32, outputs)
+            fits = 0 <= part.first_input <= inputs - len(part.sources)
+            fits &= 0 <= int(part.targets.max()) < weights.outputs
+        if not (fits and 0 <= part.sources.start < part.sources.stop <= weights.inputs):
+            raise LagunaError(
+                f"A part lies outside its linear's {weights.inputs} inputs or "
+                f"{weights.outputs} outputs."
+            )
+    if weights.bias is not None:
+        _expect("linear's bias", weights.bias, weights.bias.dtype, weights.outputs)
 
 
 def check_weights(weights: LayerWeights) -> None:
@@ -107,7 +146,7 @@ def _check_floats(
 
 
 def _check_trellis(
-    name: str, matrix: Exl3Matrix, stack: tuple[int, int], inputs: int, outputs: int
+    name: str, matrix: Exl3Matrix, stack: tuple[int, ...], inputs: int, outputs: int
 ) -> None:
     if not matrix.encoding.exists:
         raise LagunaError(f"The {name} trellis is {matrix.encoding}, which EXL3 does not have.")

@@ -16,15 +16,8 @@ from sglang_laguna.ops.int8_reference import MASSIVE_SHARE
 from sglang_laguna.ops.layer import HybridLayer
 from sglang_laguna.ops.options import MoeOptions, Padding
 from sglang_laguna.ops.schedule import Problem, Schedule, choose_schedule
-from sglang_laguna.ops.settings import (
-    PORTABLE_SETTING,  # noqa: F401 - released programs import it from here
-    wants_int8,
-    wants_int8_kernels,
-    wants_portable,
-)
+from sglang_laguna.ops.settings import wants_int8, wants_int8_kernels, wants_portable
 from sglang_laguna.ops.toolkit import check_arch
-
-DTYPES = (torch.bfloat16, torch.float16)
 
 
 @dataclass(frozen=True)
@@ -71,12 +64,12 @@ class Kernels:
         fields = layer.kernel_fields, self.fields(schedule), _option_fields(options)
         live = (padding.live_rows, padding.expected_rows) if padding else (None, 0)
         if scratch.device != layer.device or not self.module.run(
-            x, weights, ids, out, scratch, *fields, *live, _stream(x.device)
+            x, weights, ids, out, scratch, *fields, *live, current_stream(x.device)
         ):
             raise LagunaError("This workspace was made for other layers, or for another top_k.")
 
     def cast(self, values: torch.Tensor, out: torch.Tensor) -> None:
-        self.module.cast(values.view(-1), out.view(-1), _stream(values.device))
+        self.module.cast(values.view(-1), out.view(-1), current_stream(values.device))
 
     def gather_masked(
         self,
@@ -90,13 +83,15 @@ class Kernels:
     ) -> None:
         live = padding.live_rows, padding.expected_rows
         self.module.gather_masked(
-            values, scales, masked_m, x, weights, ids, *live, _stream(x.device)
+            values, scales, masked_m, x, weights, ids, *live, current_stream(x.device)
         )
 
     def scatter_masked(
         self, total: torch.Tensor, masked_m: torch.Tensor, out: torch.Tensor, padding: Padding
     ) -> None:
-        self.module.scatter_masked(total, masked_m, out, padding.expected_rows, _stream(out.device))
+        self.module.scatter_masked(
+            total, masked_m, out, padding.expected_rows, current_stream(out.device)
+        )
 
     def fields(self, schedule: Schedule) -> Any:
         return _schedule_fields(schedule, self.card, self.guard_bytes)
@@ -144,7 +139,9 @@ def card_arch(device: torch.device | int) -> int:
     return arch
 
 
-def _load(device: torch.device, encodings: frozenset[Encoding], int8: bool) -> Kernels:
+def load_library(
+    device: torch.device, encodings: frozenset[Encoding], int8: bool = False, linears: bool = False
+) -> tuple[Any, Card]:
     arch = card_arch(device)
 
     # Imported here, so that the CPU path works without it.
@@ -152,31 +149,34 @@ def _load(device: torch.device, encodings: frozenset[Encoding], int8: bool) -> K
 
     from sglang_laguna.ops import jit
 
-    module = tvm_ffi.load_module(str(jit.library_for(jit.Target(arch, encodings, int8))))
+    module = tvm_ffi.load_module(str(jit.library_for(jit.Target(arch, encodings, int8, linears))))
     found = torch.cuda.get_device_properties(device)
-    card = Card(
+    return module, Card(
         found.multi_processor_count, found.shared_memory_per_multiprocessor, arch == jit.HOPPER
     )
-    return Kernels(module, card, encodings, int8)
+
+
+def _load(device: torch.device, encodings: frozenset[Encoding], int8: bool) -> Kernels:
+    return Kernels(*load_library(device, encodings, int8), encodings, int8)
 
 
 @lru_cache(maxsize=256)
 def _schedule_fields(schedule: Schedule, card: Card, guard_bytes: int) -> Any:
     extras = {"guard_bytes": guard_bytes, "massive_share": MASSIVE_SHARE}
-    return _as_fields(asdict(schedule) | asdict(card) | extras)
+    return as_fields(asdict(schedule) | asdict(card) | extras)
 
 
 @lru_cache(maxsize=256)
 def _option_fields(options: MoeOptions) -> Any:
     limit = math.inf if options.swiglu_limit is None else options.swiglu_limit
-    return _as_fields(asdict(options) | {"swiglu_limit": limit})
+    return as_fields(asdict(options) | {"swiglu_limit": limit})
 
 
-def _as_fields(values: dict[str, Any]) -> Any:
+def as_fields(values: dict[str, Any]) -> Any:
     import tvm_ffi
 
     return tvm_ffi.convert(values)
 
 
-def _stream(device: torch.device) -> int:
+def current_stream(device: torch.device) -> int:
     return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0

@@ -7,7 +7,7 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain
@@ -19,7 +19,7 @@ from tvm_ffi import libinfo
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats import mxfp4, nvfp4
 from sglang_laguna.formats.encodings import ENCODINGS, NVFP4, Encoding, Trellis
-from sglang_laguna.ops.manifest import Manifest
+from sglang_laguna.ops.manifest import Manifest, is_whole
 from sglang_laguna.ops.quant_info import CODEC_NUMBERS, is_linear
 from sglang_laguna.ops.settings import ACTIVATIONS_SETTING, wants_int8_kernels
 from sglang_laguna.ops.toolkit import check_arch, find_nvcc, nvcc_version, run_nvcc, toolkit_root
@@ -39,9 +39,11 @@ class Target:
     arch: int  # 90 for sm_90
     encodings: frozenset[Encoding]
     int8: bool = False
+    linears: bool = False  # the linear layers' kernels, in place of the experts'
 
     def __str__(self) -> str:
         contents = ", ".join([*sorted(map(str, self.encodings)), *["int8"] * self.int8])
+        contents = f"linears: {contents}" if self.linears else contents
         return f"sm_{self.arch} ({contents})" if contents else f"sm_{self.arch}"
 
     @property
@@ -59,7 +61,8 @@ class Target:
     def sources(self) -> list[Path]:
         """Those that take longest come first."""
         paths = sorted([*SOURCES.glob("*/*.cu"), *SOURCES.glob("*/*.cc")])
-        paths.sort(key=lambda path: (path.parent.name != "gemm", "tall" not in path.name))
+        paths = [path for path in paths if (path.parent.name == "linear") == self.linears]
+        paths.sort(key=lambda path: ("tall" not in path.name, path.parent.name != "gemm"))
         absent = ["hopper"] * (self.arch != HOPPER) + ["int8"] * (not self.int8)
         return [path for path in paths if not any(word in path.name for word in absent)]
 
@@ -92,6 +95,12 @@ def targets_for(arch: int, layers: Sequence[frozenset[Encoding]]) -> list[Target
     return [Target(arch, encodings, int8) for int8 in sorted(set(map(wants_int8_kernels, layers)))]
 
 
+def linear_targets(arch: int, encodings: Iterable[Encoding]) -> list[Target]:
+    """The same for packed linears of these encodings."""
+    found = frozenset(encodings)
+    return [Target(arch, found, linears=True)] if found else []
+
+
 def library_for(target: Target) -> Path:
     """The built library, compiled first if the cache lacks it."""
     library, nvcc = _locate(target)
@@ -101,7 +110,7 @@ def library_for(target: Target) -> Path:
         # The lock dies with its process, and the library appears only when it is whole.
         with library.with_suffix(".lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            if not library.exists():
+            if not is_whole(library):
                 _build(nvcc, target, library)
     except OSError as error:
         raise LagunaError(_cannot_write(error)) from error
@@ -129,7 +138,7 @@ def _locate(target: Target) -> tuple[Path, Path | None]:
     try:
         nvcc = find_nvcc(target.arch)
         library = folder / f"{_stem(target)}-nvcc{'.'.join(map(str, nvcc_version(nvcc)))}.so"
-        if os.access(library, os.R_OK):
+        if is_whole(library):
             return library, None
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -142,7 +151,7 @@ def _locate(target: Target) -> tuple[Path, Path | None]:
     same = reversed(_libraries(f"{_stem(target)}-nvcc*.so"))
     wider = (library for library in _libraries("sm*.so") if not _faults(library, target))
     for library in chain(same, wider):
-        if os.access(library, os.R_OK):
+        if is_whole(library):
             return library, None
     raise _miss(target, obstacle)
 
@@ -158,10 +167,13 @@ def _faults(library: Path, wanted: Target) -> list[str]:
         return ["this user may not read it"]
     if (manifest := Manifest.read(library)) is None:
         return ["no manifest says what it holds"]
+    if not is_whole(library):
+        return ["it is damaged"]
     faults = manifest.differences(_manifest(wanted))
     # The digest decides. The manifest's versions only explain it.
     known = frozenset(ENCODINGS[name] for name in manifest.encodings if name in ENCODINGS)
-    if not library.name.startswith(_stem(Target(manifest.arch, known, manifest.int8))):
+    held = Target(manifest.arch, known, manifest.int8, manifest.linears)
+    if not library.name.startswith(_stem(held)):
         faults += manifest.other_tools(_manifest(wanted))
     return faults
 
@@ -193,7 +205,9 @@ def _cannot_write(error: OSError) -> str:
 
 
 def _manifest(target: Target) -> Manifest:
-    return Manifest.here(target.arch, sorted(map(str, target.encodings)), target.int8)
+    return Manifest.here(
+        target.arch, sorted(map(str, target.encodings)), target.int8, target.linears
+    )
 
 
 def _stem(target: Target) -> str:
@@ -231,8 +245,9 @@ def _build(nvcc: Path, target: Target, library: Path) -> None:
         folders = (Path(libinfo.find_libtvm_ffi()).parent, toolkit_root(nvcc) / "lib")
         libraries = [*(f"-L{path}" for path in folders), "-ltvm_ffi"]
         run_nvcc([nvcc, *target.flags, "-shared", *objects, *libraries, "-o", "whole.so"], folder)
-        _manifest(target).write(library)
-        os.replace(Path(folder, "whole.so"), library)
+        whole = Path(folder, "whole.so")
+        _manifest(target).write(library, whole)
+        os.replace(whole, library)
 
 
 def _cache_folder() -> Path:
@@ -242,7 +257,8 @@ def _cache_folder() -> Path:
 
 
 def _digest(target: Target) -> str:
-    facts = (target.flags, target.codecs_header, tvm_ffi.__version__, os.uname().machine)
+    tools = tvm_ffi.__version__, os.uname().machine
+    facts = target.flags, target.codecs_header, target.linears, tools
     digest = hashlib.sha256(repr(facts).encode())
     for path in sorted(SOURCES.rglob("*.*")):
         if path.suffix in (".cu", ".cuh", ".cc", ".h"):

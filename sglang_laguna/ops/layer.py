@@ -8,10 +8,9 @@ from typing import Any, TypeAlias
 
 import torch
 
-from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.encodings import Encoding, Trellis
 from sglang_laguna.formats.experts import HotGroup, LayerWeights, TailGroup
-from sglang_laguna.ops.checks import check_weights
+from sglang_laguna.ops.checks import check_weights, resolve_device
 from sglang_laguna.ops.options import PLAIN, MoeOptions
 from sglang_laguna.ops.quant_info import PackedTail, PackedTier, is_linear, pack_hot, pack_tail
 
@@ -64,7 +63,7 @@ class HybridLayer:
 
 def prepare_layer(weights: LayerWeights, device: torch.device | str) -> HybridLayer:
     """Check `weights`, which may lie on any device, and copy them to `device`."""
-    device = _resolve(device)
+    device = resolve_device(device)
     if device.type == "cuda":
         return pack_layer(weights, device)
     check_weights(weights)
@@ -83,12 +82,3 @@ def _layer(
 ) -> HybridLayer:
     sizes = weights.num_experts, weights.hidden, weights.width
     return HybridLayer(*sizes, device, hot, tail, weights.encodings)
-
-
-def _resolve(name: torch.device | str) -> torch.device:
-    device = torch.device(name)
-    if device.type == "cpu":
-        return torch.device("cpu")
-    if device.type != "cuda" or not torch.cuda.is_available():
-        raise LagunaError(f"Device {device} is not available: use an NVIDIA GPU, or the CPU.")
-    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device

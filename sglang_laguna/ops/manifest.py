@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 from importlib import metadata
 from pathlib import Path
@@ -17,15 +18,18 @@ class Manifest(BaseModel):
     release: str
     tvm_ffi: str
     machine: str
+    linears: bool = False
+    sha256: str | None = None  # of the library
 
     @classmethod
-    def here(cls, arch: int, encodings: list[str], int8: bool) -> Manifest:
+    def here(cls, arch: int, encodings: list[str], int8: bool, linears: bool) -> Manifest:
         # A checkout on the path need not be installed.
         releases = (found.version for found in metadata.distributions(name="sglang-laguna"))
         return cls(
             arch=arch,
             encodings=encodings,
             int8=int8,
+            linears=linears,
             release=next(releases, "unknown"),
             tvm_ffi=tvm_ffi.__version__,
             machine=os.uname().machine,
@@ -38,15 +42,19 @@ class Manifest(BaseModel):
         except (OSError, ValidationError):
             return None
 
-    def write(self, library: Path) -> None:
-        library.with_suffix(".json").write_text(self.model_dump_json() + "\n")
+    def write(self, library: Path, contents: Path) -> None:
+        """`contents` is the file that will become `library`."""
+        signed = self.model_copy(update={"sha256": _digest(contents)})
+        library.with_suffix(".json").write_text(signed.model_dump_json() + "\n")
 
     def differences(self, wanted: Manifest) -> list[str]:
         """What its library lacks of the `wanted` one."""
         found = []
         if self.arch != wanted.arch:
             found.append(f"it is for sm_{self.arch}")
-        if missing := [name for name in wanted.encodings if name not in self.encodings]:
+        if self.linears != wanted.linears:
+            found.append(f"it is for {'linears' if self.linears else 'experts'}")
+        elif missing := [name for name in wanted.encodings if name not in self.encodings]:
             found.append(f"it has {', '.join(self.encodings)}, but not {', '.join(missing)}")
         if wanted.int8 and not self.int8:
             found.append("it has no int8 kernels")
@@ -61,3 +69,13 @@ class Manifest(BaseModel):
         }
         found = [f"it was built {how} {a}, not {b}" for how, (a, b) in pairs.items() if a != b]
         return found or ["it was built from other sources of the kernels"]
+
+
+def is_whole(library: Path) -> bool:
+    """Whether it can be read, and has the bytes that were built. A cache gets copied and cut."""
+    manifest = Manifest.read(library)
+    return bool(manifest and os.access(library, os.R_OK) and manifest.sha256 == _digest(library))
+
+
+def _digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import torch
 
 from sglang_laguna.errors import LagunaError
-from sglang_laguna.ops.cuda import DTYPES, loaded_kernels
+from sglang_laguna.ops.checks import DTYPES
+from sglang_laguna.ops.cuda import loaded_kernels
 from sglang_laguna.ops.options import Padding
 from sglang_laguna.ops.packing import BLOCK
 

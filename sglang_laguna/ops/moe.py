@@ -6,10 +6,9 @@ from dataclasses import replace
 
 import torch
 
-from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.experts import LayerWeights
-from sglang_laguna.ops.checks import check_inputs
-from sglang_laguna.ops.cuda import DTYPES, kernels_for, loaded_kernels, schedule_for
+from sglang_laguna.ops.checks import DTYPES, check_dtype, check_inputs
+from sglang_laguna.ops.cuda import kernels_for, loaded_kernels, schedule_for
 from sglang_laguna.ops.layer import HybridLayer
 from sglang_laguna.ops.options import PLAIN, MoeOptions, Padding
 from sglang_laguna.ops.reference import reference_moe
@@ -45,7 +44,7 @@ def fused_moe(
             topk_ids = topk_ids.where(is_live, -1)
         return reference_moe(x, topk_weights, topk_ids, weights, options)
 
-    _check_dtype(x.dtype)
+    check_dtype(x.dtype)
     kernels = kernels_for(layer, options.int8)
     out = x.new_empty(shape, dtype=torch.float32)
     inputs = (_aligned(x), topk_weights.detach().float().contiguous(), topk_ids.contiguous())
@@ -85,7 +84,7 @@ def build_kernels(layer: HybridLayer, dtype: torch.dtype) -> str:
     """Compile what `layer` needs for inputs of `dtype`, and name the path that it will run on."""
     if layer.device.type == "cpu":
         return "reference"
-    _check_dtype(dtype)
+    check_dtype(dtype)
     return "hopper" if kernels_for(layer).uses_hopper else "portable"
 
 
@@ -109,11 +108,6 @@ def cast_output(out: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     with torch.cuda.device_of(out):
         kernels.cast(out, rounded)
     return rounded
-
-
-def _check_dtype(dtype: torch.dtype) -> None:
-    if dtype not in DTYPES:
-        raise LagunaError(f"On a GPU the activations must be bfloat16 or float16, not {dtype}.")
 
 
 def _aligned(x: torch.Tensor) -> torch.Tensor:

@@ -10,12 +10,13 @@ from functools import cache
 import torch
 
 from sglang_laguna.formats import mxfp4
+from sglang_laguna.formats.codebooks import Codebook
 from sglang_laguna.formats.exl3 import Exl3Matrix
 from sglang_laguna.formats.mxfp4 import Mxfp4Matrix
 from sglang_laguna.formats.nvfp4 import Nvfp4Matrix
 
 BLOCK = 128
-_STEP = 64
+STEP = 64
 # Where a code's sign and its three magnitude bits go in a half word, for each operand register.
 _CODE_SHIFTS = ((15, 9), (12, 6), (14, 3), (13, 0))
 _LINEAR_GAIN = 2.0**-7  # `kLinearGain`
@@ -29,17 +30,19 @@ def pack_matrix(
     Also gives float32 `[experts, slices]`: what the kernels' decoded values must be multiplied by.
     """
     if isinstance(matrix, Exl3Matrix):
-        slope = matrix.codebook.slope
-        multiplier = 1.0 if slope is None else slope / _LINEAR_GAIN
-        stack = matrix.trellis.shape[:2]
+        stack, multiplier = matrix.trellis.shape[:2], trellis_multiplier(matrix.codebook)
         multipliers = matrix.trellis.new_full(stack, multiplier, dtype=torch.float32)
-        return _pack_trellis(matrix.trellis), multipliers
+        return pack_trellis(matrix.trellis), multipliers
     if isinstance(matrix, Nvfp4Matrix):
         scales, multipliers = matrix.scales.float(), matrix.multiplier.float()
     else:
         scales, multipliers = _relative_scales(matrix)
     packed, gains = _pack_fp4(matrix.codes, scales)
     return packed[:, None], (multipliers * gains)[:, None]
+
+
+def trellis_multiplier(codebook: Codebook) -> float:
+    return 1.0 if codebook.slope is None else codebook.slope / _LINEAR_GAIN
 
 
 def normalise_input_scales(suh: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -53,7 +56,7 @@ def in_staged_order(values: torch.Tensor) -> torch.Tensor:
     return values.unflatten(-1, (-1, 4, 2, 4, 2)).transpose(-4, -2).flatten(-5)
 
 
-def _pack_trellis(trellis: torch.Tensor) -> torch.Tensor:
+def pack_trellis(trellis: torch.Tensor) -> torch.Tensor:
     experts, slices, tile_rows, tile_columns, size = trellis.shape
     blocks, lane_words = tile_columns // 8, size // 8
     words = trellis.contiguous().view(torch.int32)
@@ -77,7 +80,7 @@ def _relative_scales(matrix: Mxfp4Matrix) -> tuple[torch.Tensor, torch.Tensor]:
 
 def _pack_fp4(codes: torch.Tensor, scales: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     experts, outputs, groups = scales.shape
-    steps = codes.shape[-1] * 2 // _STEP
+    steps = codes.shape[-1] * 2 // STEP
     # The kernels' scales have no sign, so a negative one hands it to its codes.
     flips = (scales < 0).to(torch.uint8) * 0x88
     codes = codes.reshape(experts, outputs, groups, -1) ^ flips[..., None]

@@ -10,6 +10,7 @@ import torch
 
 from sglang_laguna.formats.exl3 import Exl3Matrix
 from sglang_laguna.formats.experts import Experts, LayerWeights
+from sglang_laguna.formats.linear import LinearWeights, as_slice
 from sglang_laguna.ops.int8_reference import int8_linear, is_massive
 from sglang_laguna.ops.options import PLAIN, MoeOptions
 from sglang_laguna.ops.slices import join_slices
@@ -74,3 +75,13 @@ def _expert(
     gated = gated * torch.sigmoid(options.gate_sharpness * gated)
     out = down(gated * (lifted + options.up_offset))
     return out if options.weight_on_input else out * weight
+
+
+def reference_linear(
+    x: torch.Tensor, weights: LinearWeights, dtype: torch.dtype = torch.float32
+) -> torch.Tensor:
+    out = x.new_zeros(*x.shape[:-1], weights.outputs, dtype=dtype)
+    for part in weights.parts:
+        for targets, piece in part.pieces(dtype):
+            out.index_add_(-1, targets, x[..., as_slice(part.sources)].to(dtype) @ piece.T)
+    return out if weights.bias is None else out + weights.bias.to(dtype)

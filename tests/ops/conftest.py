@@ -15,6 +15,7 @@ from sglang_laguna.ops.reference import reference_moe
 from sglang_laguna.ops.schedule import SHORT_ROWS, TALL_ROWS, stream_schedule, tiled_schedule
 from tests.ops.cases import USUAL, assert_close
 from tests.ops.emulator.build import build_for_host
+from tests.ops.linears import METHODS, linear_path
 
 # A batch's size would choose among these. Forcing each lets small batches reach all of them.
 KERNELS = {
@@ -118,3 +119,14 @@ def any_path(request, monkeypatch):
 def scheduled_path(request, monkeypatch):
     """The kernels, chosen by the product's own rule."""
     return _make_path(request.param, request, monkeypatch)
+
+
+@pytest.fixture(params=_on_both(*METHODS))
+def method(request, monkeypatch):
+    """Each of the linear layers' kernels."""
+    return linear_path(request.param, request, monkeypatch)
+
+
+@pytest.fixture(params=["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+def scheduled_method(request, monkeypatch):
+    return linear_path(request.param, request, monkeypatch)

@@ -81,6 +81,8 @@ OTHER_CARDS = [
     target(100, "mxfp4"),
     target(120, "K8-mul1", int8=True),
     target(121, "K3-mcg"),
+    *jit.linear_targets(80, [ENCODINGS["K3-mcg"]]),
+    *jit.linear_targets(120, [ENCODINGS["K8-mul1"]]),
 ]
 
 
@@ -97,19 +99,21 @@ def build_and_load(target, monkeypatch, extra_flags=lambda command: []):
 
     monkeypatch.setattr(jit, "run_nvcc", run)
     module = tvm_ffi.load_module(str(jit.library_for(target)))
-    assert module.implements_function("run") and module.implements_function("cast")
+    assert module.implements_function("multiply" if target.linears else "run")
+    assert module.implements_function("expand" if target.linears else "cast")
     assert "serialized" not in "".join(messages)
 
 
-def test_hoppers_library_builds_and_its_mmas_are_not_serialised(cache, monkeypatch):
+@pytest.mark.parametrize("target", [HOPPER, *jit.linear_targets(90, HOPPER.encodings)], ids=str)
+def test_hoppers_library_builds_and_its_mmas_are_not_serialised(target, cache, monkeypatch):
     def hurry_all_but_hoppers_own(command):
         own = any(isinstance(word, Path) and "hopper" in word.name for word in command)
         return [] if own else hurry(command[0])
 
-    build_and_load(HOPPER, monkeypatch, hurry_all_but_hoppers_own)
+    build_and_load(target, monkeypatch, hurry_all_but_hoppers_own)
 
 
-@pytest.mark.parametrize("target", OTHER_CARDS, ids=lambda target: f"sm_{target.arch}")
+@pytest.mark.parametrize("target", OTHER_CARDS, ids=str)
 def test_the_device_code_compiles_for_every_other_card(target, tmp_path):
     nvcc = toolkit.find_nvcc(target.arch)
     (tmp_path / jit.CODECS_HEADER).write_text(target.codecs_header)
@@ -120,7 +124,7 @@ def test_the_device_code_compiles_for_every_other_card(target, tmp_path):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("target", OTHER_CARDS, ids=lambda target: f"sm_{target.arch}")
+@pytest.mark.parametrize("target", OTHER_CARDS, ids=str)
 def test_every_other_cards_library_builds_as_for_a_server(target, cache, monkeypatch):
     build_and_load(target, monkeypatch)
 
@@ -134,6 +138,27 @@ def test_a_killed_build_leaves_nothing_that_loads(fake_toolkit, cache):
     (fake_toolkit / "pause").unlink()
     assert jit.library_for(TARGET).read_text() == "whole"
     assert sorted(path.suffix for path in cache.iterdir()) == [".json", ".lock", ".so"]
+
+
+@pytest.mark.parametrize("left", ["", "who", "wh0le"])
+def test_a_damaged_library_is_built_again_or_named(left, fake_toolkit, monkeypatch):
+    library = jit.library_for(TARGET)
+    library.write_text(left)
+    assert jit.library_for(TARGET).read_text() == "whole"
+    library.write_text(left)
+    monkeypatch.setattr(toolkit, "_candidates", list)
+    with pytest.raises(LagunaError, match=f"{library.name}: it is damaged"):
+        jit.library_for(TARGET)
+
+
+def test_the_experts_library_does_not_stand_in_for_the_linears(fake_toolkit, monkeypatch):
+    experts = target(80, "K4-mul1")
+    library = jit.library_for(experts)
+    monkeypatch.setattr(toolkit, "_candidates", list)
+    with pytest.raises(
+        LagunaError, match=f"(?s)linears: K4-mul1.*{library.name}: it is for experts"
+    ):
+        jit.library_for(*jit.linear_targets(80, experts.encodings))
 
 
 def test_two_ranks_build_once_and_a_warm_start_builds_nothing(fake_toolkit):

@@ -133,8 +133,10 @@ inline void run_block(int shared_bytes) {
 
 inline void run_grid(dim3 blocks, int block_threads, int shared_bytes, std::function<void()> body) {
   gridDim = blocks, blockDim = dim3(block_threads), kernel = std::move(body);
-  for (blockIdx.y = 0; blockIdx.y < blocks.y; ++blockIdx.y) {
-    for (blockIdx.x = 0; blockIdx.x < blocks.x; ++blockIdx.x) run_block(shared_bytes);
+  for (blockIdx.z = 0; blockIdx.z < blocks.z; ++blockIdx.z) {
+    for (blockIdx.y = 0; blockIdx.y < blocks.y; ++blockIdx.y) {
+      for (blockIdx.x = 0; blockIdx.x < blocks.x; ++blockIdx.x) run_block(shared_bytes);
+    }
   }
 }
 

@@ -24,6 +24,7 @@ inline int max(int a, int b) { return std::max(a, b); }
 inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline int atomicAdd(int* target, int value) { return (*target += value) - value; }
+inline int __clz(uint32_t bits) { return bits ? __builtin_clz(bits) : 32; }
 inline int __ffs(uint32_t bits) { return __builtin_ffs(bits); }
 inline int __float2int_rn(float value) { return std::isnan(value) ? 0 : int(std::clamp<double>(std::nearbyint(value), INT32_MIN, INT32_MAX)); }
 inline uint32_t __funnelshift_l(uint32_t low, uint32_t high, uint32_t shift) { return (uint64_t(high) << 32 | low) << shift % 32 >> 32; }
@@ -116,6 +117,14 @@ inline float half_value(uint16_t bits) {
   return values[bits];
 }
 
+inline uint32_t multiply_add_halves(uint32_t a, uint32_t b, uint32_t c) {
+  const auto half = [&](int shift) {
+    const double exact = double(half_value(a >> shift)) * half_value(b >> shift) + half_value(c >> shift);
+    return uint32_t(__half_raw(__double2half(exact)).x) << shift;
+  };
+  return half(0) | half(16);
+}
+
 struct Fragments {
   uint32_t a[4], b[2];
 };
@@ -138,6 +147,13 @@ __attribute__((noinline)) inline void mma(float (&sums)[4], const uint32_t (&a)[
     sums[odd] += rows[0][k] * b;
     sums[2 + odd] += rows[1][k] * b;
   }
+}
+
+inline uint2 mma_halves(const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  float sums[4] = {};
+  mma(sums, a, b0, b1);
+  const auto bits = [&](int i) { return uint32_t(__half_raw(__float2half_rn(sums[i])).x); };
+  return {bits(0) | bits(1) << 16, bits(2) | bits(3) << 16};
 }
 
 template <class Byte>
@@ -187,6 +203,10 @@ void await_copies() {
 }
 
 inline void prefetch_line(const void*) {}
+
+inline bool arrives_last(uint32_t* counter, uint32_t count) { return (*counter = (*counter + 1) % count) == 0; }
+
+inline float4 load_from_l2(const float4* source) { return *source; }
 
 inline void store_streaming(void* target, uint2 value) { *static_cast<uint2*>(target) = value; }
 
