@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from itertools import chain
 from typing import Annotated
 
 import typer
@@ -22,10 +23,10 @@ def command(
     revision: Revision = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check and time one random layer on this GPU, and print a block for a bug report."""
+    """Check and time random experts and linears on this GPU, and print a block for a bug report."""
     import torch
 
-    from sglang_laguna.bench import gpu, layer, report
+    from sglang_laguna.bench import gpu, layer, linear, report
     from sglang_laguna.checkpoint.preview import preview
 
     def say(line: str) -> None:
@@ -50,9 +51,18 @@ def command(
         else:
             subject = layer.usual_subject(tp_size, card.device)
         facts["layer"] = str(subject)
+        encodings, hidden = linear.linear_encodings(checkpoint), subject.weights.hidden
+        if encodings:
+            facts["linear"] = (
+                f"{hidden} x {hidden} in each of {'+'.join(sorted(map(str, encodings)))}"
+            )
         say("\n".join(["```", *(f"{name.title():10}{fact}" for name, fact in facts.items())]))
         say(f"\n{report.HEADER}")
-        for timing in layer.measure(subject, card, layer.TOKENS):
+        tables = [layer.measure(subject, card, layer.TOKENS)]
+        if encodings:
+            weights = linear.linear_with(encodings, hidden, card.device)
+            tables.append(linear.measure(weights, card, layer.TOKENS))
+        for timing in chain(*tables):
             timings.append(timing)
             say(report.timing_line(timing))
     except torch.OutOfMemoryError:

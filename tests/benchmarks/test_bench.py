@@ -8,7 +8,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from sglang_laguna.bench import gpu, layer, workload
+from sglang_laguna.bench import gpu, layer, linear, workload
 from sglang_laguna.cli.main import app
 from sglang_laguna.ops import cuda
 from sglang_laguna.testing.random_model import RandomLaguna
@@ -39,7 +39,7 @@ def test_the_block_has_the_card_the_versions_and_the_times_beside_their_floors(c
     lines = result.stdout.splitlines()
     assert result.exit_code == 0 and lines[0] == lines[-1] == "```"
     assert "Test Card, sm_120, 32.0 GiB" in lines[1] and "torch " in result.stdout
-    tokens, us, bytes_floor, flops_floor, *_ = lines[-5].split()
+    tokens, us, bytes_floor, flops_floor, *_ = lines[-7].split()
     # Two experts of 3 x 128 x 256 weights at 3 bits with their vectors, at 1 GB/s and 1 TFLOP/s.
     assert (tokens, us, bytes_floor, flops_floor) == ("1", "1.0", "78.8", "0.4")
     assert lines[-2].startswith("PASS")
@@ -47,7 +47,9 @@ def test_the_block_has_the_card_the_versions_and_the_times_beside_their_floors(c
 
 def test_a_checkpoint_gives_the_sizes_and_the_encodings(card):
     report = json.loads(bench(PACK, "--json", "--tp-size", 2).stdout)
-    assert report["passed"] and [timing["tokens"] for timing in report["timings"]] == [1, 5]
+    assert report["passed"] and [timing["tokens"] for timing in report["timings"]] == [1, 5] * 2
+    assert [timing["kernels"] for timing in report["timings"]][1:3] == ["reference", "linear"]
+    assert "-mul1" in report["linear"]
     assert report["layer"].startswith("qwen3_moe") and "x 128," in report["layer"]
     assert report["layer"].count("-mul1") > 1
 
@@ -60,6 +62,15 @@ def test_a_wrong_answer_is_not_timed_and_fails(card, monkeypatch):
     result = bench()
     assert result.exit_code == 1 and "     5  MISMATCH: relative error" in result.stdout
     assert "FAIL" in result.stdout
+
+
+def test_a_wrong_linear_fails_too_unless_linears_are_decoded(card, monkeypatch):
+    right = linear.packed_linear
+    monkeypatch.setattr(linear, "packed_linear", lambda *call: right(*call) * 1.02)
+    result = bench()
+    assert result.exit_code == 1 and result.stdout.count("in the worst row (linear)") == 2
+    monkeypatch.setenv("LAGUNA_HYBRID_LINEARS", "decoded")
+    assert bench().exit_code == 0
 
 
 @pytest.mark.gpu
