@@ -11,7 +11,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 # These write their later arguments into the first.
 _WRITES = {"copy_", "fill_", "__setitem__"}
@@ -62,8 +61,8 @@ class Traced(torch.Tensor):
             sources.append(tensor)
             return tensor.plain
 
-        plain, options = tree_map_only(cls, unwrap, (args, kwargs or {}))
-        result = func(*plain, **options)
+        options = {key: _mapped(value, cls, unwrap) for key, value in (kwargs or {}).items()}
+        result = func(*_mapped(args, cls, unwrap), **options)
         traces = frozenset().union(*(source.traces for source in sources))
         name = getattr(func, "__name__", "")
         # Such as a packed linear's weight, which keeps the 16-bit parts that it is joined with.
@@ -75,4 +74,11 @@ class Traced(torch.Tensor):
                 for trace in source.traces:
                     trace.record(source.plain, args[0] if name in _WRITES else None)
             return result
-        return tree_map_only(torch.Tensor, lambda tensor: cls.of(tensor, traces), result)
+        return _mapped(result, torch.Tensor, lambda tensor: cls.of(tensor, traces))
+
+
+def _mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """Several times as fast as torch's `tree_map`: a loader makes many calls for each expert."""
+    if type(value) in (list, tuple):
+        return type(value)(_mapped(item, kind, change) for item in value)
+    return change(value) if type(value) is kind else value

@@ -58,8 +58,9 @@ def check_inventory(spec: ModelSpec, names: Collection[str]) -> list[str]:
                 "MTP layer: correct num_hidden_layers."
             )
     zero_bias = has_zero_router_bias(spec, names)
-    # A file of experts alone is not a model, and has no more to show.
-    if any(map(is_embedding, outside)) or any(map(is_head, outside)):
+    # A file of matrices alone is not a model, and has no more to show.
+    has_norms = any("norm" in name for found in others.values() for name in found)
+    if any(map(is_embedding, outside)) or (has_norms and any(map(is_head, outside))):
         missing = _missing_outside(spec, outside)
         for layer in range(spec.num_layers):
             missing += _missing_in(spec, layer, others.get(layer, []), zero_bias)

@@ -16,7 +16,7 @@ _NEVER_NEEDED = re.compile(r"rotary\w*\.(original_)?(inv_freq|cos_cached|sin_cac
 _MAY_BE_UNREAD = (
     # These serve only to quantize activations or the KV cache, which a server need not do.
     r"[._](input|input_global|activation)_scale(_inv)?$",
-    r"\.self_attn\.(\w+\.)?((q|k|v|kv|prob)_scale|[qkv]_zero_point)$",
+    r"\.(self_)?attn\.(\w+\.)?((q|k|v|kv|prob)_scale|[qkv]_zero_point)$",
     # compressed-tensors' note of a size that config.json gives too.
     r"\.weight_shape$",
 )
