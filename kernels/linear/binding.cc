@@ -56,7 +56,6 @@ struct Setup {
     product.rows = rows;
     product.card = {schedule.get<int>("multiprocessors"), schedule.get<int>("shared_bytes")};
     product.splits = schedule.get<int>("splits"), product.tile_rows = schedule.get<int>("tile_rows");
-    product.least_shared_bytes = schedule.get<int>("least_shared_bytes");
     product.headroom = headroom_for(product.linear.input_blocks * kBlock);
     method = choice_of<LinearMethod>(
         schedule.get<tvm::ffi::String>("method"),

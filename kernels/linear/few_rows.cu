@@ -65,7 +65,7 @@ void multiply_few_rows(const Product& product, cudaStream_t stream) {
   const DecodeRoom room(product.tile_rows, product.most_split_blocks(), step_bytes);
   launch(product.tile_rows <= kGroupRows ? few_rows_kernel<1> : few_rows_kernel<2>,
          {dim3(product.linear.blocks, product.splits, product.tiles()), kDecodeWarps * kWarp,
-          std::max(room.bytes, product.least_shared_bytes)},
+          room.bytes},
          stream, product, room);
 }
 

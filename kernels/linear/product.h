@@ -52,7 +52,6 @@ struct Product {
   Card card;
   int splits;  // the depth is cut into so many shares, so that every multiprocessor has work
   int tile_rows;
-  int least_shared_bytes;
 
   // Scratch. The first is for a few rows, and the others are for tiles.
   float* partials;       // [tile][block][row][split][128]

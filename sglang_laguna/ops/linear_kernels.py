@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -31,10 +31,8 @@ class LinearKernels:
     def schedule(
         self, parts: PackedParts, rows: int, deterministic: bool, may_expand: bool
     ) -> LinearSchedule:
-        hopper = self.card.is_hopper and not wants_portable()
-        return choose_linear_schedule(
-            parts.shape, rows, self.card.multiprocessors, hopper, deterministic, may_expand
-        )
+        card = replace(self.card, is_hopper=False) if wants_portable() else self.card
+        return choose_linear_schedule(parts.shape, rows, card, deterministic, may_expand)
 
     def multiply(
         self,
