@@ -8,9 +8,7 @@
 // Each 128 inputs of a row have their own power of two, so no warp waits for a whole row's peak.
 #pragma once
 
-#include "call.h"
-#include "codecs/dispatch.cuh"
-#include "decode/room.h"
+#include "decode/multipliers.cuh"
 #include "rotation.cuh"
 
 namespace laguna {
@@ -22,8 +20,8 @@ struct DecodeTask {
   int input_blocks, rows;
 };
 
-// kGroups of 8 rows. Call the three steps in their order, from every thread.
-template <int kGroups>
+// Every thread makes it, and calls `rotate_inputs` and then `multiply`.
+template <class Multiplier>
 class DecodeLoop {
  public:
   // Weights do not depend on the previous kernel, so this may come before `pdl_wait`.
@@ -34,7 +32,7 @@ class DecodeLoop {
 #pragma unroll
     for (int stage = 0; stage < kDecodeStages; ++stage) {
 #pragma unroll
-      for (int done = 0; done < AllCodecs::kMaxStepBytes / kStrips; done += kCopyBytes)
+      for (int done = 0; done < Multiplier::Codecs::kMaxStepBytes / kStrips; done += kCopyBytes)
         copy_async_if(stage < task.input_blocks && done + lane_ * kChunkBytes < strip_bytes,
                       ring(warp_) + stage * strip_bytes + done + lane_ * kChunkBytes, source_ + done);
       commit_copies();
@@ -47,26 +45,22 @@ class DecodeLoop {
   // `read(row, block)` gives a lane's four inputs, in the model's dtype.
   template <class Read>
   __device__ __forceinline__ void rotate_inputs(Read read, bool is_bfloat16) const {
-    if (kGroups == 1 && (task_.rows == 1 || task_.rows * task_.input_blocks <= kDecodeWarps))
+    if (Multiplier::kRows <= kGroupRows && (task_.rows == 1 || task_.rows * task_.input_blocks <= kDecodeWarps))
       rotate_in_batches<1>(read, is_bfloat16);
     else rotate_in_batches<4>(read, is_bfloat16);
     __syncthreads();
   }
 
   __device__ __forceinline__ void multiply() {
-    float sums[2][kGroups][4] = {};
-    AllCodecs::with_codec(task_.codec, [&](auto entry) LAGUNA_INLINED {
+    const uint8_t* inputs = shared_memory() + room_.inputs + warp_ / kStrips * (kInputBlockBytes / kBlockSteps);
+    Multiplier multiplier({inputs, notes(), room_.row_bytes, task_.rows}, lane_);
+    Multiplier::Codecs::with_codec(task_.codec, [&](auto entry) LAGUNA_INLINED {
       using Codec = typename decltype(entry)::Codec;
-      multiply_steps<Codec>(sums);
+      multiply_steps<Codec>(multiplier);
       if constexpr (Codec::kLinear) gain_ = kLinearGain;
     });
     __syncwarp();
-    uint8_t* target = ring(warp_) + lane_ % 4 * 2 * kSumRowBytes + trellis_channel(lane_ / 4 * 4) * sizeof(float);
-    unrolled<4 * kGroups>([&](auto i) LAGUNA_INLINED {
-      constexpr int kGroup = i.value / 4, kOddRow = i.value % 2, kHalf = i.value / 2 % 2;
-      store(target + (kGroup * kGroupRows + kOddRow) * kSumRowBytes + trellis_channel(kHalf) * sizeof(float),
-            float2{sums[0][kGroup][i.value % 4], sums[1][kGroup][i.value % 4]});
-    });
+    multiplier.finish(ring(warp_), lane_);
     __syncthreads();
   }
 
@@ -80,7 +74,7 @@ class DecodeLoop {
   }
 
  private:
-  static constexpr int kCopyBytes = kWarp * kChunkBytes, kRows = kGroups * kGroupRows;
+  static constexpr int kCopyBytes = kWarp * kChunkBytes;
   static_assert(kDecodeTeams == kBlockSteps, "a team takes one step of each block of inputs");
 
   __device__ uint8_t* ring(int warp) const { return shared_memory() + warp * room_.ring_bytes; }
@@ -113,36 +107,24 @@ class DecodeLoop {
       if (is_bfloat16) unrolled<kBatch>([&](auto i) { scaled[i.value] = from_model(next[i.value], true) * suh; });
       else unrolled<kBatch>([&](auto i) { scaled[i.value] = from_model(next[i.value], false) * suh; });
       more = fetch(batch += kDecodeWarps);
-      uint8_t* target = shared_memory() + room_.inputs + row * room_.row_bytes + block * kInputBlockBytes + 8 * lane_;
-      BlockNote* note = notes() + block * kRows + row;
+      uint8_t* target = shared_memory() + room_.inputs + row * room_.row_bytes + block * kInputBlockBytes;
+      BlockNote* row_notes = notes() + block * Multiplier::kTableRows + row;
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const RangeScale range(warp_peak(peak_of(scaled[i])));
-        const uint2 rotated = to_halves(rotate(to_halves(scaled[i] * range.apply)));
-        const float sum = warp_sum(rotated);
-        if (row + i < task_.rows) store(target + i * room_.row_bytes, rotated);
-        if (lane_ == 0) store(note + i, float2{range.undo, sum});
+        const BlockNote note = Multiplier::stage(rotate(to_halves(scaled[i] * range.apply)), range.undo,
+                                                 target + i * room_.row_bytes, row + i < task_.rows, lane_);
+        if (lane_ == 0) row_notes[i] = note;
       }
     }
   }
 
   template <class Codec>
-  __device__ __forceinline__ void multiply_steps(float (&sums)[2][kGroups][4]) {
-    // A lane's 16 inputs lie together. Rows past the last repeat it, and their sums are never read.
-    const uint8_t* inputs[kGroups];
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group)
-      inputs[group] = shared_memory() + room_.inputs +
-                      min(group * kGroupRows + lane_ / 4, task_.rows - 1) * room_.row_bytes +
-                      2 * (warp_ / kStrips * kStep + lane_ % 4 * 16);
-    const BlockNote* row_notes = notes() + lane_ % 4 * 2;
-    // A linear codebook's offset times the inputs' sum comes off ahead, half in each team.
-    float offset = 0;
-    if constexpr (Codec::kLinear) offset = -(Codec::Codebook::kHalfOffset + Codec::Codebook::kCentre) / kDecodeTeams;
+  __device__ __forceinline__ void multiply_steps(Multiplier& multiplier) {
     uint8_t* const first = ring(warp_);
     uint8_t* stage = first;
 #pragma unroll 1
-    for (int left = task_.input_blocks; left > 0; --left, row_notes += kRows) {
+    for (int left = task_.input_blocks; left > 0; --left) {
       await_copies<kDecodeStages - 1>();
       __syncwarp();
       const Codec codec(stage, lane_);
@@ -155,41 +137,8 @@ class DecodeLoop {
       commit_copies();
       source_ += kDecodeTeams * Codec::kStepBytes;
       stage = stage == first + (kDecodeStages - 1) * Codec::kStripBytes ? first : stage + Codec::kStripBytes;
-
-      uint4 pairs[kGroups][2];
-      float4 two_notes[kGroups];
-#pragma unroll
-      for (int group = 0; group < kGroups; ++group) {
-        pairs[group][0] = load<uint4>(inputs[group]), pairs[group][1] = load<uint4>(inputs[group] + kChunkBytes);
-        inputs[group] += kInputBlockBytes;
-        two_notes[group] = load<float4>(row_notes + group * kGroupRows);
-      }
-      unrolled<2>([&](auto fragment) LAGUNA_INLINED {
-        float step[kGroups][4] = {};
-        if constexpr (Codec::kLinear) {
-#pragma unroll
-          for (int i = 0; i < 4 * kGroups; ++i)
-            step[i / 4][i % 4] = offset * (i % 2 ? two_notes[i / 4].w : two_notes[i / 4].y);
-        }
-        unrolled<kSubsteps>([&](auto substep) LAGUNA_INLINED {
-          uint32_t operand[4];
-          codec.template decode<decltype(fragment)::value, substep.value>(operand);
-#pragma unroll
-          for (int group = 0; group < kGroups; ++group)
-            mma(step[group], operand, word<substep.value>(pairs[group][0]), word<substep.value>(pairs[group][1]));
-        });
-#pragma unroll
-        for (int i = 0; i < 4 * kGroups; ++i) {
-          float& sum = sums[fragment.value][i / 4][i % 4];
-          sum = fmaf(step[i / 4][i % 4], i % 2 ? two_notes[i / 4].z : two_notes[i / 4].x, sum);
-        }
-      });
+      multiplier.add_step(codec);
     }
-  }
-
-  template <int kIndex>
-  __device__ static uint32_t word(const uint4& words) {
-    return kIndex == 0 ? words.x : kIndex == 1 ? words.y : kIndex == 2 ? words.z : words.w;
   }
 
   const DecodeTask task_;

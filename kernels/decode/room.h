@@ -15,7 +15,7 @@ constexpr int kDecodeRows = 2 * kGroupRows;
 constexpr int kSumRowBytes = kStrip * sizeof(float) + kChunkBytes;
 
 // What the loop needs to know of one row's 128 rotated inputs.
-struct BlockNote {
+struct alignas(8) BlockNote {
   float factor;  // undoes their power of two
   float sum;
 };

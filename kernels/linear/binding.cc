@@ -56,6 +56,7 @@ struct Setup {
     product.rows = rows;
     product.card = {schedule.get<int>("multiprocessors"), schedule.get<int>("shared_bytes")};
     product.splits = schedule.get<int>("splits"), product.tile_rows = schedule.get<int>("tile_rows");
+    product.in_limbs = schedule.get<bool>("in_limbs");
     product.headroom = headroom_for(product.linear.input_blocks * kBlock);
     method = choice_of<LinearMethod>(
         schedule.get<tvm::ffi::String>("method"),
@@ -64,6 +65,7 @@ struct Setup {
     if (method == LinearMethod::kFewRows)
       TVM_FFI_ICHECK(product.tile_rows <= kDecodeRows && product.tiles() <= kFewTiles);
     else TVM_FFI_ICHECK_LE(product.tile_rows, method == LinearMethod::kHopper ? kHopperTallRows : kLinearTallRows);
+    TVM_FFI_ICHECK(!product.in_limbs || product.tile_rows <= kLimbRows);
     TVM_FFI_ICHECK(LAGUNA_ARCH == 90 || method != LinearMethod::kHopper);
   }
 

@@ -7,10 +7,11 @@
 namespace laguna {
 namespace {
 
-// Two thread blocks a multiprocessor do the work. With one group there is room for the next kernel's two.
-template <int kGroups>
-__global__ void __launch_bounds__(kDecodeWarps* kWarp, kGroups == 1 ? 4 : 2)
+// Two thread blocks a multiprocessor do the work. With up to 8 rows there is room for the next kernel's two.
+template <class Multiplier>
+__global__ void __launch_bounds__(kDecodeWarps* kWarp, Multiplier::kRows <= kGroupRows ? 4 : 2)
     few_rows_kernel(const __grid_constant__ Product product, const __grid_constant__ DecodeRoom room) {
+  constexpr int kGroups = ceil_div(Multiplier::kRows, kGroupRows);
   const Linear& linear = product.linear;
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, block = blockIdx.x, split = blockIdx.y;
   const int part_index = linear.part_with(&LinearPart::first_block, block), first = product.split_start(split);
@@ -22,7 +23,7 @@ __global__ void __launch_bounds__(kDecodeWarps* kWarp, kGroups == 1 ? 4 : 2)
                         part.step_bytes,
                         product.split_start(split + 1) - first,
                         rows};
-  DecodeLoop<kGroups> loop(task, room);
+  DecodeLoop<Multiplier> loop(task, room);
   if (warp == 0) OutputBlock::prefetch(linear, block, lane);
   pdl_wait();
   pdl_release();
@@ -63,9 +64,9 @@ void multiply_few_rows(const Product& product, cudaStream_t stream) {
   int step_bytes = 0;
   for (const LinearPart& part : product.linear.parts) step_bytes = std::max(step_bytes, part.step_bytes);
   const DecodeRoom room(product.tile_rows, product.most_split_blocks(), step_bytes);
-  launch(product.tile_rows <= kGroupRows ? few_rows_kernel<1> : few_rows_kernel<2>,
-         {dim3(product.linear.blocks, product.splits, product.tiles()), kDecodeWarps * kWarp,
-          room.bytes},
+  auto kernel = product.tile_rows <= kGroupRows ? few_rows_kernel<HalfRows<1>> : few_rows_kernel<HalfRows<2>>;
+  if constexpr (LinearCodecs::kCount > 0) kernel = product.in_limbs ? few_rows_kernel<LimbRows> : kernel;
+  launch(kernel, {dim3(product.linear.blocks, product.splits, product.tiles()), kDecodeWarps * kWarp, room.bytes},
          stream, product, room);
 }
 

@@ -15,7 +15,7 @@ from sglang_laguna.ops.schedule import HOPPER_SHORT_ROWS, SHORT_ROWS
 SCRATCH_BYTES = 128 << 20
 # As in `kernels/call.h` and `kernels/linear/product.h`.
 _HEIGHTS = {"hopper": (32, HOPPER_SHORT_ROWS, 64, 128, 184), "tiled": (32, SHORT_ROWS, 128)}
-FEW_ROWS, FEW_TILES = 16, 8
+LIMB_ROWS, FEW_ROWS, FEW_TILES = 4, 16, 8
 _MOST_SHARED_BYTES = 100 << 10  # of a thread block, on any card
 _MOST_SPLITS = 24
 
@@ -27,6 +27,7 @@ class LinearShape:
     part_blocks: tuple[int, ...]  # of 128 outputs
     input_blocks: int
     bits: float  # the highest rate
+    all_linear: bool = False  # every part's codebook
 
     @property
     def blocks(self) -> int:
@@ -43,6 +44,7 @@ class LinearSchedule:
     pass_rows: int  # a longer batch runs in several passes, which bounds the scratch
     splits: int = 1
     tile_rows: int = 0
+    in_limbs: bool = False  # the rows are fixed point, for an int8 MMA
 
 
 @lru_cache(maxsize=4096)
@@ -89,13 +91,14 @@ def estimate_us(schedule: LinearSchedule, shape: LinearShape, rows: int, card: C
 def _few_rows(shape: LinearShape, rows: int) -> Iterator[LinearSchedule]:
     tiles = _ceil_div(rows, FEW_ROWS)
     tile_rows = _ceil_div(rows, tiles)
+    in_limbs = shape.all_linear and tile_rows <= LIMB_ROWS
     for splits in _splits(shape) if tiles <= FEW_TILES else ():
         partials = 4 * BLOCK * tiles * tile_rows * splits * shape.blocks
         if (
             _few_rows_bytes(shape, tile_rows, splits) <= _MOST_SHARED_BYTES
             and partials <= SCRATCH_BYTES
         ):
-            yield LinearSchedule("few_rows", rows, splits, tile_rows)
+            yield LinearSchedule("few_rows", rows, splits, tile_rows, in_limbs)
 
 
 def _few_rows_bytes(shape: LinearShape, tile_rows: int, splits: int) -> int:

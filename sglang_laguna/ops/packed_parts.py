@@ -14,7 +14,7 @@ from sglang_laguna.formats.exl3 import TILE, Exl3Matrix
 from sglang_laguna.formats.linear import DROPPED, TrellisPart
 from sglang_laguna.ops.linear_schedule import FEW_TILES, SCRATCH_BYTES, LinearShape
 from sglang_laguna.ops.packing import BLOCK, STEP, pack_trellis, trellis_multiplier
-from sglang_laguna.ops.quant_info import CODEC_NUMBERS
+from sglang_laguna.ops.quant_info import CODEC_NUMBERS, is_linear
 
 MAX_PARTS = 8  # `Linear::kMaxParts`
 _ARRIVALS = 8  # `kDecodeWarps`
@@ -69,10 +69,12 @@ def pack_parts(
     targets = torch.cat([part.targets.cpu() for part in parts])
     by_output = svh[:0] if bias is None else bias.cpu().float()[targets.clamp(min=0)]
     blocks = tuple(len(part.targets) // BLOCK for part in parts)
+    encodings = [part.matrix.encoding for part in parts]
+    bits = max(encoding.bits for encoding in encodings)
     return PackedParts(
         parts[0].sources,
         parts[0].first_input,
-        LinearShape(blocks, suh.shape[1] // BLOCK, max(part.matrix.bits for part in parts)),
+        LinearShape(blocks, suh.shape[1] // BLOCK, bits, all(map(is_linear, encodings))),
         tuple(_bands(targets, suh.shape[1])),
         tuple(_pack_matrix(part.matrix, device) for part in parts),
         suh,

@@ -11,7 +11,7 @@ from sglang_laguna.formats.linear import trellis_linear
 from sglang_laguna.formats.synthetic import random_exl3
 from sglang_laguna.ops import cuda, jit, linear_kernels
 from sglang_laguna.ops.linear import pack_linear, packed_linear, prepare_linear
-from sglang_laguna.ops.linear_schedule import LinearSchedule
+from sglang_laguna.ops.linear_schedule import LIMB_ROWS, LinearSchedule
 from sglang_laguna.ops.reference import reference_linear
 from tests.ops.cases import assert_close
 from tests.ops.emulator.build import build_for_host
@@ -19,6 +19,7 @@ from tests.ops.emulator.build import build_for_host
 USUAL = frozenset(ENCODINGS[name] for name in ("K3-mcg", "K2.5-mul1", "K4-mul1"))
 # A batch's size would choose among these. Each is a method, and the most rows of a pass or a tile.
 METHODS = {
+    "few_rows_4": ("few_rows", 4),
     "few_rows_8": ("few_rows", 8),
     "few_rows_16": ("few_rows", 16),
     "tiled_short": ("tiled", 64),
@@ -74,8 +75,9 @@ def linear_path(name, request, monkeypatch):
         pytest.skip("needs a Hopper GPU")
 
     def forced(shape, rows, *_):
-        splits = (shape.input_blocks + 2) // 3 + (shape.input_blocks == 2)
-        return LinearSchedule(method, min(rows, 2 * most), splits, most)
+        splits = {2: 2, 4: 3, 13: 13, 37: 3}.get(shape.input_blocks, 1)
+        in_limbs = shape.all_linear and most == LIMB_ROWS
+        return LinearSchedule(method, min(rows, 2 * most), splits, most, in_limbs)
 
     if method:
         monkeypatch.setattr(linear_kernels, "choose_linear_schedule", forced)

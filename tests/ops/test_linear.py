@@ -30,9 +30,15 @@ def test_full_tiles_and_several_passes(method):
     method.check(weights, random_rows(2 * method.rows + 9, weights))
 
 
+def test_more_splits_than_are_loaded_at_once(method):
+    weights = random_linear(128 * 13, 128)
+    method.check(weights, random_rows(3, weights))
+
+
 def test_a_depth_that_does_not_divide_and_outlasts_the_ring(method):
-    weights = random_linear(128 * 37, 128, "K3-mcg")
-    method.check(weights, random_rows(2, weights))
+    for name in ("K3-mcg", "K2.5-mul1"):
+        weights = random_linear(128 * 37, 128, name)
+        method.check(weights, random_rows(2, weights))
 
 
 def test_padding_and_16_bit_parts_lie_between_the_trellises(method):
@@ -59,8 +65,9 @@ def test_heads_that_were_padded_and_scaled(method):
     method.check(weights, random_rows(2, weights))
 
 
-def test_rows_far_above_and_below_fp16s_range(method):
-    weights = join_outputs([random_linear(384, 128), random_linear(384, 128, "K3-mcg")])
+@pytest.mark.parametrize("name", ["K4-mul1", "K3-mcg"])
+def test_rows_far_above_and_below_fp16s_range(method, name):
+    weights = random_linear(384, 128, name)
     x = random_rows(6, weights) * torch.tensor([1e20, 6e4, 1, 1e-7, 1e-20, 0]).bfloat16()[:, None]
     method.check(weights, x)
 

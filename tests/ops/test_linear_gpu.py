@@ -14,7 +14,7 @@ from tests.ops.cases import TRELLISES, assert_close, layer_with, random_batch
 from tests.ops.linears import random_linear, random_rows
 
 pytestmark = pytest.mark.gpu
-COUNTS = (1, 2, 7, 8, 9, 16, 17, 33, 57, 100, 185, 300, 512, 513, 1500)
+COUNTS = (1, 2, 4, 7, 8, 9, 16, 17, 33, 57, 100, 185, 300, 512, 513, 1500)
 
 
 def full_size(name, encoding="K4-mul1"):
@@ -50,7 +50,7 @@ def test_laguna_s_eager_and_in_a_graph(name, portable, monkeypatch):
 @pytest.mark.parametrize("group", range(7))
 def test_every_codebook_and_rate(group, monkeypatch):
     """A few encodings a library, so that several processes can share the compiling."""
-    parts = [random_linear(1152, 384, str(encoding)) for encoding in TRELLISES[group::7]]
+    parts = [random_linear(1152, 384, str(encoding)) for encoding in TRELLISES[4 * group :][:4]]
     weights = join_outputs(parts)
     linear, weight = prepare_linear(weights, "cuda"), weights.dequantize(torch.float64, "cuda")
     for portable in "01":
