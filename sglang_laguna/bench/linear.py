@@ -18,7 +18,6 @@ from sglang_laguna.formats.codebooks import MUL1
 from sglang_laguna.formats.encodings import Trellis
 from sglang_laguna.formats.linear import LinearWeights, join_outputs, trellis_linear
 from sglang_laguna.formats.synthetic import random_exl3
-from sglang_laguna.models.packed_modules import must_decode
 from sglang_laguna.ops.linear import packed_linear, prepare_linear
 from sglang_laguna.testing.tolerance import OVERALL_LIMIT
 
@@ -45,12 +44,9 @@ def calls_a_graph(tokens: int, copies: int) -> int:
 
 def linear_encodings(checkpoint: Checkpoint | None) -> frozenset[Trellis]:
     """Those that a server would keep packed; without a checkpoint, a stock pack's."""
-    if not wants_packed_linears():
-        return frozenset()
-    if checkpoint is None:
-        return frozenset(Trellis(bits, MUL1) for bits in (4, 6))
-    dense = checkpoint.layout.dense
-    return frozenset().union(*(it.encodings for name, it in dense.items() if not must_decode(name)))
+    if checkpoint:
+        return checkpoint.linear_encodings
+    return frozenset(Trellis(bits, MUL1) for bits in (4, 6) if wants_packed_linears())
 
 
 def linear_with(encodings: Collection[Trellis], hidden: int, device: torch.device) -> LinearWeights:

@@ -9,7 +9,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from sglang_laguna.checkpoint.description import refuse_uneven_experts
+from sglang_laguna.checkpoint.dense import DenseTrellis
+from sglang_laguna.checkpoint.description import quant_method, refuse_uneven_experts
 from sglang_laguna.checkpoint.layouts import DESCRIPTION_FILES, choose_layout
 from sglang_laguna.checkpoint.layouts.foreign import refuse_foreign
 from sglang_laguna.checkpoint.layouts.layout import Layout
@@ -26,9 +27,12 @@ from sglang_laguna.checkpoint.up_scale import (
     gate_to_up,
 )
 from sglang_laguna.checkpoint.values import check_values
+from sglang_laguna.environment import wants_packed_linears
 from sglang_laguna.errors import LagunaError
-from sglang_laguna.formats.encodings import Encoding
+from sglang_laguna.formats.encodings import Encoding, Trellis
 from sglang_laguna.formats.experts import Experts, LayerWeights, layer_of
+from sglang_laguna.models.inventory import check_inventory
+from sglang_laguna.models.packed_modules import must_decode
 from sglang_laguna.models.spec import ModelSpec, model_spec
 from sglang_laguna.ops import checks
 from sglang_laguna.ops.options import MoeOptions
@@ -83,6 +87,16 @@ class Checkpoint:
     @cached_property
     def encodings(self) -> frozenset[Encoding]:
         return frozenset().union(*map(self.encodings_in, self.layers))
+
+    @property
+    def packed_linears(self) -> dict[str, DenseTrellis]:
+        """By module, the trellises outside the experts that today's settings keep packed."""
+        dense = self.layout.dense if wants_packed_linears() else {}
+        return {module: matrix for module, matrix in dense.items() if not must_decode(module)}
+
+    @property
+    def linear_encodings(self) -> frozenset[Trellis]:
+        return frozenset().union(*(matrix.encodings for matrix in self.packed_linears.values()))
 
     def encodings_in(self, layer: int) -> frozenset[Encoding]:
         forms = set(self.forms(layer))
@@ -216,7 +230,9 @@ def open_checkpoint(
     if layers is None:
         _check_whole(layout)
     if hashes:
-        check_hashes(model_dir, layout.files(layers), layout.moved_folders)
+        files = layout.files(layers)
+        for home in layout.homes():
+            check_hashes(home, files, layout.moved_folders if home == model_dir else None)
     return Checkpoint(layout, snapshot, _up_scales(layout, layers))
 
 
@@ -236,7 +252,9 @@ def _described(model_dir: Path, snapshot: Snapshot | None) -> Layout:
 
 def _check_whole(layout: Layout) -> None:
     """What only a whole model needs, and not a caller of one layer."""
-    check_tables(layout.tensors, layout.spec)
+    check_tables(layout.tensors, layout.spec, quant_method(layout.other_quantization) == "fp8")
+    with errors_at(layout.model_dir):
+        layout.notes += check_inventory(layout.spec, layout.tensors.names)
 
 
 def _up_scales(layout: Layout, layers: Collection[int] | None) -> dict[int, int]:

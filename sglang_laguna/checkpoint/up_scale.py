@@ -22,7 +22,8 @@ from sglang_laguna.formats.encodings import Trellis
 from sglang_laguna.storage.fields import as_number, wrong
 
 UP_SCALE = "LAGUNA_HYBRID_UP_SCALE"
-_SCALES = (1, 128)
+DIVISOR = 128
+_SCALES = (1, DIVISOR)
 _NEAR = 4  # as a factor, either way
 
 
@@ -41,7 +42,7 @@ def decide_up_scales(where: str, ratios: Mapping[int, Sequence[float]]) -> dict[
     first = {scale: layer for layer, scale in reversed(clear.items())}
     if len(first) > 1:
         raise LagunaError(
-            f"{where}: the experts' up is stored divided by 128 in layer {first[128]}, but not in "
+            f"{where}: up is stored divided by 128 in layer {first[DIVISOR]}, but not in "
             f"layer {first[1]}, so the shards come from two conversions; fetch the pack again."
         )
     for scale, layer in first.items():

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import glob
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -14,12 +16,15 @@ from sglang_laguna.checkpoint.hybrid import Checkpoint, open_checkpoint
 from sglang_laguna.checkpoint.placement import Placement
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.experts import LayerWeights
+from sglang_laguna.formats.linear import LinearWeights
 from sglang_laguna.models.spec import PROJECTIONS
 from sglang_laguna.ops.cuda import expect_encodings
-from sglang_laguna.ops.layer import HybridLayer, prepare_layer
+from sglang_laguna.ops.layer import prepare_layer
+from sglang_laguna.ops.linear import expect_linear_encodings, packed_linear, prepare_linear
 from sglang_laguna.ops.moe import build_kernels, hybrid_moe
 from sglang_laguna.ops.reference import reference_moe
 from sglang_laguna.ops.workspace import Workspace
+from sglang_laguna.storage.checksum_lists import Record
 from sglang_laguna.storage.checksums import CHECKSUMS_NAME, present_files, read_checksums
 from sglang_laguna.storage.hashes import compare_hashes
 from sglang_laguna.testing.tolerance import OVERALL_LIMIT, ROW_LIMIT
@@ -28,6 +33,8 @@ from sglang_laguna.testing.tolerance import OVERALL_LIMIT, ROW_LIMIT
 ROW_COUNTS = (1, 3, 25, 97, 181, 257, 1024, 4099)
 # Relative error of a tail matrix, by its bits. Unrelated weights give 1.4.
 TAIL_LIMITS = {2: 0.7, 3: 0.45, 4: 0.3}
+_MOST_RESULTS = 1 << 26  # of one call, so that a head's batches fit a small card
+_CUT_BY_INPUTS = ("o_proj", "out_proj", "down_proj", "w2", "wo_b")
 
 
 @dataclass(frozen=True)
@@ -59,6 +66,7 @@ def verify(
         checkpoint.groups(layer, placement)  # refuses a bad layer or TP size before any work
     yield from _check_files(checkpoint)
     expect_encodings(checkpoint.encodings)
+    yield from _check_linears(checkpoint, chosen, placement, target, dtype)
     for layer in chosen:
         weights = checkpoint.read_layer(layer, placement)  # which checks what it reads
         if target.type == "cuda":
@@ -82,6 +90,18 @@ def default_layers(checkpoint: Checkpoint) -> list[int]:
     return sorted(chosen)
 
 
+def default_linears(checkpoint: Checkpoint, layers: Collection[int]) -> list[str]:
+    """Those of `layers` and the head, and others until every encoding and size is among them."""
+    spec, chosen, seen = checkpoint.spec, [], set()
+    packed = checkpoint.packed_linears
+    for module in sorted(packed, key=lambda name: spec.layer_of(name) not in layers):
+        kind = packed[module].encodings, packed[module].shape
+        if kind not in seen or spec.layer_of(module) in layers:
+            chosen.append(module)
+        seen.add(kind)
+    return chosen
+
+
 def _check_files(checkpoint: Checkpoint) -> Iterator[Check]:
     """Every file is read again: a disk can change one and leave its times as they were."""
     folder, layout = checkpoint.model_dir, checkpoint.layout
@@ -90,16 +110,21 @@ def _check_files(checkpoint: Checkpoint) -> Iterator[Check]:
         checkpoint.snapshot.fetch([glob.escape(name) for name in listed])
     present = present_files(folder, layout.moved_folders) if listed else {}
     files = {*layout.files(None), *(present[name] for name in listed if name in present)}
-    compared, changed = compare_hashes(folder, files, layout.moved_folders, afresh=True)
+    compared: set[Path] = set()
+    changed: dict[Path, Record] = {}
+    for home in layout.homes():
+        moved = layout.moved_folders if home == folder else None
+        result = compare_hashes(home, files, moved, afresh=True)
+        compared, changed = compared | result.compared, result.changed | changed
     faults = [f"{name} is missing, by {CHECKSUMS_NAME}" for name in listed if name not in present]
     faults += [f"{path} differs, by {record.path.name}" for path, record in changed.items()]
     for fault in faults:
         yield Check(None, "checksums", False, fault)
     if compared and not faults:
-        yield Check(None, "checksums", True, f"{compared} files are as they were written")
+        yield Check(None, "checksums", True, f"{len(compared)} files are as they were written")
 
 
-def compare(layer: int, subject: str, out: torch.Tensor, expected: torch.Tensor) -> Check:
+def compare(layer: int | None, subject: str, out: torch.Tensor, expected: torch.Tensor) -> Check:
     overall, worst = relative_errors(out, expected)
     detail = (
         f"error {overall:.1e} (limit {OVERALL_LIMIT:.0e}), "
@@ -140,16 +165,66 @@ def _check_kernels(
         x, topk_weights, topk_ids = batch = [tensor[:rows] for tensor in inputs]
         eager = hybrid_moe(x, topk_weights, topk_ids, layer, workspace)
         yield compare(index, f"{path} path, {rows} rows, eager", eager, expected[:rows])
-        replayed = _replay(batch, layer, workspace)
+        replayed = _replay(partial(hybrid_moe, layer=layer, workspace=workspace), batch)
         yield compare(index, f"{path} path, {rows} rows, graph", replayed, expected[:rows])
 
 
-def _replay(batch: list[torch.Tensor], layer: HybridLayer, workspace: Workspace) -> torch.Tensor:
-    """Capture on zeros and replay on `batch`, so that routes frozen into the graph would show."""
-    x, topk_weights, topk_ids = buffers = [torch.zeros_like(tensor) for tensor in batch]
+def _check_linears(
+    checkpoint: Checkpoint,
+    layers: Collection[int],
+    placement: Placement,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> Iterator[Check]:
+    dense = checkpoint.layout.dense
+    for matrix in dense.values():
+        matrix.check_values()
+    chosen = default_linears(checkpoint, layers)
+    expect_linear_encodings(checkpoint.linear_encodings)
+    for module in chosen:
+        weights = dense[module].read()  # which checks what it reads
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                yield check_linear(module, _share(module, weights, placement), device, dtype)
+    if chosen and device.type != "cuda":
+        yield Check(None, f"CUDA path of {len(chosen)} linears", None, "the device is the CPU")
+
+
+def _share(module: str, weights: LinearWeights, placement: Placement) -> LinearWeights:
+    """Cut as SGLang cuts most: the inputs of a block's last matrix, and the others' outputs."""
+    is_last = module.rpartition(".")[2] in _CUT_BY_INPUTS
+    size = -(-(weights.inputs if is_last else weights.outputs) // placement.tp_size)
+    share = range(placement.tp_rank * size, (placement.tp_rank + 1) * size)
+    return weights.cut(inputs=share) if is_last else weights.cut(outputs=share)
+
+
+def check_linear(
+    module: str, weights: LinearWeights, device: torch.device, dtype: torch.dtype
+) -> Check:
+    """The first batch that fails, or else the largest."""
+    counts = [rows for rows in ROW_COUNTS if rows * weights.outputs <= _MOST_RESULTS] or [1]
+    rng = torch.Generator(device).manual_seed(0)
+    x = torch.randn(max(counts), weights.inputs, generator=rng, device=device).to(dtype)
+    bias = None if weights.bias is None else weights.bias.to(device, torch.float32)
+    expected = torch.nn.functional.linear(x.float(), weights.dequantize(device=device), bias)
+    run = partial(packed_linear, linear=prepare_linear(weights, device))
+    for rows in counts:
+        results = {"eager": run(x[:rows])}
+        if device.type == "cuda":
+            results["graph"] = _replay(run, [x[:rows]])
+        for way, out in results.items():
+            check = compare(None, f"{module}, {rows} rows, {way}", out, expected[:rows])
+            if not check.passed:
+                return check
+    return replace(check, subject=f"{module}, up to {rows} rows")
+
+
+def _replay(run: Callable[..., torch.Tensor], batch: list[torch.Tensor]) -> torch.Tensor:
+    """Capture on zeros and replay on `batch`, so that values frozen into the graph would show."""
+    buffers = [torch.zeros_like(tensor) for tensor in batch]
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        out = hybrid_moe(x, topk_weights, topk_ids, layer, workspace)
+        out = run(*buffers)
     for buffer, tensor in zip(buffers, batch, strict=True):
         buffer.copy_(tensor)
     graph.replay()

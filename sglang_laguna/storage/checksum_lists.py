@@ -1,4 +1,4 @@
-"""The places in which a folder records its files' SHA-256 digests."""
+"""The places in which other tools record a folder's SHA-256 digests."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import NamedTuple
 from pydantic import AliasChoices, BaseModel, Field
 
 from sglang_laguna.errors import LagunaError
-from sglang_laguna.storage.checksums import CHECKSUMS_NAME, read_checksums
+from sglang_laguna.storage.checksums import CHECKSUMS_NAME
 from sglang_laguna.storage.fields import as_model
 from sglang_laguna.storage.files import read_bytes, read_json
 
@@ -50,10 +50,8 @@ class _Listing(BaseModel):
     retained_shards: list[_Entry] = []
 
 
-def records_of(folder: Path, files: Mapping[str, Path]) -> Iterator[Record]:
-    """All that may speak of `files`, which go by their relative names. No name becomes a path."""
-    ours = {name: digest.lower() for name, digest in read_checksums(folder).items()}
-    yield Record(folder / CHECKSUMS_NAME, ours)
+def foreign_records(folder: Path, files: Mapping[str, Path]) -> Iterator[Record]:
+    """Those that may speak of `files`, which go by relative names. No name becomes a path."""
     yield from _hub_records(folder, files)
     for path in sorted({path for pattern in CHECKSUM_LISTS for path in folder.glob(pattern)}):
         if path.name != CHECKSUMS_NAME and path.is_file():

@@ -15,7 +15,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -33,8 +32,6 @@ CHUNK_BYTES = 1 << 22
 DESCRIPTION_LIMITS = JsonLimits(64_000_000, 1_000_000)
 # An index names every tensor, and the largest packs have 800,000.
 INDEX_LIMITS = JsonLimits(512_000_000, 4_000_000)
-_MAX_JSON_DEPTH = 100
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 
 @contextmanager
@@ -78,13 +75,9 @@ def read_json(path: Path, limits: JsonLimits = DESCRIPTION_LIMITS) -> dict[str, 
 
 def parse_json(data: bytes, limits: JsonLimits = DESCRIPTION_LIMITS) -> dict[str, Any]:
     """Parse one object, in UTF-8, -16 or -32, refusing what would take long or much memory."""
-    brackets = data.translate(None, _NOT_BRACKETS)
-    if data.count(b",") + len(brackets) > limits.values:
+    if sum(map(data.count, (b",", b"[", b"{"))) > limits.values:
         raise LagunaError(f"the JSON holds more than {limits.values:,} values.")
     try:
-        steps = np.where(np.isin(np.frombuffer(brackets, np.uint8), list(b"[{")), 1, -1)
-        if steps.cumsum().max(initial=0) > _MAX_JSON_DEPTH:
-            raise RecursionError
         value = json.loads(data, object_pairs_hook=_unique_keys)
     except RecursionError:
         raise LagunaError("the JSON is nested too deeply.") from None

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from sglang_laguna.errors import LagunaError
-from sglang_laguna.storage.checksum_lists import Record, records_of
+from sglang_laguna.storage.checksum_lists import Record, foreign_records
+from sglang_laguna.storage.checksums import CHECKSUMS_NAME, read_checksums
 from sglang_laguna.storage.digests import host_digests
 
 
 class Comparison(NamedTuple):
-    compared: int  # files
+    compared: set[Path]
     changed: dict[Path, Record]  # each with a record that it contradicts
 
 
@@ -36,18 +38,23 @@ def compare_hashes(
     moved: Mapping[str, Path] | None = None,
     afresh: bool = False,
 ) -> Comparison:
-    """`moved` gives the present place of subfolders, by their names.
+    """`moved` gives the present place of subfolders that the converter's list names.
 
     A file that this host has found right is read again only `afresh`, or once it has changed.
     """
-    named = _by_name(folder, files, moved or {})
-    claims = list(_claims(records_of(folder, named), named))
+    files = list(files)
+    here, anywhere = _by_name(files, {"": folder}), _by_name(files, {"": folder, **(moved or {})})
+    ours = {name: digest.lower() for name, digest in read_checksums(folder).items()}
+    claims = [
+        *_claims([Record(folder / CHECKSUMS_NAME, ours)], anywhere),
+        *_claims(foreign_records(folder, here), here),
+    ]
     wanted: dict[Path, set[str]] = {}
     for _, claimed in claims:
         for path, digest in claimed.items():
             wanted.setdefault(path, set()).add(digest)
     if not wanted:
-        return Comparison(0, {})
+        return Comparison(set(), {})
     with host_digests(folder) as host:
         found = {} if afresh else {path: host.known(path) for path in wanted}
         found |= host.compute([path for path in wanted if found.get(path) not in wanted[path]])
@@ -58,15 +65,16 @@ def compare_hashes(
         # A list that fits no file, where a surer record has them all, came with the source model.
         if not (record.may_be_copied and len(wrong) == len(claimed) and vouched >= set(wrong)):
             changed = dict.fromkeys(wrong, record) | changed
-    return Comparison(len(wanted), dict(sorted(changed.items())))
+    return Comparison(set(wanted), dict(sorted(changed.items())))
 
 
-def _by_name(folder: Path, files: Iterable[Path], moved: Mapping[str, Path]) -> dict[str, Path]:
+def _by_name(files: list[Path], roots: Mapping[str, Path]) -> dict[str, Path]:
+    """As strings: pathlib would take a second over the thousands of files of a tail."""
     named = {}
-    for path in files:
-        for prefix, root in {"": folder, **moved}.items():
-            if path.is_relative_to(root):
-                named[Path(prefix, path.relative_to(root)).as_posix()] = path
+    for prefix, root in roots.items():
+        start = os.path.join(root, "")
+        inside = (path for path in files if str(path).startswith(start))
+        named |= {os.path.join(prefix, str(path).removeprefix(start)): path for path in inside}
     return named
 
 
@@ -74,7 +82,7 @@ def _claims(
     records: Iterable[Record], named: Mapping[str, Path]
 ) -> Iterator[tuple[Record, dict[Path, str]]]:
     """Some lists leave out a file's subfolder, and some give the path that it had elsewhere."""
-    counts = Counter(path.name for path in set(named.values()))
+    counts = Counter(path.name for path in named.values())
     by_leaf = {path.name: path for path in named.values() if counts[path.name] == 1}
     for record in records:
         claimed = {named[name]: it for name, it in record.digests.items() if name in named}

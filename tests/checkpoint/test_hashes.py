@@ -96,6 +96,23 @@ def test_a_tail_is_checked_wherever_it_lies(folder, monkeypatch, refused, hashed
         open_checkpoint(folder)
 
 
+def test_another_conversions_tail_is_held_against_its_own_list(
+    folder, edit_tensors, monkeypatch, refused
+):
+    other = shutil.copytree(folder, folder.with_name("other"))
+    with edit_tensors(changed := max(other.rglob("expert-*"))) as (tensors, _):
+        tensors["down_proj.rank1.trellis"] ^= 1
+    with (other / "tail/laguna-tr3-tier-map.json").open("a") as file:
+        file.write("\n")
+    for root in (folder, other):
+        write_checksums(root, {it: file_digest(it) for it in root.rglob("*") if it.is_file()})
+    monkeypatch.setenv("LAGUNA_HYBRID_TAIL_DIR", str(other / "tail"))
+    open_checkpoint(folder)
+    shutil.copy(max(folder.rglob("expert-*")), changed)
+    with refused(changed, other / "laguna-checksums.json"):
+        open_checkpoint(folder)
+
+
 def test_a_file_is_read_once_by_ranks_that_start_together_and_again_if_it_changes(
     pack, hashed, refused
 ):

@@ -15,10 +15,12 @@ ENGRAM = {
 }
 PLE = "model.language_model.layers.0.ple.ple_embedding.ngram_embedding"
 SHARDS = {f"{PLE}.shard_{part}.weight": torch.ones(8, 32).bfloat16() for part in range(3)}
+FP8_SHARDS = {name: part.to(torch.float8_e4m3fn) for name, part in SHARDS.items()}
+SCALE = {f"{PLE}.weight_scale": torch.tensor([0.01]).bfloat16()}
 
 
-def write(folder, family, table):
-    pack = packs.Pack(128, model_type=family, quantization_config=dict(packs.EXL3))
+def write(folder, family, table, **config):
+    pack = packs.Pack(128, model_type=family, quantization_config=dict(packs.EXL3), **config)
     if family == "deepseek_v41":
         pack.config["engram_layer_ids"] = [0, 14]  # as in a model that was cut short
         pack.experts, pack.projections = "layers.0.ffn.experts", ("w1", "w3", "w2")
@@ -37,7 +39,7 @@ def write(folder, family, table):
     [
         ("deepseek_v41", ENGRAM),
         ("qwen4_exp", SHARDS),
-        ("qwen4_exp", {f"{PLE}.weight": torch.ones(24, 32).bfloat16()}),
+        ("qwen4_exp", FP8_SHARDS | SCALE),
     ],
 )
 def test_a_table_apart_reaches_sglang_with_no_description(tmp_path, family, table):
@@ -64,3 +66,36 @@ def test_a_table_that_sglang_would_cast_is_refused(tmp_path, refused, suffix, dt
     table = ENGRAM | {name: torch.ones(ENGRAM[name].shape, dtype=dtype)}
     with refused(name, f"must be {wanted}"):
         open_checkpoint(write(tmp_path, "deepseek_v41", table))
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+def test_a_table_in_one_piece_is_cut_as_sglang_places_its_parts(tmp_path, dtype, mapped):
+    whole = torch.arange(23.0 * 4).view(23, 4).to(dtype)
+    table = {f"{PLE}.weight": whole, f"{PLE}.weight_scale": torch.tensor(0.5)}
+    checkpoint = open_checkpoint(write(tmp_path, "qwen4_exp", table))
+    given = dict(checkpoint.tensors.stream(checkpoint.layout.other_names, mapped))
+    assert given.keys() == {"model.norm.weight", *SHARDS, *SCALE}
+    parts = [given[name].float() for name in SHARDS]
+    assert list(map(len, parts)) == [8, 8, 7] and torch.equal(torch.cat(parts), whole.float())
+    assert given[f"{PLE}.weight_scale"].tolist() == [0.5]
+
+
+SIZES = f"{PLE.rpartition('.')[0]}.ngram_heads_vocab_sizes"
+MIDDLE = f"{PLE}.shard_1.weight"
+
+
+@pytest.mark.parametrize(
+    ("table", "config", "cause"),
+    [
+        (FP8_SHARDS, {}, "weight_scale is missing"),
+        (FP8_SHARDS | {f"{PLE}.weight_scale": torch.ones(24)}, {}, "one number for the whole"),
+        (FP8_SHARDS | SCALE | {MIDDLE: SHARDS[MIDDLE]}, {}, "must be float8_e4m3fn [8, 32]"),
+        (SHARDS, {"ple_embedding_dtype": "float8_e4m3fn"}, "SGLang would round it"),
+        (SHARDS | {MIDDLE: SHARDS[MIDDLE][:7]}, {}, "must be bfloat16 [8, 32]"),
+        (SHARDS | {SIZES: torch.tensor([11, 13])}, {}, "must be bfloat16 [43, 32]"),
+    ],
+)
+def test_a_table_that_sglang_would_misread_is_refused(tmp_path, refused, table, config, cause):
+    with refused(PLE, cause):
+        open_checkpoint(write(tmp_path, "qwen4_exp", table, **config))

@@ -1,4 +1,5 @@
 import json
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -10,6 +11,7 @@ from sglang_laguna.ops.schedule import Problem, choose_schedule
 from sglang_laguna.reports import verify
 from sglang_laguna.storage.checksums import file_digest, write_checksums
 from sglang_laguna.testing.writers import write_hybrid
+from tests.checkpoint.packs import GOLDEN, zero
 
 
 @pytest.fixture
@@ -119,3 +121,37 @@ def test_checksums_notice_one_flipped_bit_and_a_lost_file(folder, run_command, m
     assert (
         f"{flipped.name} differs" in result.stdout and "tokenizer.json is missing" in result.stdout
     )
+
+
+PACK = GOLDEN / "packs/qwen3-mixed"
+
+
+def test_the_default_linears_are_the_layers_and_one_of_every_other_kind():
+    attention = {f"model.layers.1.self_attn.{letter}_proj" for letter in "qkvo"}
+    assert set(verify.default_linears(open_checkpoint(PACK), [1])) == {"lm_head", *attention}
+
+
+@pytest.mark.parametrize("name", ["lm_head.trellis", "model.layers.1.self_attn.k_proj.trellis"])
+def test_a_hole_in_a_linear_is_found(tmp_path, run_command, refused, name):
+    folder = shutil.copytree(PACK, tmp_path / "pack")
+    zero(open_checkpoint(folder).tensors[name], 512, 1024)
+    with refused(name, "run of zeros"):
+        run_command(command, folder, "--device", "cpu")
+
+
+def test_a_linear_that_is_wrong_at_one_batch_size_fails(monkeypatch):
+    weights, run = open_checkpoint(PACK).layout.dense["lm_head"].read(), verify.packed_linear
+    arguments = "lm_head", weights, torch.device("cpu"), torch.bfloat16
+    assert verify.check_linear(*arguments).passed
+    monkeypatch.setattr(
+        verify, "packed_linear", lambda x, linear: run(x, linear) * (1.02 if len(x) == 97 else 1)
+    )
+    assert str(verify.check_linear(*arguments)).startswith("MISMATCH  lm_head, 97 rows, eager")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("arguments", [[], ["--dtype", "float16", "--tp-size", 2]])
+def test_packed_linears_pass_on_the_gpu(run_command, arguments):
+    result = run_command(command, PACK, *arguments)
+    assert result.exit_code == 0, result.stdout
+    assert result.stdout.count(", up to 4099 rows") == 9

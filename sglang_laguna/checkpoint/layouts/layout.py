@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -18,6 +18,7 @@ from sglang_laguna.checkpoint.stored import ExpertForm, StoredExpert, matrices_o
 from sglang_laguna.models.spec import ModelSpec
 from sglang_laguna.storage.hub import Snapshot
 from sglang_laguna.storage.samples import sampled_digest
+from sglang_laguna.storage.tensor_file import DerivedTensor
 from sglang_laguna.storage.tensor_folder import TensorFolder
 
 
@@ -89,6 +90,10 @@ class Layout(ABC):
         """Those that hold weights, but for any that hold only other `layers`."""
         return self.shards
 
+    def homes(self) -> list[Path]:
+        """The folders whose records may hold those files' hashes."""
+        return [self.model_dir]
+
     def ignored_settings(self) -> list[str]:
         """A warning for each setting that asks for what such a checkpoint does not have."""
         return [
@@ -159,6 +164,15 @@ class Layout(ABC):
                 raise tensors[name].fault(f"lies beyond config.json's {count} experts.")
             by_layer[tensor.layer if tensor else None].append(name)
         return by_layer
+
+    def _restore(self, restored: Iterable[DerivedTensor]) -> list[str]:
+        """Put these in the place of their sources. Returns their modules."""
+        restored = list(restored)
+        for tensor in restored:
+            self.tensors.derive(tensor)
+        names = dict.fromkeys([*self.other_names, *(tensor.name for tensor in restored)])
+        self.other_names = [name for name in names if name in self.tensors]
+        return [it.name.removesuffix(".weight") for it in restored if it.name.endswith(".weight")]
 
     def _refuse_unknown_experts(self) -> None:
         """Such as stacked ones, for which SGLang's hybrid layer has no parameter."""

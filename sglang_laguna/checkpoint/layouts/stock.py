@@ -37,6 +37,7 @@ from sglang_laguna.checkpoint.stored import (
     matrix_shapes,
 )
 from sglang_laguna.checkpoint.strays import NEEDLESS, refuse_strays
+from sglang_laguna.checkpoint.tables import restore_tables
 from sglang_laguna.checkpoint.trellis import TRELLIS_SUFFIXES, find_trellis, stored_shape
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.codebooks import CODEBOOKS, MUL1
@@ -137,6 +138,7 @@ class StockLayout(Layout):
         self.dense = find_dense(tensors, spec, names, folded=not self.is_ours)
         self.other_names = without_trellises(tensors, names, self.dense)
         self._refuse_unknown_experts()
+        self._restore(restore_tables(tensors, spec))
         codes = first_codes(tensors, spec, self.other_names)
         if codes is None:
             # The description is left from a source of which no quantized tensor remains.

@@ -36,10 +36,12 @@ from sglang_laguna.checkpoint.nvfp4_layouts import (
 )
 from sglang_laguna.checkpoint.others import check_scales_are_read, first_codes
 from sglang_laguna.checkpoint.stored import StoredExpert, StoredSlice, even_form, is_hot
+from sglang_laguna.checkpoint.tables import restore_tables
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.encodings import NVFP4, Trellis
 from sglang_laguna.formats.exl3 import ROTATION
 from sglang_laguna.models.spec import PROJECTIONS, ModelSpec
+from sglang_laguna.storage.checksums import file_digest, read_checksums
 from sglang_laguna.storage.fields import wrong
 from sglang_laguna.storage.files import errors_at
 from sglang_laguna.storage.hub import Snapshot
@@ -111,7 +113,12 @@ class PublishedLayout(Layout):
 
     @property
     def moved_folders(self) -> dict[str, Path]:
-        return {"tail": self.tail_dir}
+        """A setting may also name another conversion's tail, which has another map."""
+        recorded = read_checksums(self.model_dir).get(f"tail/{self.map_path.name}")
+        return {"tail": self.tail_dir} if recorded in (None, file_digest(self.map_path)) else {}
+
+    def homes(self) -> list[Path]:
+        return list(dict.fromkeys([self.model_dir, self.tail_dir.parent, self.tail_dir]))
 
     def fetch(self, snapshot: Snapshot) -> None:
         snapshot.fetch_shards()
@@ -137,6 +144,7 @@ class PublishedLayout(Layout):
         others = (names for layer, names in by_layer.items() if layer not in tier_map.layers)
         self.other_names = list(chain.from_iterable(others))
         self._refuse_unknown_experts()
+        self._restore(restore_tables(tensors, spec))
         self._rest_is_16_bit = first_codes(tensors, spec, self.other_names) is None
         check_scales_are_read(tensors, spec, self.other_names, self.other_quantization)
 
