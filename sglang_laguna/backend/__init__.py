@@ -1,6 +1,7 @@
 """The SGLang plugin: the only part of the package that imports SGLang's runtime."""
 
 NAME = "laguna_hybrid"
+EXL3 = "exl3"  # as a value of `--quantization`, it stands for `FLAG`
 FLAG = f"--moe-runner-backend {NAME}"
 # More rows than this are no faster for each row, and would only take memory from the KV cache.
 MOST_PLANNED_ROWS = 8192

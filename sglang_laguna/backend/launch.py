@@ -13,10 +13,10 @@ from sglang.srt.arg_groups.overrides import declare_resolution, model_config_of,
 from sglang.srt.environ import envs
 from sglang.srt.runtime_context import moe_ep_size_of, moe_tp_size_of
 
-from sglang_laguna.backend import FLAG, NAME, compat
+from sglang_laguna.backend import EXL3, FLAG, NAME, compat
 from sglang_laguna.backend.refusals import check_all_to_all, check_arguments, refusal
 from sglang_laguna.checkpoint.description import SLICED_KEY, is_exl3
-from sglang_laguna.environment import unknown_settings
+from sglang_laguna.environment import unknown_settings, wants_packed_linears
 from sglang_laguna.errors import LagunaError
 
 # SGLang's words for a `quant_method` that it has not heard of.
@@ -25,7 +25,9 @@ _UNKNOWN_EXL3 = "Unknown quantization method: exl3."
 
 def resolve_arguments(original: Callable[[Any], None], server_args: Any) -> None:
     """Wraps SGLang's resolution of its arguments."""
-    if server_args.moe_runner_backend == NAME:
+    if server_args.quantization == EXL3:
+        _choose_runner(server_args)
+    if resolving_view(server_args).moe_runner_backend == NAME:
         _resolve_hybrid(original, server_args)
         return
     try:
@@ -35,6 +37,22 @@ def resolve_arguments(original: Callable[[Any], None], server_args: Any) -> None
             raise _needs_flag(server_args, "an EXL3 checkpoint") from None
         raise
     _refuse_hybrid_checkpoint(server_args)
+
+
+def _choose_runner(server_args: Any) -> None:
+    """`--quantization exl3` stands for our flag. SGLang's own modules are told of no EXL3."""
+    from sglang.srt.layers.quantization import QUANTIZATION_METHODS
+
+    runner = server_args.moe_runner_backend
+    if runner != NAME and EXL3 in QUANTIZATION_METHODS:  # it is another plugin's
+        return
+    if runner not in ("auto", NAME):
+        raise LagunaError(
+            f"--quantization {EXL3} runs on {NAME}: remove --moe-runner-backend {runner}."
+        )
+    declare_resolution(server_args, NAME, moe_runner_backend=NAME, quantization=None)
+    if server_args.speculative_draft_model_quantization == EXL3:
+        declare_resolution(server_args, NAME, speculative_draft_model_quantization=None)
 
 
 def _resolve_hybrid(original: Callable[[Any], None], server_args: Any) -> None:
@@ -75,7 +93,7 @@ def _resolve_hybrid(original: Callable[[Any], None], server_args: Any) -> None:
         )
     check_arguments(arguments)  # some flags switch others on
     check_all_to_all(arguments, checkpoint, model_config_of(server_args).dtype)
-    if arguments.quantization == "mxfp8" and server_args.quantization is None:
+    if arguments.quantization == "mxfp8" and server_args.quantization in (None, EXL3):
         # SGLang picks a runner for such experts, but here only the other weights are MXFP8.
         declare_resolution(server_args, NAME, moe_runner_backend=NAME)
     if arguments.moe_runner_backend != NAME:
@@ -114,6 +132,7 @@ def _check_kernels(arguments: Any) -> None:
 
     settings.wants_portable()
     settings.wants_int8()
+    wants_packed_linears()
     for arch in _archs(arguments):
         from sglang_laguna.ops.jit import require_compiler
 

@@ -9,20 +9,27 @@ from typing import Any
 from sglang.srt.runtime_context import get_disagg, get_observability, get_parallel, get_serving
 
 from sglang_laguna.backend import NAME
+from sglang_laguna.backend.linear import packed_weights
+from sglang_laguna.backend.linear_source import LinearSource
 from sglang_laguna.checkpoint.hybrid import Checkpoint
+from sglang_laguna.environment import wants_packed_linears
 from sglang_laguna.ops.moe import can_use_int8
 from sglang_laguna.ops.settings import wants_int8
 from sglang_laguna.units import MIB
 
 
 def log_fields(
-    checkpoint: Checkpoint, methods: Sequence[Any], mtp: bool, rows: int, workspace_bytes: int
+    checkpoint: Checkpoint,
+    methods: Sequence[Any],
+    mtp: bool,
+    rows: int,
+    workspace_bytes: int,
+    linears: Mapping[str, object],
 ) -> dict[str, object]:
     """`methods` are the hybrid quant methods of the model, or of its `mtp` layers."""
     spec, layout, role = checkpoint.spec, checkpoint.layout, get_disagg().disaggregation_mode
     layers = [layer for layer in checkpoint.layers if (layer in spec.draft_layers) == mtp]
     tiers = [checkpoint.tiers(layer) for layer in layers]
-    decoded = (it for name, it in layout.dense.items() if spec.is_draft(name) == mtp)
     up_scales = {checkpoint.up_scales.get(layer, 1) for layer in layers}
     return {
         "tier": layout.tier,
@@ -38,9 +45,22 @@ def log_fields(
         "kernels": _joined({method.kernel_path for method in methods}),
         "layout": layout.name,
         "encodings": _joined(set(map(str, checkpoint.encodings))),
-        "decoding_adds": _mib(sum(it.added_bytes for it in decoded)),
+        **linears,
         "up_scale": _joined(up_scales),
         "activations": "int8" if uses_int8(methods) else "16-bit",
+    }
+
+
+def linear_fields(model: Any, source: LinearSource) -> dict[str, object]:
+    """Of the trellises outside the routed experts."""
+    stored = source.stored.values()
+    decoded = [it.matrix for it in stored if it.is_decoded]
+    return {
+        "linears": "packed" if wants_packed_linears() else "decoded",
+        "packed_matrices": sum(it.is_packed for it in stored),
+        "packed_weights": _mib(sum(it.linear.nbytes for it in packed_weights(model))),
+        "decoded_matrices": len(decoded),
+        "decoding_adds": _mib(sum(matrix.added_bytes for matrix in decoded)),
     }
 
 

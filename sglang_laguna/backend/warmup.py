@@ -18,9 +18,11 @@ from sglang.srt.runtime_context import (
 )
 
 from sglang_laguna.backend import MOST_PLANNED_ROWS
+from sglang_laguna.backend.linear import packed_weights
 from sglang_laguna.ops.workspace import Workspace
 
 _USUAL_REQUESTS = 256
+_MOST_OUTPUTS = 1 << 27  # of one linear, while warming up
 
 
 def planned_rows() -> int:
@@ -45,12 +47,34 @@ def warm_up(layers: Sequence[Any], rows: int, top_k: int) -> Workspace:
         info.workspace = workspace
     if infos[0].layer.device.type == "cuda":
         # The driver loads a kernel's code, into GPU memory, at its first launch.
-        for count in (*(1 << power for power in range((rows - 1).bit_length())), rows):
+        for count in _batch_sizes(rows):
             for layer in layers:
                 layer.run_moe_core(_batch(layer, count, top_k))
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
     return workspace
+
+
+def warm_up_linears(model: torch.nn.Module, rows: int) -> None:
+    """Launch the kernels of each kind of packed linear, for the same reason."""
+    kinds = {
+        (it.linear.outputs, it.linear.inputs, it.linear.encodings): it
+        for it in packed_weights(model)
+        if it.linear.device.type == "cuda"
+    }
+    for (outputs, inputs, _), packed in kinds.items():
+        # A head never gets a whole prefill's rows.
+        for count in _batch_sizes(min(rows, _MOST_OUTPUTS // outputs)):
+            packed.times(
+                torch.zeros(count, inputs, dtype=packed.dtype, device=packed.linear.device)
+            )
+    if kinds:
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+
+
+def _batch_sizes(rows: int) -> tuple[int, ...]:
+    return (*(1 << power for power in range((rows - 1).bit_length())), rows)
 
 
 def _batch(layer: Any, rows: int, top_k: int) -> StandardDispatchOutput:

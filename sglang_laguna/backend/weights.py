@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, product
 from pathlib import Path
 
@@ -21,9 +21,9 @@ NamedTensor = tuple[str, torch.Tensor]
 
 
 def sglang_share(
-    checkpoint: Checkpoint, mtp: bool, device: torch.device, dtype: torch.dtype, mapped: bool
+    checkpoint: Checkpoint, mtp: bool, trellis_weight: Callable[[str], torch.Tensor], mapped: bool
 ) -> Iterator[NamedTensor]:
-    """For the model itself, or for its `mtp` layers. Trellis matrices come decoded, on `device`."""
+    """For the model itself, or for its `mtp` layers. `trellis_weight` takes a module's name."""
     spec, dense = checkpoint.spec, checkpoint.layout.dense
 
     def is_wanted(name: str) -> bool:
@@ -33,15 +33,15 @@ def sglang_share(
             spec.is_draft(name) or spec.layer_of(name) is None if mtp else not spec.is_draft(name)
         )
 
-    def decoded() -> Iterator[NamedTensor]:
+    def trellises() -> Iterator[NamedTensor]:
         for module, matrix in dense.items():
             if is_wanted(name := f"{module}.weight"):
-                yield name, matrix.decode(device, dtype)
+                yield name, trellis_weight(module)
                 if (bias := matrix.bias()) is not None:
                     yield f"{module}.bias", bias
 
     plain = _read(checkpoint, filter(is_wanted, checkpoint.layout.other_names), mapped)
-    for name, tensor in chain(_unstacked(checkpoint, plain), decoded()):
+    for name, tensor in chain(_unstacked(checkpoint, plain), trellises()):
         if len(parts := spec.source_names(name)) > 1:
             yield from zip(parts, tensor.chunk(len(parts)), strict=True)
         else:

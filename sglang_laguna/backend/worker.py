@@ -6,7 +6,7 @@ import inspect
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -21,7 +21,10 @@ from sglang_laguna.backend import NAME, all_to_all, compat
 from sglang_laguna.backend.compat import Hook, Original, lost_hook
 from sglang_laguna.backend.expert_location import ExpertLocations, placed_experts
 from sglang_laguna.backend.kv_scales import has_scaled_cache, load_kv_scales
+from sglang_laguna.backend.linear import compute_logits
+from sglang_laguna.backend.linear_source import LinearSource
 from sglang_laguna.backend.method import HybridMoeMethod
+from sglang_laguna.backend.packed import packed_modules
 from sglang_laguna.backend.refusals import (
     WEIGHT_UPDATE_REFUSAL,
     check_arguments,
@@ -31,9 +34,9 @@ from sglang_laguna.backend.refusals import (
 from sglang_laguna.backend.runner import register_runner
 from sglang_laguna.backend.served import open_served_checkpoint
 from sglang_laguna.backend.source import ExpertSource
-from sglang_laguna.backend.summary import export_fields, log_fields, uses_int8
+from sglang_laguna.backend.summary import export_fields, linear_fields, log_fields, uses_int8
 from sglang_laguna.backend.unloaded import requiring_every_weight
-from sglang_laguna.backend.warmup import planned_rows, warm_up
+from sglang_laguna.backend.warmup import planned_rows, warm_up, warm_up_linears
 from sglang_laguna.backend.weights import NamedTensor, sglang_share
 from sglang_laguna.checkpoint.hybrid import Checkpoint
 from sglang_laguna.checkpoint.nvfp4_layouts import MODELOPT
@@ -49,7 +52,8 @@ def activate() -> None:
     check_arguments(arguments)
     checkpoint = open_served_checkpoint(arguments)
     expect_encodings(checkpoint.encodings)
-    worker = Worker(checkpoint, arguments.model_path, arguments.load_format == "dummy")
+    packed = packed_modules(checkpoint, arguments)
+    worker = Worker(checkpoint, packed, arguments.model_path, arguments.load_format == "dummy")
     compat.apply_hooks(worker.hooks())
     if arguments.moe_a2a_backend not in (None, "none"):
         compat.apply_hooks({compat.BUILD_ALL_TO_ALL_LAYER: worker.build_all_to_all_layer})
@@ -63,11 +67,15 @@ class Build:
 
     runner: Any
     source: ExpertSource | None  # `None` for a draft from another checkpoint
+    linears: LinearSource
     mtp: bool  # it is the checkpoint's MTP layers
 
 
 class Worker:
-    def __init__(self, checkpoint: Checkpoint, model_path: str, dummy: bool) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, packed: list[str], model_path: str, dummy: bool
+    ) -> None:
+        self.packed = packed
         self.checkpoint, self.model_path, self.dummy = checkpoint, model_path, dummy
         self.build: Build | None = None
         self.locations = ExpertLocations(checkpoint.spec)
@@ -79,6 +87,9 @@ class Worker:
             compat.INITIALIZE_RUNNER: self.initialize,
             compat.CHECK_BLOCKS: self.check_stock_blocks,
             compat.BUILD_LAYER: self.build_layer,
+            compat.BUILD_LINEAR: self.build_linear,
+            compat.BUILD_HEAD: self.build_head,
+            compat.COMPUTE_LOGITS: compute_logits,
             compat.DESCRIBE_EXPERTS: self.locations.describe_model,
             compat.ITERATE_WEIGHTS: self.iterate_weights,
             compat.LOAD_WEIGHTS: self.load_weights,
@@ -105,7 +116,9 @@ class Worker:
             self._architectures = architectures
         is_ours = not runner.is_draft_worker or runner.model_config.model_path == self.model_path
         source = ExpertSource(self.checkpoint, self.dummy) if is_ours else None
-        build = self.build = Build(runner, source, mtp=architectures != self._architectures)
+        mtp = architectures != self._architectures
+        linears = LinearSource(self.checkpoint, self.packed if is_ours else (), mtp)
+        build = self.build = Build(runner, source, linears, mtp)
         try:
             original(runner, *args, **kwargs)
         finally:
@@ -138,6 +151,14 @@ class Worker:
                 given["num_experts"] = len(slots)
         original(*call.args, **call.kwargs)
 
+    def build_linear(self, original: Original, *args: Any, **kwargs: Any) -> None:
+        build = partial(self.build.linears.build_linear, original) if self.build else original
+        build(*args, **kwargs)
+
+    def build_head(self, original: Original, *args: Any, **kwargs: Any) -> None:
+        build = partial(self.build.linears.build_head, original) if self.build else original
+        build(*args, **kwargs)
+
     def build_all_to_all_layer(self, original: Original, layer: Any, **given: Any) -> None:
         if (build := self.build) is None:
             raise lost_hook(compat.INITIALIZE_RUNNER)
@@ -157,7 +178,8 @@ class Worker:
             verify(model_path=folder, checksums_source=checksums or self.model_path)
         device, dtype = torch.device(build.runner.device), build.runner.model_config.dtype
         mapped = not get_model().weight_loader_disable_mmap
-        weights = sglang_share(self.checkpoint, build.mtp, device, dtype, mapped)
+        trellis_weight = partial(build.linears.weight, device=device, dtype=dtype)
+        weights = sglang_share(self.checkpoint, build.mtp, trellis_weight, mapped)
         if (layer := loader.load_config.draft_model_idx) is not None:
             return compat.keep_one_draft_layer(weights, source.prefix, layer)
         return ((source.prefix + name, tensor) for name, tensor in weights)
@@ -172,9 +194,12 @@ class Worker:
     ) -> Any:
         if not (self.build and self.build.source):
             return original(model, weights, *args, **kwargs)
-        runner, mtp = self.build.runner, self.build.mtp
+        runner, linears, mtp = self.build.runner, self.build.linears, self.build.mtp
         with requiring_every_weight(model, weights, self.checkpoint, runner, mtp) as reading:
-            return original(model, iter(reading), *args, **kwargs)
+            result = original(model, iter(reading), *args, **kwargs)
+            linears.finish(model)
+            reading.note_unread(linears.unused())
+        return result
 
     def refuse_update(self, original: Original, *args: Any) -> BeginWeightUpdateReqOutput:
         return BeginWeightUpdateReqOutput(success=False, message=WEIGHT_UPDATE_REFUSAL)
@@ -202,13 +227,22 @@ class Worker:
             scaled = load_kv_scales(runner.model, self.checkpoint)
             if scaled:
                 logger.info("%s: loaded the FP8 KV-cache scales of %d layers", NAME, scaled)
+        rows = planned_rows()
+        warm_up_linears(runner.model, rows)
         if layers:  # a pipeline stage may hold none
-            rows, methods = planned_rows(), [layer.quant_method for layer in layers]
+            methods = [layer.quant_method for layer in layers]
             top_k = layers[0].top_k or self.checkpoint.spec.top_k  # OLMoE's class gives none
             workspace = warm_up(layers, rows, top_k)
             if not get_moe_a2a_backend().is_none():
                 all_to_all.warm_up_low_latency(layers, top_k)
-            fields = log_fields(self.checkpoint, methods, build.mtp, rows, workspace.nbytes)
+            fields = log_fields(
+                self.checkpoint,
+                methods,
+                build.mtp,
+                rows,
+                workspace.nbytes,
+                linear_fields(runner.model, build.linears),
+            )
             if wants_int8() and not uses_int8(methods):
                 logger.warning(
                     "%s: %s=int8 has no effect: it needs mul1 experts, and deterministic mode off.",

@@ -32,7 +32,8 @@ STORED_IN: dict[str, tuple[str, ...]] = {
     "down_proj": ("down_proj", "w2"),
 }
 _STORED = frozenset().union(*STORED_IN.values())
-_READ_INSIDE = re.compile("compressor|vis(ual|ion)|audio|speech|projector|merge|aligner")
+# MiMo-V2's audio encoder names each of its attention modules just `attn`.
+_READ_INSIDE = re.compile(r"compressor|vis(ual|ion)|audio|speech|projector|merge|aligner|^attn\.")
 
 
 def last_word(module: str) -> str:

@@ -185,7 +185,7 @@ def make_block_fp8(folder, module, plain):
     return codes
 
 
-def test_fp8_outside_the_experts_stays_with_sglang_and_a_decoded_head_does_not(tmp_path):
+def test_fp8_outside_the_experts_stays_with_sglang_and_a_trellis_does_not(tmp_path):
     folder = shutil.copytree(GOLDEN / "packs/laguna-mul1", tmp_path / "pack")
     codes = make_block_fp8(folder, "model.layers.1.self_attn.o_proj", ["g_proj"])
     from sglang.srt.layers.quantization.fp8 import Fp8LinearMethod
@@ -198,7 +198,7 @@ def test_fp8_outside_the_experts_stays_with_sglang_and_a_decoded_head_does_not(t
     assert isinstance(attention.o_proj.quant_method, Fp8LinearMethod)
     assert torch.equal(attention.o_proj.weight.view(torch.uint8), codes.view(torch.uint8))
     assert attention.o_proj.weight_scale_inv.eq(0.25).all()
-    assert attention.qkv_proj.weight.dtype == torch.bfloat16
+    assert type(attention.qkv_proj.quant_method).__name__ == "PackedLinearMethod"
 
 
 def test_block_fp8_elsewhere_does_not_make_the_experts_need_whole_blocks(tmp_path):

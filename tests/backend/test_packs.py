@@ -57,7 +57,10 @@ def check(servers, pack, device):
         log = servers[0].output()
         assert "kernels=reference" not in log
         assert set(re.findall(r"Decode batch.*cuda graph: (\w+)", log)) == {"True"}
-    return summaries(*servers)[0]
+    for fields in summaries(*servers):
+        assert (fields["linears"], fields["decoded_matrices"]) == ("packed", "0")
+        assert int(fields["packed_matrices"]) >= 9
+    return fields
 
 
 @pytest.mark.parametrize(
@@ -71,7 +74,6 @@ def test_a_pack_as_it_was_written(pack, up_scale, sabotage, device, serve, probe
     server.wait_for()
     fields = check([server], pack, device)
     assert (fields["layout"], fields["up_scale"]) == ("stock", up_scale)
-    assert fields["decoding_adds"] != "0.0MiB"
     if device == "cpu":
         order.write_text(sabotage)
         flush(server)

@@ -24,9 +24,39 @@ def worker(folder, device, arguments="", rank=0, port=None):
     with ExitStack() as stack:
         for patch in cpu_patches() if device == "cpu" else [mock.patch(JOIN_QKV)]:
             stack.enter_context(patch)
+        stack.enter_context(remembering_loaders())
         server_args = resolve(folder, f"{ARGUMENTS} {arguments}", device=device)
         publish(server_args, rank)
         yield load_model(server_args, port)
+
+
+def remembering_loaders():
+    """A packed module drops the parameter through which it was loaded."""
+    from sglang_laguna.backend.linear import PackedLinearMethod
+
+    create = PackedLinearMethod.create_weights
+
+    def create_weights(method, layer, *args, **kwargs):
+        create(method, layer, *args, **kwargs)
+        layer.first_weights = [layer.weight]
+
+    return mock.patch.object(PackedLinearMethod, "create_weights", create_weights)
+
+
+@torch.no_grad()
+def unpack(model):
+    """Give each packed module the weight that it multiplies by, ready to be loaded again."""
+    for layer in model.modules():
+        for first in getattr(layer, "first_weights", ()):
+            weight = layer.weight.data
+            if packed := getattr(layer.weight, "packed", None):
+                x = torch.eye(first.shape[1], dtype=packed.dtype, device=first.device)
+                weight = layer.quant_method.apply(layer, x).T
+            elif not weight.numel():  # a draft's head
+                weight = torch.zeros(first.shape, device=first.device)
+            layer.weight = torch.nn.Parameter(weight, requires_grad=False)
+            for name in ("weight_loader", "input_dim", "output_dim"):
+                setattr(layer.weight, name, getattr(first, name))
 
 
 def load_draft(runner):

@@ -16,7 +16,7 @@ from sglang_laguna.errors import LagunaError
 from sglang_laguna.testing.tolerance import ROW_LIMIT
 from tests.checkpoint.packs import GOLDEN
 from tests.models import recipes, twins, writers
-from tests.models.stand_ins import load_draft, worker
+from tests.models.stand_ins import load_draft, unpack, worker
 
 pytestmark = pytest.mark.in_sglang
 
@@ -132,6 +132,7 @@ def check_other_weights(model, published):
             found |= {f"{name}.{half}": getattr(module, half, None) for half in ("w_kc", "w_vc")}
         return {name: it.float().nan_to_num() for name, it in found.items() if it is not None}
 
+    unpack(model)
     before = {name: tensor.clone() for name, tensor in weights().items()}
     # Once loaded, DeepSeek-V4.1's layers hold their successors, whose own names would be left out.
     model.named_parameters = partial(model.named_parameters, remove_duplicate=False)

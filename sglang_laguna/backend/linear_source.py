@@ -1,0 +1,120 @@
+"""Where one model's linear layers come from, and which of them stay packed."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Collection
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from sglang.srt.layers.quantization.unquant import (
+    UnquantizedEmbeddingMethod,
+    UnquantizedLinearMethod,
+)
+
+from sglang_laguna.backend.compat import Original
+from sglang_laguna.backend.linear import PackedLinearMethod
+from sglang_laguna.backend.symbolic import Block, SymbolicWeight, whole
+from sglang_laguna.checkpoint.dense import DenseTrellis
+from sglang_laguna.checkpoint.hybrid import Checkpoint
+from sglang_laguna.errors import LagunaError
+from sglang_laguna.formats.linear import LinearWeights
+from sglang_laguna.models.packed_modules import HEAD, STORED_IN, last_word, may_hold
+from sglang_laguna.ops.linear import prepare_linear
+
+
+@dataclass(eq=False)
+class StoredLinear:
+    """Remembers what became of a trellis."""
+
+    matrix: DenseTrellis
+    is_packed: bool = False
+    is_decoded: bool = False
+
+    def read(self, dtype: torch.dtype) -> LinearWeights:
+        self.is_packed = True
+        return self.matrix.read()
+
+    def decode(self, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+        self.is_decoded = True
+        return self.matrix.decode(device, dtype)
+
+
+class LinearSource:
+    """For the model itself, or for its `mtp` layers. `packed` names the stored modules to keep so.
+
+    SGLang builds a module before it says what goes into it. So each that may get a trellis is
+    built packed, and one that gets only 16-bit weights becomes an ordinary module again.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, packed: Collection[str], mtp: bool) -> None:
+        self._checkpoint, self._packed, self._mtp = checkpoint, frozenset(packed), mtp
+        own = (module for module in packed if checkpoint.spec.is_draft(module) == mtp)
+        self._last_words = set(map(last_word, own))
+        self._packs_head = not set(STORED_IN[HEAD]).isdisjoint(map(last_word, packed))
+        self.stored: dict[str, StoredLinear] = {}  # those that SGLang's loader was given
+
+    def build_linear(self, original: Original, layer: Any, *args: Any, **kwargs: Any) -> None:
+        original(layer, *args, **kwargs)
+        given = inspect.signature(original).bind(layer, *args, **kwargs).arguments
+        prefix = given.get("prefix", "")
+        is_plain = type(layer.quant_method) is UnquantizedLinearMethod
+        if is_plain and not self._last_words.isdisjoint(may_hold(prefix)):
+            layer.quant_method = PackedLinearMethod(prefix)
+
+    def build_head(self, original: Original, layer: Any, *args: Any, **kwargs: Any) -> None:
+        if not self._packs_head:
+            original(layer, *args, **kwargs)
+            return
+        ours = SimpleNamespace(get_quant_method=lambda *_, **__: PackedLinearMethod(HEAD))
+        original(layer, *args, **kwargs | {"quant_config": ours})
+        layer.quant_config = kwargs.get("quant_config")
+
+    def weight(self, module: str, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+        """What SGLang's loader gets for a stored trellis."""
+        stored = self.stored[module] = StoredLinear(self._checkpoint.layout.dense[module])
+        if module not in self._packed:
+            return stored.decode(device, dtype)
+        area = whole(stored.matrix.shape)
+        return SymbolicWeight(module, area, [Block(area, stored)], dtype, device)
+
+    def unused(self) -> list[str]:
+        """Once finished: the weights that SGLang's loader was given, and no module took."""
+        dropped = (name for name, it in self.stored.items() if not (it.is_packed or it.is_decoded))
+        return [f"{module}.weight" for module in dropped]
+
+    def finish(self, model: torch.nn.Module) -> None:
+        """Put on the device what SGLang's loader has dealt to each module."""
+        layers: dict[str, Any] = {
+            name: layer
+            for name, layer in model.named_modules()
+            if isinstance(getattr(layer, "quant_method", None), PackedLinearMethod)
+        }
+        for name, layer in layers.items():
+            weight = layer.quant_method.symbolic
+            is_borrowed = self._mtp and weight.label == HEAD and not weight.blocks
+            if layer.weight is weight and not (weight.is_whole or is_borrowed):
+                raise LagunaError(
+                    f"{self._checkpoint.model_dir} lacks a tensor of {name}: "
+                    "download or convert the checkpoint again."
+                )
+        for layer in layers.values():
+            _finish_layer(layer)
+
+
+def _finish_layer(layer: Any) -> None:
+    method = layer.quant_method
+    weight: SymbolicWeight = method.symbolic
+    if layer.weight is not weight:  # a head that is tied to the embeddings
+        pass
+    elif any(isinstance(block.source, StoredLinear) for block in weight.blocks):
+        method.install(layer, prepare_linear(weight.linear_weights(method.dtype), weight.device))
+        return
+    elif weight.blocks:
+        layer.weight = torch.nn.Parameter(weight.decode(method.dtype), requires_grad=False)
+    else:
+        method.install(layer, None)
+    is_head = weight.label == HEAD
+    layer.quant_method = UnquantizedEmbeddingMethod() if is_head else UnquantizedLinearMethod()

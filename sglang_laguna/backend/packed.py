@@ -1,0 +1,53 @@
+"""Which stored matrices this server keeps packed. A few of SGLang's features read their values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from sglang_laguna.checkpoint.hybrid import Checkpoint
+from sglang_laguna.environment import wants_packed_linears
+from sglang_laguna.formats.encodings import Trellis
+from sglang_laguna.models.packed_modules import HEAD, STORED_IN, last_word, must_decode
+
+
+def packed_modules(checkpoint: Checkpoint, arguments: Any) -> list[str]:
+    """`arguments` has the fields of SGLang's `ServerArgs`."""
+    if not (wants_packed_linears() and checkpoint.layout.dense):
+        return []
+    read = set(STORED_IN[HEAD] if _reads_head(arguments) else ())
+    if arguments.enable_cp_decode_attn_tp:  # it cuts these anew at every step
+        read |= {"q_b_proj", "o_proj", "wq_b", "wo_b"}
+    modules = checkpoint.layout.dense
+    return [
+        module for module in modules if not must_decode(module) and last_word(module) not in read
+    ]
+
+
+def linear_encodings(checkpoint: Checkpoint, modules: list[str]) -> frozenset[Trellis]:
+    return frozenset().union(*(checkpoint.layout.dense[module].encodings for module in modules))
+
+
+def _reads_head(arguments: Any) -> bool:
+    # Without a list of targets, an adapter's own config may name the head.
+    targets = arguments.lora_target_modules or [HEAD]
+    if (arguments.enable_lora or arguments.lora_paths) and not {HEAD, "unembed_tokens"}.isdisjoint(
+        targets
+    ):
+        return True
+    if arguments.speculative_token_map:
+        return True
+    if (arguments.speculative_algorithm or "").upper() != "DFLASH":
+        return False
+    return bool(arguments.tp_size > 1 or _is_domino(arguments))
+
+
+def _is_domino(arguments: Any) -> bool:
+    from sglang.srt.speculative.dflash_utils import parse_dflash_draft_config
+    from sglang.srt.utils.hf_transformers_utils import get_config
+
+    config = get_config(
+        arguments.speculative_draft_model_path,
+        arguments.trust_remote_code,
+        arguments.speculative_draft_model_revision,
+    )
+    return bool(parse_dflash_draft_config(draft_hf_config=config).is_domino)
