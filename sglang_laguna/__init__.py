@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from sglang_laguna.errors import LagunaError
 
 if TYPE_CHECKING:
-    from sglang_laguna.api import Workspace, hybrid_moe, load_layer
+    from sglang_laguna.api import Workspace, hybrid_moe, load_layer, load_linear, packed_linear
 
-__all__ = ["LagunaError", "Workspace", "hybrid_moe", "load_layer"]
+__all__ = ["LagunaError", "Workspace", "hybrid_moe", "load_layer", "load_linear", "packed_linear"]
 
 
 def __getattr__(name: str) -> Any:

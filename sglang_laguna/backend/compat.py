@@ -5,9 +5,9 @@ A renamed one must stop the server: SGLang would carry on without it, and might 
 
 from __future__ import annotations
 
-import logging
 import pkgutil
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,13 +17,13 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from sglang_laguna.errors import LagunaError
 
-logger = logging.getLogger(__name__)
-
 # Called with the original function, then that function's arguments.
 Hook = Callable[..., Any]
 Original = Callable[..., Any]
 
 TESTED_VERSION = "0.5.23"
+# Arguments that a supported release has dropped, together with their feature.
+_REMOVED_ARGUMENTS = {"enable_pdmux"}
 
 _COMPONENTS = "sglang.srt.model_executor.model_runner_components"
 _RUNNER = "sglang.srt.model_executor.model_runner.ModelRunner"
@@ -54,6 +54,8 @@ BEGIN_UPDATE = (
 BUILD_ALL_TO_ALL_LAYER = "sglang.srt.layers.moe.ep_moe.layer.DeepEPMoE.__init__"
 # Called.
 _APPLY_HOOK = "sglang.srt.plugins.hook_registry.HookRegistry._apply_target"
+_FLAGS = "sglang.srt.runtime_context.get_flags"
+_PROCESS_RUNNER = "sglang.srt.layers.moe.utils.get_moe_runner_backend"
 _KEEP_ONE_DRAFT_LAYER = f"{_LOADER}._filter_mtp_weights"
 _RUNNER_FOR_QUANTIZATION = "sglang.srt.arg_groups.overrides._moe_runner_backend_quant_constraints"
 _UPDATE_OBJECTION = f"{_COMPONENTS}.weight_updater._unsupported_derived_weight_cache_error"
@@ -84,17 +86,11 @@ def apply_hooks(hooks: Mapping[str, Hook]) -> None:
 
 
 def argument(arguments: Any, name: str, absent: object) -> object:
-    """A server argument that a later SGLang may have dropped with its feature, or renamed."""
+    """A server argument. One that was renamed would leave its feature on, unrefused."""
     if hasattr(arguments, name):
         return getattr(arguments, name)
-    if sglang.__version__ == TESTED_VERSION:
+    if name not in _REMOVED_ARGUMENTS:
         raise lost_hook(f"ServerArgs.{name}")
-    logger.warning(
-        "SGLang %s has no argument %s. If it was renamed, leave that feature off: "
-        "laguna_hybrid does not support it.",
-        sglang.__version__,
-        name,
-    )
     return absent
 
 
@@ -115,6 +111,26 @@ def set_kv_scale(attention: Any, kind: str, scale: torch.Tensor) -> None:
         if not hasattr(attention, name):
             raise lost_hook(f"RadixAttention.{name}")
         setattr(attention, name, value)
+
+
+def set_process_runner(backend: Any) -> None:
+    """The one that SGLang's own MoE methods take."""
+    _find(_FLAGS)().moe.runner_backend = backend
+    if _find(_PROCESS_RUNNER)() != backend:
+        raise lost_hook(_PROCESS_RUNNER)
+
+
+def call_within(module: Any, scope: Callable[[], AbstractContextManager[Any]]) -> None:
+    """Put every call of one module inside `scope`."""
+    if type(module).__call__ is not torch.nn.Module.__call__:  # it might go round `forward`
+        raise lost_hook(f"{type(module).__name__}.forward")
+    forward = module.forward
+
+    def within(*args: Any, **kwargs: Any) -> Any:
+        with scope():
+            return forward(*args, **kwargs)
+
+    module.forward = within
 
 
 def run_quant_method(layer: Any) -> None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -15,6 +13,7 @@ from sglang.srt.eplb.expert_location import (
 from sglang.srt.layers.moe.topk import TopK
 from sglang.srt.runtime_context import get_exec
 
+from sglang_laguna.backend import compat
 from sglang_laguna.backend.compat import Original
 from sglang_laguna.checkpoint.placement import with_replicas
 from sglang_laguna.errors import LagunaError
@@ -43,7 +42,7 @@ class ExpertLocations:
             scope = partial(recorder.with_current_layer, topk.layer_id)
             if runner.is_draft_worker:
                 scope = recorder.disable_this_region
-            topk.forward = partial(_call_within, scope, topk.forward)
+            compat.call_within(topk, scope)
 
 
 def placed_experts(layer_id: int, num_experts: int) -> tuple[int, ...]:
@@ -70,10 +69,3 @@ def slots_of(layer: Any, num_experts: int) -> tuple[int, ...]:
     if layer.uses_expert_location:
         return placed_experts(layer.layer_id, num_experts)
     return with_replicas(num_experts, layer.num_experts - num_experts)
-
-
-def _call_within(
-    scope: Callable[[], AbstractContextManager[None]], call: Original, *args: Any, **kwargs: Any
-) -> Any:
-    with scope():
-        return call(*args, **kwargs)

@@ -11,10 +11,10 @@ from typing import Any
 
 from sglang.srt.arg_groups.overrides import declare_resolution, model_config_of, resolving_view
 from sglang.srt.environ import envs
-from sglang.srt.runtime_context import moe_ep_size_of, moe_tp_size_of
+from sglang.srt.runtime_context import attn_tp_size_of, moe_ep_size_of, moe_tp_size_of
 
 from sglang_laguna.backend import EXL3, FLAG, NAME, compat
-from sglang_laguna.backend.refusals import check_all_to_all, check_arguments, refusal
+from sglang_laguna.backend.refusals import check_all_to_all, check_arguments, check_heads, refusal
 from sglang_laguna.checkpoint.description import SLICED_KEY, is_exl3
 from sglang_laguna.environment import unknown_settings, wants_packed_linears
 from sglang_laguna.errors import LagunaError
@@ -104,6 +104,7 @@ def _resolve_hybrid(original: Callable[[Any], None], server_args: Any) -> None:
     tp_size, ep_size = moe_tp_size_of(arguments), moe_ep_size_of(arguments)
     slots = with_replicas(checkpoint.spec.num_experts, arguments.ep_num_redundant_experts)
     checkpoint.check_placement(Placement(tp_size=tp_size, ep_size=ep_size, slots=slots))
+    check_heads(checkpoint, attn_tp_size_of(arguments))
     if arguments.speculative_draft_model_path:
         draft = _checked_draft_config(server_args)
         if choose_draft_runner:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -13,15 +14,17 @@ from sglang.srt.layers.quantization.unquant import (
     UnquantizedEmbeddingMethod,
     UnquantizedLinearMethod,
 )
+from sglang.srt.runtime_context import get_parallel
 
 from sglang_laguna.backend.compat import Original
 from sglang_laguna.backend.linear import PackedLinearMethod
-from sglang_laguna.backend.symbolic import Block, SymbolicWeight, whole
+from sglang_laguna.backend.symbolic import Block, PlainSource, SymbolicWeight, whole
 from sglang_laguna.checkpoint.dense import DenseTrellis
 from sglang_laguna.checkpoint.hybrid import Checkpoint
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.linear import LinearWeights
 from sglang_laguna.models.packed_modules import HEAD, STORED_IN, last_word, may_hold
+from sglang_laguna.models.spec import padded
 from sglang_laguna.ops.linear import prepare_linear
 
 
@@ -93,15 +96,44 @@ class LinearSource:
             if isinstance(getattr(layer, "quant_method", None), PackedLinearMethod)
         }
         for name, layer in layers.items():
-            weight = layer.quant_method.symbolic
-            is_borrowed = self._mtp and weight.label == HEAD and not weight.blocks
-            if layer.weight is weight and not (weight.is_whole or is_borrowed):
-                raise LagunaError(
-                    f"{self._checkpoint.model_dir} lacks a tensor of {name}: "
-                    "download or convert the checkpoint again."
-                )
+            if layer.weight is layer.quant_method.symbolic:
+                self._check(name, layer.weight)
         for layer in layers.values():
             _finish_layer(layer)
+
+    def _check(self, name: str, weight: SymbolicWeight) -> None:
+        blocks, is_head = weight.blocks, weight.label == HEAD
+        if is_head and self._mtp and not blocks:  # it will borrow its target's
+            return
+        plain = [it.source.weight for it in blocks if isinstance(it.source, PlainSource)]
+        if not weight.is_whole or any(tensor.max().isnan() for tensor in plain):
+            raise LagunaError(
+                f"{self._checkpoint.model_dir} lacks a tensor of {name}.weight, "
+                "or holds NaN in it: download or convert the checkpoint again."
+            )
+        if not is_head and (size := _wrong_size(weight)):
+            raise LagunaError(
+                f"{self._checkpoint.model_dir}: a trellis of {name} is {size} than config.json "
+                "makes it: use the config.json that belongs to these weights."
+            )
+
+
+def _wrong_size(weight: SymbolicWeight) -> str | None:
+    """A parallel layer takes its share from the front of any matrix, and fills up with zeros."""
+    ranks, areas = get_parallel(), defaultdict(list)
+    for block in weight.blocks:
+        areas[block.source].append(block.area)
+    stored = [source for source in areas if isinstance(source, StoredLinear)]
+    is_filled = any(source is None or not source.weight.any() for source in areas.keys() - stored)
+    # On a CPU, SGLang widens layers until the ranks divide them.
+    if stored and is_filled and not (weight.is_cpu and ranks.tp_size > 1):
+        return "smaller"
+    for source in () if ranks.tp_rank else stored:  # only the first is sure of a full share
+        taken = sum(len(area.rows) for area in areas[source]), len(areas[source][0].columns)
+        sides = zip(taken, source.matrix.shape, strict=True)
+        if any(padded(channels * ranks.tp_size) < size for channels, size in sides):
+            return "larger"
+    return None
 
 
 def _finish_layer(layer: Any) -> None:

@@ -11,6 +11,7 @@ import torch
 from sglang_laguna.backend import FLAG, NAME, compat
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.models.family import ALL_TO_ALL
+from sglang_laguna.models.heads import attention_splits
 
 if TYPE_CHECKING:
     from sglang_laguna.checkpoint.hybrid import Checkpoint
@@ -125,6 +126,17 @@ def check_all_to_all(arguments: Any, checkpoint: Checkpoint, dtype: torch.dtype)
         raise refusal(f"normal mode, which {backend} lacks", "use --deepep-mode low_latency")
     if dtype != torch.bfloat16:
         raise refusal(f"all-to-all dispatch of {dtype}", "use --dtype bfloat16")
+
+
+def check_heads(checkpoint: Checkpoint, ranks: int) -> None:
+    """SGLang would stop at an assertion, or on a CPU add heads, which a norm over all would see."""
+    config = checkpoint.spec.text_config
+    if not attention_splits(config, ranks):
+        sizes = [size for size in range(1, ranks) if attention_splits(config, size)]
+        raise LagunaError(
+            f"{checkpoint.model_dir / 'config.json'}: its attention heads cannot be divided over "
+            f"{ranks} ranks; use --tp-size {sizes[-1]}, or add data-parallel attention."
+        )
 
 
 def _check_rules(arguments: Any, rules: Iterable[_Rule]) -> None:

@@ -14,7 +14,7 @@ from sglang.srt.arg_groups.overrides import resolving_view
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.utils import MoeRunnerBackend, get_moe_a2a_backend
 from sglang.srt.managers.io_struct import BeginWeightUpdateReqOutput
-from sglang.srt.runtime_context import get_exec, get_flags, get_model, get_parallel, get_server_args
+from sglang.srt.runtime_context import get_exec, get_model, get_parallel, get_server_args
 from sglang.srt.utils.model_file_verifier import verify
 
 from sglang_laguna.backend import NAME, all_to_all, compat
@@ -106,9 +106,7 @@ class Worker:
         modelopt = layout.flavour is MODELOPT
         # Left to itself, ModelOpt's method picks a runner that only some Blackwell cards have.
         marlin = modelopt and self.checkpoint.kept_layers
-        get_flags().moe.runner_backend = (
-            MoeRunnerBackend.MARLIN if marlin else MoeRunnerBackend.AUTO
-        )
+        compat.set_process_runner(MoeRunnerBackend.MARLIN if marlin else MoeRunnerBackend.AUTO)
 
     def initialize(self, original: Original, runner: Any, *args: Any, **kwargs: Any) -> None:
         architectures = list(runner.model_config.hf_config.architectures)

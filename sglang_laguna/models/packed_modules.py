@@ -14,7 +14,7 @@ from sglang_laguna.models.family import QKV
 
 HEAD = "lm_head"
 _OWN_NAMES = (
-    *("q_proj", "o_proj", "g_proj", "q_b_proj", "kv_a_proj_with_mqa", "out_proj"),
+    *("q_proj", "o_proj", "g_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "out_proj"),
     *("wq_a", "wkv", "wq_b", "wo_b", "e_proj", "h_proj", "main_proj"),
     *("index_o_proj", "index_qk_proj", "key_proj", "value_proj"),
 )

@@ -19,10 +19,9 @@ from packaging.requirements import Requirement
 
 from sglang_laguna.demo.run import run_demo
 from sglang_laguna.errors import LagunaError
-from sglang_laguna.testing.check import ask
 from sglang_laguna.testing.random_model import LAGUNA_S
-from sglang_laguna.testing.tolerance import LOGPROB_LIMIT
 from sglang_laguna.testing.writers import write_hybrid
+from tests.backend.test_packs import PACKS, check
 
 ROOT = Path(__file__).parents[2]
 NEWEST_SGLANG = Path(sys.prefix, "newest-sglang")
@@ -119,12 +118,12 @@ def test_an_install_from_git_has_the_same_contents(source, tmp_path):
     not (NEWEST_SGLANG.exists() or os.environ.get("CI")),
     reason="`make test` installs the newest SGLang",
 )
-def test_the_newest_sglang_serves(checkpoint, serve):
-    folder, reference = checkpoint()
+def test_the_newest_sglang_serves(serve):
     (newest,) = Distribution.discover(name="sglang", path=[str(NEWEST_SGLANG)])
-    server = serve(folder, "cpu", path=[NEWEST_SGLANG])
+    server = serve(PACKS / "laguna-mul1", "cpu", flag="--quantization exl3", path=[NEWEST_SGLANG])
     server.wait_for()
-    assert reference.median_error(ask(server)) < LOGPROB_LIMIT
+    check([server], "laguna-mul1", "cpu")
+    assert "enable_pdmux" not in server.output()
     assert requests.get(f"{server.url}/server_info", timeout=60).json()["version"] == newest.version
 
 

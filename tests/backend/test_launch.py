@@ -87,9 +87,15 @@ def test_rocm_is_refused(folder):
 
 
 def test_a_tp_size_that_splits_a_rotation_is_refused(folder):
-    resolve(folder, "--tp-size 4 --ep-size 2")
+    resolve(folder, "--tp-size 2")
     with pytest.raises(LagunaError, match=r"\b1\b.*\b2\b"):
         resolve(folder, "--tp-size 4")
+
+
+def test_a_tp_size_that_does_not_divide_the_heads_is_refused(folder):
+    with pytest.raises(LagunaError, match="heads cannot be divided over 4 ranks; use --tp-size 2"):
+        resolve(folder, "--tp-size 4 --ep-size 2")
+    resolve(folder, "--tp-size 4 --ep-size 2 --attn-dp-size 2")
 
 
 def test_an_ep_size_that_does_not_divide_the_experts_is_refused(folder):

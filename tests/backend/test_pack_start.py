@@ -275,14 +275,10 @@ def test_a_private_attribute_that_sglang_no_longer_reads_stops_the_worker(folder
 def test_a_renamed_argument_is_not_passed_over():
     from sglang_laguna.backend import compat
 
-    with pytest.raises(LagunaError, match=r"ServerArgs\.enable_eplb"):
-        compat.argument(object(), "enable_eplb", False)
-    with (
-        mock.patch("sglang.__version__", "9.0"),
-        mock.patch.object(compat.logger, "warning") as warn,
-    ):
-        assert compat.argument(object(), "enable_eplb", False) is False
-    assert "enable_eplb" in warn.call_args.args
+    with mock.patch("sglang.__version__", "9.0"):
+        with pytest.raises(LagunaError, match=r"ServerArgs\.enable_eplb"):
+            compat.argument(object(), "enable_eplb", False)
+        assert compat.argument(object(), "enable_pdmux", False) is False  # gone in 1.0.1
 
 
 def test_one_bar_counts_the_tail_of_the_layers_that_the_first_rank_builds(folder):

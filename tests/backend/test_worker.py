@@ -226,6 +226,29 @@ def test_kv_scales_are_loaded_for_an_e4m3_cache_only(tmp_path, cache, modelopt, 
         assert (float(attention.k_scale), float(attention.v_scale)) == expected
 
 
+@pytest.mark.parametrize("name", ["k_scale", "v_scale_float"])
+def test_a_kv_scale_that_sglang_has_renamed_stops_the_worker(tmp_path, name):
+    from sglang.srt.layers.radix_attention import RadixAttention
+
+    def build_without_it(attention, *args, build=RadixAttention.__init__, **kwargs):
+        build(attention, *args, **kwargs)
+        delattr(attention, name)
+
+    write_hybrid(replace(MODEL, kv_scales=(2.0, 2.0)), tmp_path)
+    RadixAttention.__init__ = build_without_it
+    with pytest.raises(LagunaError, match=f"RadixAttention.{name} did not apply"):
+        start_worker(tmp_path, "--kv-cache-dtype fp8_e4m3")
+
+
+def test_a_process_runner_that_sglang_no_longer_reads_stops_the_worker(folder):
+    server_args = resolve(folder)
+    with (
+        mock.patch("sglang.srt.layers.moe.utils.get_moe_runner_backend", lambda: "elsewhere"),
+        pytest.raises(LagunaError, match="get_moe_runner_backend did not apply"),
+    ):
+        publish(server_args)
+
+
 def test_other_8_bit_caches_get_no_scales():
     from sglang_laguna.backend.kv_scales import has_scaled_cache
 

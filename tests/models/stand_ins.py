@@ -24,23 +24,32 @@ def worker(folder, device, arguments="", rank=0, port=None):
     with ExitStack() as stack:
         for patch in cpu_patches() if device == "cpu" else [mock.patch(JOIN_QKV)]:
             stack.enter_context(patch)
-        stack.enter_context(remembering_loaders())
+        for patch in remembering_loads():
+            stack.enter_context(patch)
         server_args = resolve(folder, f"{ARGUMENTS} {arguments}", device=device)
         publish(server_args, rank)
         yield load_model(server_args, port)
 
 
-def remembering_loaders():
-    """A packed module drops the parameter through which it was loaded."""
+def remembering_loads():
+    """The parameter that each packed module was loaded through, and each trellis's fate."""
     from sglang_laguna.backend.linear import PackedLinearMethod
+    from sglang_laguna.backend.linear_source import LinearSource
 
-    create = PackedLinearMethod.create_weights
+    create, finish_loading = PackedLinearMethod.create_weights, LinearSource.finish
+
+    def finish(source, model):
+        finish_loading(source, model)
+        model.stored_linears = source.stored
 
     def create_weights(method, layer, *args, **kwargs):
         create(method, layer, *args, **kwargs)
         layer.first_weights = [layer.weight]
 
-    return mock.patch.object(PackedLinearMethod, "create_weights", create_weights)
+    return [
+        mock.patch.object(PackedLinearMethod, "create_weights", create_weights),
+        mock.patch.object(LinearSource, "finish", finish),
+    ]
 
 
 @torch.no_grad()

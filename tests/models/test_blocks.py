@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.models.packed_modules import must_decode
 from sglang_laguna.testing.tolerance import ROW_LIMIT
 from tests.checkpoint.packs import GOLDEN
 from tests.models import recipes, twins, writers
@@ -132,6 +133,8 @@ def check_other_weights(model, published):
             found |= {f"{name}.{half}": getattr(module, half, None) for half in ("w_kc", "w_vc")}
         return {name: it.float().nan_to_num() for name, it in found.items() if it is not None}
 
+    # What `fit` and the converter take the server to decode.
+    assert all(must_decode(name) for name, it in model.stored_linears.items() if it.is_decoded)
     unpack(model)
     before = {name: tensor.clone() for name, tensor in weights().items()}
     # Once loaded, DeepSeek-V4.1's layers hold their successors, whose own names would be left out.

@@ -1,0 +1,66 @@
+"""Each rank's packed linears, against the share that SGLang's loader takes of the decoded twin."""
+
+import multiprocessing
+import os
+from unittest import mock
+
+import pytest
+
+from sglang_laguna.testing.network import free_port
+from tests.models import recipes, writers
+from tests.models.stand_ins import load_draft, worker
+from tests.models.test_all_to_all import PAD_HEADS
+from tests.models.test_blocks import check_other_weights
+
+pytestmark = pytest.mark.in_sglang
+
+DP_ATTENTION = "--attn-dp-size 2 --enable-dp-lm-head"
+
+
+def case(family, arguments="", usual=False):
+    marks = () if usual else pytest.mark.thorough
+    return pytest.param((family, arguments), id=f"{family}{'-dp' * bool(arguments)}", marks=marks)
+
+
+@pytest.fixture
+def model(request, tmp_path):
+    family, arguments = request.param
+    mtp = family in recipes.WITH_MTP
+    pack, _, published = writers.write_family(family, "stock", tmp_path, mtp=mtp)
+    return pack, published, arguments, mtp
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        # Its dense MLP is cut inside a run of 128, and it fuses trellises with 16-bit matrices.
+        *(case(family, usual=family == "glm5_next") for family in recipes.RECIPES),
+        case("glm4_moe", DP_ATTENTION, usual=True),
+        case("deepseek_v3", DP_ATTENTION),
+    ],
+    indirect=True,
+)
+def test_two_ranks_hold_their_shares(model):
+    cores = sorted(os.sched_getaffinity(0))
+    os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = f"{cores[0]}|{cores[-1]}"
+    os.environ["SGLANG_NCCL_SO_PATH"] = "/nonexistent"
+    port, context = free_port(), multiprocessing.get_context("fork")
+    ranks = [context.Process(target=check_rank, args=(*model, rank, port)) for rank in (0, 1)]
+    for rank in ranks:
+        rank.start()
+    # A rank whose peer has failed would wait for it.
+    multiprocessing.connection.wait([rank.sentinel for rank in ranks])
+    for rank in ranks:
+        rank.join(60)
+        rank.kill()
+    assert [rank.exitcode for rank in ranks] == [0, 0]
+
+
+def check_rank(pack, published, arguments, mtp, rank, port):
+    # SGLang pads heads on a CPU alone. Qwen's linear attention needs the sizes that this step adds.
+    if "linear_num_value_heads" not in (pack / "config.json").read_text():
+        mock.patch(PAD_HEADS, lambda config, *_: config).start()
+    with worker(pack, "cpu", f"--tp-size 2 {arguments}", rank, port) as runner:
+        for model in [runner.model, *([load_draft(runner).model] if mtp else ())]:
+            assert any(it.is_packed for it in model.stored_linears.values())
+            check_other_weights(model, published)
