@@ -20,7 +20,7 @@ from sglang_laguna.environment import unknown_settings, wants_packed_linears
 from sglang_laguna.errors import LagunaError
 
 # SGLang's words for a `quant_method` that it has not heard of.
-_UNKNOWN_EXL3 = "Unknown quantization method: exl3."
+_UNKNOWN_EXL3 = "Unknown quantization method: exl3"
 
 
 def resolve_arguments(original: Callable[[Any], None], server_args: Any) -> None:
@@ -78,7 +78,7 @@ def _resolve_hybrid(original: Callable[[Any], None], server_args: Any) -> None:
     _check_kernels(arguments)
     # For a hub id this is the download, done once here and not in each worker.
     checkpoint = open_served_checkpoint(arguments)
-    for warning in checkpoint.layout.ignored_settings():
+    for warning in (*checkpoint.layout.ignored_settings(), *checkpoint.layout.notes):
         logging.getLogger(__name__).warning("%s: %s", NAME, warning)
     _check_plain_json(checkpoint.model_dir / "config.json")
     _check_libraries(arguments, checkpoint)
@@ -143,9 +143,11 @@ def _check_kernels(arguments: Any) -> None:
 def _check_libraries(arguments: Any, checkpoint: Any) -> None:
     """A worker would miss one only after loading the other weights."""
     for arch in _archs(arguments):
-        from sglang_laguna.ops.jit import require_library, targets_for
+        from sglang_laguna.backend.packed import linear_encodings
+        from sglang_laguna.ops.jit import linear_targets, require_library, targets_for
 
-        for target in targets_for(arch, list(map(checkpoint.encodings_in, checkpoint.layers))):
+        experts = targets_for(arch, list(map(checkpoint.encodings_in, checkpoint.layers)))
+        for target in (*experts, *linear_targets(arch, linear_encodings(checkpoint))):
             require_library(target)
 
 

@@ -23,8 +23,12 @@ def packed_modules(checkpoint: Checkpoint, arguments: Any) -> list[str]:
     ]
 
 
-def linear_encodings(checkpoint: Checkpoint, modules: list[str]) -> frozenset[Trellis]:
-    return frozenset().union(*(checkpoint.layout.dense[module].encodings for module in modules))
+def linear_encodings(checkpoint: Checkpoint) -> frozenset[Trellis]:
+    """Those of the linears' library. No flag changes them, so that `build` can know them."""
+    linears = checkpoint.layout.dense if wants_packed_linears() else {}
+    return frozenset().union(
+        *(it.encodings for name, it in linears.items() if not must_decode(name))
+    )
 
 
 def _reads_head(arguments: Any) -> bool:

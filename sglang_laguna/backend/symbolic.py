@@ -7,7 +7,7 @@ one as its parameter. Afterwards that one knows which block of which matrix belo
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, combinations
 from typing import Any, NamedTuple, Protocol
@@ -16,7 +16,13 @@ import torch
 
 from sglang_laguna.environment import LINEARS_SETTING
 from sglang_laguna.errors import LagunaError
-from sglang_laguna.formats.linear import LinearWeights, as_slice, plain_linear
+from sglang_laguna.formats.linear import (
+    LinearPart,
+    LinearWeights,
+    PlainPart,
+    as_slice,
+    plain_linear,
+)
 
 aten = torch.ops.aten
 
@@ -131,7 +137,7 @@ class SymbolicWeight(torch.Tensor):
 
     def linear_weights(self, dtype: torch.dtype) -> LinearWeights:
         """`dtype` is for the parts that are no trellises."""
-        blocks = self.blocks
+        blocks = sorted(self.blocks, key=lambda block: block.area.rows.start)
         read = {source: source.read(dtype) for source in {it.source for it in blocks} if source}
         parts = (
             part.moved(block.area.rows.start, block.area.columns.start)
@@ -139,7 +145,7 @@ class SymbolicWeight(torch.Tensor):
             if block.source
             for part in read[block.source].cut(*block.source_area).parts
         )
-        return LinearWeights(self.shape[0], self.shape[1], tuple(parts))
+        return LinearWeights(self.shape[0], self.shape[1], _with_plain_parts_joined(parts))
 
     @classmethod
     def __torch_dispatch__(
@@ -164,6 +170,25 @@ class SymbolicWeight(torch.Tensor):
 
 def whole(shape: Sequence[int]) -> Area:
     return Area(*map(range, shape))
+
+
+def _with_plain_parts_joined(parts: Iterable[LinearPart]) -> tuple[LinearPart, ...]:
+    """Each takes a launch of its own."""
+    joined: list[LinearPart] = []
+    for part in parts:
+        last = joined[-1] if joined else None
+        if (
+            isinstance(part, PlainPart)
+            and isinstance(last, PlainPart)
+            and (last.sources, last.targets.stop) == (part.sources, part.targets.start)
+        ):
+            weight = torch.cat([last.weight, part.weight.to(last.weight.device)])
+            joined[-1] = PlainPart(
+                weight, part.sources, range(last.targets.start, part.targets.stop)
+            )
+        else:
+            joined.append(part)
+    return tuple(joined)
 
 
 def _view(weight: SymbolicWeight, window: Area | None = None) -> SymbolicWeight:

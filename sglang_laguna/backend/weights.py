@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, product
-from pathlib import Path
 
 import torch
-from safetensors import safe_open
 
 from sglang_laguna.backend.kv_scales import is_kv_scale
 from sglang_laguna.checkpoint.hybrid import Checkpoint
@@ -40,7 +37,7 @@ def sglang_share(
                 if (bias := matrix.bias()) is not None:
                     yield f"{module}.bias", bias
 
-    plain = _read(checkpoint, filter(is_wanted, checkpoint.layout.other_names), mapped)
+    plain = checkpoint.tensors.stream(filter(is_wanted, checkpoint.layout.other_names), mapped)
     for name, tensor in chain(_unstacked(checkpoint, plain), trellises()):
         if len(parts := spec.source_names(name)) > 1:
             yield from zip(parts, tensor.chunk(len(parts)), strict=True)
@@ -50,17 +47,6 @@ def sglang_share(
         nothing = torch.empty(0, dtype=torch.uint8)
         for key in product(checkpoint.layers, range(spec.num_experts), PROJECTIONS):
             yield f"{spec.matrix_name(*key)}.{PLACEHOLDER}", nothing
-
-
-def _read(checkpoint: Checkpoint, names: Iterable[str], mapped: bool) -> Iterator[NamedTensor]:
-    """Of a `mapped` tensor, a rank reads only the part that it copies."""
-    by_shard: dict[Path, list[str]] = defaultdict(list)
-    for name in names:
-        by_shard[checkpoint.tensors.path(name)].append(name)
-    for path, in_shard in by_shard.items():
-        with safe_open(path, "pt") as file:
-            for name in in_shard:
-                yield name, file.get_tensor(name) if mapped else checkpoint.tensors.read(name)
 
 
 def _unstacked(checkpoint: Checkpoint, weights: Iterable[NamedTensor]) -> Iterator[NamedTensor]:

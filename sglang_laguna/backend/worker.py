@@ -24,7 +24,7 @@ from sglang_laguna.backend.kv_scales import has_scaled_cache, load_kv_scales
 from sglang_laguna.backend.linear import compute_logits
 from sglang_laguna.backend.linear_source import LinearSource
 from sglang_laguna.backend.method import HybridMoeMethod
-from sglang_laguna.backend.packed import packed_modules
+from sglang_laguna.backend.packed import linear_encodings, packed_modules
 from sglang_laguna.backend.refusals import (
     WEIGHT_UPDATE_REFUSAL,
     check_arguments,
@@ -41,6 +41,7 @@ from sglang_laguna.backend.weights import NamedTensor, sglang_share
 from sglang_laguna.checkpoint.hybrid import Checkpoint
 from sglang_laguna.checkpoint.nvfp4_layouts import MODELOPT
 from sglang_laguna.ops.cuda import expect_encodings
+from sglang_laguna.ops.linear import expect_linear_encodings
 from sglang_laguna.ops.settings import ACTIVATIONS_SETTING, wants_int8
 
 logger = logging.getLogger(__name__)
@@ -52,6 +53,7 @@ def activate() -> None:
     check_arguments(arguments)
     checkpoint = open_served_checkpoint(arguments)
     expect_encodings(checkpoint.encodings)
+    expect_linear_encodings(linear_encodings(checkpoint))
     packed = packed_modules(checkpoint, arguments)
     worker = Worker(checkpoint, packed, arguments.model_path, arguments.load_format == "dummy")
     compat.apply_hooks(worker.hooks())

@@ -8,17 +8,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from math import prod
 
-import numpy as np
 import torch
 
+from sglang_laguna.checkpoint.matrix import read_matrix
 from sglang_laguna.checkpoint.stored import StoredMatrix
 from sglang_laguna.checkpoint.trellis import (
     TRELLIS_SUFFIXES,
     find_trellis,
-    read_vector,
     stored_shape,
 )
-from sglang_laguna.checkpoint.values import check_matrix, check_trellis
+from sglang_laguna.checkpoint.values import check_matrix
 from sglang_laguna.formats.encodings import Trellis
 from sglang_laguna.formats.exl3 import Exl3Matrix
 from sglang_laguna.formats.linear import LinearWeights, join_inputs, join_outputs, trellis_linear
@@ -31,7 +30,7 @@ from sglang_laguna.storage.tensor_folder import TensorFolder
 
 _DECODED_BYTES = 2  # a weight
 # What a packed matrix takes beside its trellis.
-_BYTES_AN_OUTPUT, _BYTES_AN_INPUT = 12, 4
+_BYTES_AN_OUTPUT, _BYTES_AN_INPUT = 10, 2
 _SLICE = re.compile(r"(.+)\.slice\.[0-9]{1,4}")
 
 
@@ -55,11 +54,8 @@ class DensePart:
         return trellis + _BYTES_AN_OUTPUT * outputs + _BYTES_AN_INPUT * inputs
 
     def read(self) -> LinearWeights:
-        check_matrix(self.stored)
-        codes, suh, svh = self.stored.tensors
-        trellis = codes.read()
-        check_trellis(codes, np.asarray(trellis))
-        matrix = Exl3Matrix(trellis, read_vector(suh), read_vector(svh), self.encoding.codebook)
+        matrix = read_matrix(self.stored)
+        assert isinstance(matrix, Exl3Matrix)
         kept = self._without_padding(torch.arange(len(matrix.svh), device="cpu"))
         linear = trellis_linear(matrix, kept, self.shape[1], 1 / self.altered.factor)
         return replace(linear, bias=self.read_bias())
@@ -141,11 +137,11 @@ def find_dense(
                     "is an embedding in exllamav3's row format, which is not supported; "
                     "use a pack whose embeddings and n-gram tables are not quantized."
                 )
-            modules[_whole(spec, module)].add(module)
+            modules[whole_module(spec, module)].add(module)
 
     return {
         whole: _joined(
-            [_find_part(tensors, spec, part, folded) for part in _parts(spec, whole, found)],
+            [_find_part(tensors, spec, part, folded) for part in part_modules(spec, whole, found)],
             axis=int(whole.endswith("down_proj")),
         )
         for whole, found in modules.items()
@@ -187,7 +183,7 @@ def _find_part(tensors: TensorFolder, spec: ModelSpec, module: str, folded: bool
     return DensePart(module, matrix, (outputs, inputs), bias, altered)
 
 
-def _whole(spec: ModelSpec, module: str) -> str:
+def whole_module(spec: ModelSpec, module: str) -> str:
     if match := _SLICE.fullmatch(module):
         return match[1]
     block, _, leaf = module.rpartition(".")
@@ -197,7 +193,7 @@ def _whole(spec: ModelSpec, module: str) -> str:
     return module
 
 
-def _parts(spec: ModelSpec, whole: str, found: set[str]) -> list[str]:
+def part_modules(spec: ModelSpec, whole: str, found: set[str]) -> list[str]:
     """All that there must be, in order, so that a missing one is refused by its name."""
     if whole in found:
         return [whole]

@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+from itertools import product
 from unittest import mock
 
 import pytest
@@ -14,6 +15,7 @@ from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.codebooks import MCG
 from sglang_laguna.formats.encodings import Trellis
 from sglang_laguna.formats.synthetic import random_exl3
+from sglang_laguna.models.spec import PROJECTIONS, model_spec
 from sglang_laguna.storage.files import read_json, save_tensors, write_json
 from sglang_laguna.testing.packs import matrix_tensors
 from sglang_laguna.testing.tolerance import OVERALL_LIMIT
@@ -235,6 +237,22 @@ def test_the_quantization_flag_alone_selects_the_runner():
     assert type(layer.self_attn.o_proj.quant_method).__name__ == "PackedLinearMethod"
 
 
+def test_a_library_that_the_linears_lack_stops_the_launch():
+    def require(target):
+        if target.linears:
+            raise LagunaError(" ".join(sorted(map(str, target.encodings))))
+
+    with (
+        mock.patch("sglang_laguna.backend.launch._archs", return_value=[90]),
+        mock.patch("sglang_laguna.ops.jit.require_compiler"),
+        mock.patch("sglang_laguna.ops.jit.require_library", require),
+    ):
+        with pytest.raises(LagunaError, match=r"^K4-mul1 K6-mul1$"):
+            resolve(QWEN)
+        os.environ["LAGUNA_HYBRID_LINEARS"] = "decoded"
+        resolve(QWEN)
+
+
 def test_a_model_without_experts_is_refused_by_name(tmp_path):
     config = {"model_type": "qwen3", "quantization_config": {"quant_method": "exl3"}}
     write_json(tmp_path / "config.json", config)
@@ -268,3 +286,34 @@ def test_a_trellis_that_does_not_fit_the_model_stops_the_worker(pack, module, sh
             put_trellis(tensors, f"{ATTENTION}.{module}", *shape)
     with pytest.raises(LagunaError, match=message):
         start_worker(pack)
+
+
+@pytest.fixture
+def granite(tmp_path):
+    """Its head is tied to its embeddings."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"hidden_size": 256, "intermediate_size": 128, "num_local_experts": 2}
+    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 500}
+    config = AutoConfig.for_model("granitemoe", tie_word_embeddings=True, **sizes)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(tmp_path)
+    change_config(tmp_path, quantization_config={"quant_method": "exl3"})
+    spec = model_spec(read_json(tmp_path / "config.json"))
+    with edited_tensors(tmp_path) as tensors:
+        for name in spec.stacked_names(1):
+            del tensors[name]
+        for expert, projection in product(range(2), PROJECTIONS):
+            put_trellis(
+                tensors, spec.matrix_name(1, expert, projection), *spec.matrix_shape(projection)
+            )
+        for bits, part in enumerate("qkvo", 3):
+            put_trellis(tensors, f"{ATTENTION}.{part}_proj", 256, 256, bits)
+    return tmp_path
+
+
+@torch.no_grad()
+def test_granite_keeps_its_tied_head(granite, device):
+    model = start_worker(granite, device=device).model
+    fused = decoded(granite, *(f"{ATTENTION}.{part}_proj" for part in "qkv"))
+    assert_near(model.get_submodule(f"{ATTENTION}.qkv_proj")(X.to(device))[0], X.float() @ fused.T)
+    assert model.lm_head.weight is model.model.embed_tokens.weight

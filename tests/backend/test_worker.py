@@ -228,14 +228,14 @@ def test_kv_scales_are_loaded_for_an_e4m3_cache_only(tmp_path, cache, modelopt, 
 
 @pytest.mark.parametrize("name", ["k_scale", "v_scale_float"])
 def test_a_kv_scale_that_sglang_has_renamed_stops_the_worker(tmp_path, name):
-    from sglang.srt.layers.radix_attention import RadixAttention
+    from sglang.srt.model_executor.model_runner import ModelRunner
 
-    def build_without_it(attention, *args, build=RadixAttention.__init__, **kwargs):
-        build(attention, *args, **kwargs)
-        delattr(attention, name)
+    def load_without_it(runner, load=ModelRunner.load_model):
+        load(runner)
+        delattr(runner.model.model.layers[1].self_attn.attn, name)
 
     write_hybrid(replace(MODEL, kv_scales=(2.0, 2.0)), tmp_path)
-    RadixAttention.__init__ = build_without_it
+    ModelRunner.load_model = load_without_it
     with pytest.raises(LagunaError, match=f"RadixAttention.{name} did not apply"):
         start_worker(tmp_path, "--kv-cache-dtype fp8_e4m3")
 
