@@ -28,16 +28,18 @@ def command(
         jit.require_compiler(each)
     with preview(model, revision) as found:
         checkpoint = found.checkpoint()
-        warn(*map(found.shown, checkpoint.layout.ignored_settings()))
+        warn(*map(found.shown, [*checkpoint.layout.ignored_settings(), *checkpoint.layout.notes]))
         if not found.has_shards and not checkpoint.layout.describes_encodings:
             warn(
                 f"{model} has no shards, so this builds what --load-format dummy needs. "
                 "The real weights may have other encodings: give their folder or hub id."
             )
     layers = list(map(checkpoint.encodings_in, checkpoint.layers))
-    for target in (target for each in archs for target in jit.targets_for(each, layers)):
-        typer.echo(f"Building the kernels for {target}, unless they are in the cache.", err=True)
-        typer.echo(jit.library_for(target))
+    for each in archs:
+        linears = jit.linear_targets(each, checkpoint.linear_encodings)
+        for target in (*jit.targets_for(each, layers), *linears):
+            typer.echo(f"Building the kernels for {target}, unless they are cached.", err=True)
+            typer.echo(jit.library_for(target))
 
 
 def _archs_here() -> list[int]:

@@ -11,9 +11,7 @@ from typing import Any
 from sglang_laguna.checkpoint.hybrid import Checkpoint
 from sglang_laguna.checkpoint.placement import WHOLE, Placement, tp_sizes
 from sglang_laguna.checkpoint.stored import ExpertForm, is_hot
-from sglang_laguna.environment import wants_packed_linears
 from sglang_laguna.models.heads import attention_splits
-from sglang_laguna.models.packed_modules import must_decode
 from sglang_laguna.models.spec import PROJECTIONS
 
 _HOT_BITS = 4  # nominal: the scales are not counted
@@ -78,9 +76,9 @@ def summarize(checkpoint: Checkpoint, headers_only: bool = False) -> Summary:
         for layer in checkpoint.layers:
             checkpoint.check_scales(layer)
     layers = [_layer_summary(checkpoint, layer, headers_only) for layer in checkpoint.layers]
-    packs = wants_packed_linears()
-    packed = [it for module, it in layout.dense.items() if packs and not must_decode(module)]
-    decoded = [it for module, it in layout.dense.items() if not packs or must_decode(module)]
+    by_module = checkpoint.packed_linears
+    packed = list(by_module.values())
+    decoded = [it for module, it in layout.dense.items() if module not in by_module]
     other_bytes = sum(checkpoint.tensors.info(name).nbytes for name in layout.other_names)
     other_bytes += sum(it.packed_bytes for it in packed) + sum(it.decoded_bytes for it in decoded)
     return Summary(

@@ -232,11 +232,13 @@ def lose_the_means_to_build(request, fake_toolkit, monkeypatch):
 def test_build_makes_what_a_server_will_ask_for(lose_the_means_to_build):
     built = build("--arch", "sm_120", "--arch", "9.0").stdout.splitlines()
     lose_the_means_to_build()
-    assert built == [str(jit.library_for(target(arch, *PACKS_RATES))) for arch in (90, 120)]
+    linears = [ENCODINGS["K4-mul1"], ENCODINGS["K6-mul1"]]
+    wanted = [(target(sm, *PACKS_RATES), *jit.linear_targets(sm, linears)) for sm in (90, 120)]
+    assert built == [str(jit.library_for(each)) for pair in wanted for each in pair]
 
 
 def test_a_library_with_more_in_it_stands_in_where_none_can_be_built(lose_the_means_to_build):
-    built = build("--arch", "90", LAGUNA_HYBRID_ACTIVATIONS="int8").stdout.strip()
+    built = build("--arch", "90", LAGUNA_HYBRID_ACTIVATIONS="int8").stdout.splitlines()[0]
     lose_the_means_to_build()
     for wanted in (target(90, *PACKS_RATES, int8=True), target(90, "K5-mul1")):
         assert str(jit.library_for(wanted)) == built
