@@ -254,7 +254,7 @@ def _check_whole(layout: Layout) -> None:
     """What only a whole model needs, and not a caller of one layer."""
     check_tables(layout.tensors, layout.spec, quant_method(layout.other_quantization) == "fp8")
     with errors_at(layout.model_dir):
-        layout.notes += check_inventory(layout.spec, layout.tensors.names)
+        layout.notes += check_inventory(layout.spec, layout.inventory)
 
 
 def _up_scales(layout: Layout, layers: Collection[int] | None) -> dict[int, int]:

@@ -273,3 +273,12 @@ def test_vllms_name_for_deepseeks_fp8_becomes_sglangs(tmp_path):
     for weights in (False, True):
         layout = open_checkpoint(pack.write(tmp_path), weights=weights).layout
         assert layout.other_quantization == rest | {"quant_method": "fp8"}
+
+
+@pytest.mark.parametrize("name", ["experts-only", "selective"])
+def test_a_layer_that_the_config_lacks_is_not_dropped(tmp_path, refused, name):
+    pack = packs.PACKS[name]()
+    pack.experts = "model.layers.1.mlp.experts"
+    pack.add_tail(0, "mcg/3")
+    with refused("model.layers.1.", "beyond config.json's 1 layers"):
+        open_checkpoint(pack.write(tmp_path))

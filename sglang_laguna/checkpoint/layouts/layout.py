@@ -49,6 +49,7 @@ class Layout(ABC):
         self.model_dir, self.config, self.spec = model_dir, config, spec
         self.dense: dict[str, DenseTrellis] = {}  # by module
         self.other_names: list[str] = []  # the tensors outside the hybrid experts and `dense`
+        self.inventory: list[str] = []  # the stored names, but only one of each layer's experts
         self.shards: list[Path] = []
         self.notes: list[str] = []  # what a user should know of the files
         self._headers_only = False
@@ -163,6 +164,8 @@ class Layout(ABC):
                 count = counts[tensor.layer]
                 raise tensors[name].fault(f"lies beyond config.json's {count} experts.")
             by_layer[tensor.layer if tensor else None].append(name)
+        firsts = (names[0] for layer, names in by_layer.items() if layer is not None)
+        self.inventory = [*firsts, *by_layer[None]]
         return by_layer
 
     def _restore(self, restored: Iterable[DerivedTensor]) -> list[str]:

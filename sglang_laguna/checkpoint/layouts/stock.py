@@ -18,6 +18,7 @@ from sglang_laguna.checkpoint.dense import find_dense
 from sglang_laguna.checkpoint.description import (
     in_sglangs_words,
     is_exl3,
+    quant_method,
     quantization_config,
     refuse_online_transforms,
 )
@@ -26,6 +27,7 @@ from sglang_laguna.checkpoint.kept import check_kept_layer
 from sglang_laguna.checkpoint.layouts.layout import Layout
 from sglang_laguna.checkpoint.markers import CONFIG_KEY, is_our_pack
 from sglang_laguna.checkpoint.others import check_scales_are_read, first_codes, without_trellises
+from sglang_laguna.checkpoint.restored import restore_plain, widen_fp8
 from sglang_laguna.checkpoint.stored import (
     ExpertForm,
     StoredExpert,
@@ -47,6 +49,7 @@ from sglang_laguna.storage.fields import as_model, as_number, as_word
 from sglang_laguna.storage.files import errors_at
 from sglang_laguna.storage.hub import Snapshot
 
+_FP8_METHODS = ("fp8", "mxfp8")
 _USUAL_BITS = 4  # for dummy weights, where the description gives no number
 
 
@@ -60,6 +63,7 @@ class StockLayout(Layout):
     def __init__(self, model_dir: Path, config: dict[str, Any], spec: ModelSpec) -> None:
         super().__init__(model_dir, config, spec)
         self._experts: dict[int, list[StoredExpert]] = {}
+        self._restored: list[str] = []  # modules
         self._shared: dict[tuple[int, str], list[tuple[str, str]]] = {}
         with errors_at(model_dir / "config.json"):
             self.is_ours = is_our_pack(config)
@@ -74,6 +78,10 @@ class StockLayout(Layout):
     @property
     def other_quantization(self) -> dict[str, Any] | None:
         return self._rest
+
+    @property
+    def unquantized_modules(self) -> list[str]:
+        return [*super().unquantized_modules, *self._restored]
 
     @property
     def shares_vectors(self) -> bool:
@@ -139,6 +147,14 @@ class StockLayout(Layout):
         self.other_names = without_trellises(tensors, names, self.dense)
         self._refuse_unknown_experts()
         self._restore(restore_tables(tensors, spec))
+        if not self.is_ours:
+            general = quantization_config(self.config)
+            by_exllamav3 = bool(self.dense) and is_exl3(general) and "version" in general
+            self._restored = self._restore(
+                restore_plain(tensors, spec, self.other_names, folded=by_exllamav3)
+            )
+        if not self._rest or quant_method(self._rest) in _FP8_METHODS:
+            self._restored += self._restore(widen_fp8(tensors, self.other_names))
         codes = first_codes(tensors, spec, self.other_names)
         if codes is None:
             # The description is left from a source of which no quantized tensor remains.
