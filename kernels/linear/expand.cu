@@ -84,19 +84,27 @@ __device__ __forceinline__ void rotate_outputs(const Strip& strip, const uint32_
   });
 }
 
+struct Vectors {
+  float svh[kBlock];
+  int targets[kBlock];
+  Half suh[kBlock];
+};
+
 template <bool kIsBfloat16>
 __global__ void __launch_bounds__(kThreads, 5) expand_kernel(const __grid_constant__ Expansion expansion) {
-  __shared__ float svh[kBlock];
-  __shared__ int targets[kBlock];
+  Vectors& vectors = *reinterpret_cast<Vectors*>(shared_memory() + kBlock * kRowBytes);
   const Linear& linear = expansion.linear;
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
   const int input_block = blockIdx.x, block = expansion.first_block + blockIdx.y;
   const int part_index = linear.part_with(&LinearPart::first_block, block);
   const LinearPart& part = linear.parts[part_index];
-  // A thread ends with eight inputs of some outputs.
-  const int input = input_block * kBlock + threadIdx.x % 16 * 8;
-  const float own_svh = linear.svh[block * kBlock + threadIdx.x];
-  const int own_target = linear.targets[block * kBlock + threadIdx.x];
+  if (warp == 0) {
+    const Half* suh = linear.suh + (part_index * linear.input_blocks + input_block) * kBlock;
+    copy_async(vectors.svh + 4 * lane, linear.svh + block * kBlock + 4 * lane);
+    copy_async(vectors.targets + 4 * lane, linear.targets + block * kBlock + 4 * lane);
+    if (lane < 16) copy_async(vectors.suh + 8 * lane, suh + 8 * lane);
+  }
+  commit_copies();
 
   uint32_t hadamard[4];
   hadamard_of_16(hadamard, lane);
@@ -105,15 +113,17 @@ __global__ void __launch_bounds__(kThreads, 5) expand_kernel(const __grid_consta
     using Codec = typename decltype(entry)::Codec;
     decode_strip<Codec>(strip, linear.weights_at(part, block, input_block) + warp * Codec::kStripBytes, hadamard, lane);
   });
-  svh[threadIdx.x] = own_svh * kGain, targets[threadIdx.x] = own_target - expansion.first_target;
   butterflies(strip);
   rotate_outputs(strip, hadamard, shared_memory() + warp * kStrip * kRowBytes, lane);
-  const uint4 suh_halves = load<uint4>(linear.suh + part_index * linear.input_blocks * kBlock + input);
+  await_copies<0>();
   __syncthreads();
   pdl_wait();
   pdl_release();
 
-  const float4 suh[2] = {from_halves({suh_halves.x, suh_halves.y}), from_halves({suh_halves.z, suh_halves.w})};
+  // A thread ends with eight inputs of some outputs.
+  const int first = threadIdx.x % 16 * 8, input = input_block * kBlock + first;
+  const float4 suh[2] = {from_halves(load<uint2>(vectors.suh + first)) * kGain,
+                         from_halves(load<uint2>(vectors.suh + first + 4)) * kGain};
 #pragma unroll 1
   for (int row = threadIdx.x / 16; row < kStrip; row += kThreads / 16) {
     uint32_t pairs[kStrips][4];
@@ -126,9 +136,10 @@ __global__ void __launch_bounds__(kThreads, 5) expand_kernel(const __grid_consta
     butterflies(pairs);
 #pragma unroll
     for (int i = 0; i < kStrips; ++i) {
-      const int channel = i * kStrip + trellis_channel(row % 8 * 4 + row / 8), target = targets[channel];
-      const float4 low = from_halves({pairs[i][0], pairs[i][1]}) * suh[0] * svh[channel],
-                   high = from_halves({pairs[i][2], pairs[i][3]}) * suh[1] * svh[channel];
+      const int channel = i * kStrip + trellis_channel(row % 8 * 4 + row / 8);
+      const int target = vectors.targets[channel] - expansion.first_target;
+      const float4 low = from_halves({pairs[i][0], pairs[i][1]}) * suh[0] * vectors.svh[channel],
+                   high = from_halves({pairs[i][2], pairs[i][3]}) * suh[1] * vectors.svh[channel];
       const uint4 eight{to_model(low.x, low.y, kIsBfloat16), to_model(low.z, low.w, kIsBfloat16),
                         to_model(high.x, high.y, kIsBfloat16), to_model(high.z, high.w, kIsBfloat16)};
       if (unsigned(target) < unsigned(expansion.targets))
@@ -141,7 +152,8 @@ __global__ void __launch_bounds__(kThreads, 5) expand_kernel(const __grid_consta
 
 void expand(const Expansion& expansion, cudaStream_t stream) {
   launch(expansion.is_bfloat16 ? expand_kernel<true> : expand_kernel<false>,
-         {dim3(expansion.linear.input_blocks, expansion.blocks), kThreads, kBlock * kRowBytes}, stream, expansion);
+         {dim3(expansion.linear.input_blocks, expansion.blocks), kThreads, kBlock * kRowBytes + sizeof(Vectors)},
+         stream, expansion);
 }
 
 }  // namespace laguna
