@@ -14,12 +14,12 @@ import torch
 from sglang_laguna.bench.versions import versions
 from sglang_laguna.convert.devices import compute_device, compute_devices
 from sglang_laguna.convert.options import DEFAULT_TOKENS
-from sglang_laguna.convert.outputs.experts_only import ExpertsOnlyOutput
 from sglang_laguna.convert.outputs.published import PublishedOutput
+from sglang_laguna.convert.outputs.stock import StockOutput
 from sglang_laguna.convert.quantizers.scales import hidden_scales
 from sglang_laguna.convert.quantizers.trellis import batch_size
 from sglang_laguna.convert.settings import CalibrationSettings, PlanOptions
-from sglang_laguna.convert.sources.expert import Side, StoredExpert
+from sglang_laguna.convert.sources.expert import Side, SourceExpert
 from sglang_laguna.convert.stages.encode import encode_layer
 from sglang_laguna.convert.stages.sensitivity import summarise
 from sglang_laguna.convert.work.folder import (
@@ -65,11 +65,11 @@ def seconds_an_expert(work: Work, ids: list[int], bits: int, as_bpw: bool) -> fl
     hot = [expert for expert in range(spec.num_experts) if expert not in ids]
     work.layer(1).write_split(LayerSplit(hot, ids, [], {side: [bits] * len(ids) for side in Side}))
     shapes = {name: spec.matrix_shape(name)[::-1] for name in ("gate", "up", "down")}
-    experts: dict[int, StoredExpert] = {
+    experts: dict[int, SourceExpert] = {
         expert: {name: random_nvfp4((), *shape, rng).to("cpu") for name, shape in shapes.items()}
         for expert in ids
     }
-    output = (ExpertsOnlyOutput if as_bpw else PublishedOutput)(work.folder, work, spec, settings)
+    output = (StockOutput if as_bpw else PublishedOutput)(work.folder, work, spec, settings)
     start = time.perf_counter()
     encode_layer(work, output.jobs(1), experts.__getitem__, output.write, lambda done: None)
     return (time.perf_counter() - start) / len(ids)

@@ -2,36 +2,28 @@
 
     python -m benchmarks.quality measure FOLDER... --reference MODEL --json FILE
     python -m benchmarks.quality plot FILE PICTURE
-    python -m benchmarks.quality ask FOLDER --json FILE
 
 `measure` computes what `sglang-laguna eval` does, but runs the reference only once. It adds a row
-to FILE for each conversion, under its folder's name. `ask` serves a conversion on the CPU.
-
-For one layer of OUT, a `--tier` conversion of NVFP4_MODEL that has been calibrated and planned:
-
-    python -m benchmarks.quality prepare OUT --original MODEL --source NVFP4_MODEL
-    python -m benchmarks.quality measure OUT --layer 12 --json FILE
-
-This encodes the layer, and sets its output error beside those without Hessians and with random hot
-sets. It also checks the kernels on it. It needs only OUT/work's JSON files and that layer's folder.
+to FILE for each conversion, under its folder's name.
 """
 
 from __future__ import annotations
 
 import argparse
 import json
-import tempfile
+import math
+import statistics
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks import quality_layer
 from sglang_laguna.bench.versions import versions
 from sglang_laguna.convert.data.text import default_documents
 from sglang_laguna.convert.data.tokens import token_rows, tokens_digest
 from sglang_laguna.convert.devices import compute_device
+from sglang_laguna.convert.options import COPIED
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.sources.stream import StreamedModel
 from sglang_laguna.convert.stages.plan_rates import layer_weights
@@ -43,13 +35,6 @@ from sglang_laguna.storage.hub import fetch_model
 
 # The last of a row has no next token, so a few more than 16,384 give that many predictions.
 TOKENS = 16400
-PROMPTS = (
-    "The capital of France is",
-    "12 times 12 equals",
-    "English: The weather is nice.\nGerman:",
-)
-# The CPU path decodes each expert that it uses at every step, which takes many seconds a token.
-ANSWER_TOKENS = 4
 
 
 def measure(
@@ -66,6 +51,7 @@ def measure(
         row = {
             "name": name,
             "bits": round(expert_bits(source), 4),
+            "linear_bits": round(linear_bits(source), 4),
             "kl": found.kl_divergence,
             "kl_standard_error": found.kl_standard_error,
             "top1_agreement": found.top1_agreement,
@@ -104,6 +90,13 @@ def expert_bits(source: HybridSource) -> float:
     return total / (layer_weights(spec) * len(checkpoint.layers))
 
 
+def linear_bits(source: HybridSource) -> float:
+    """The mean rate of the trellises outside the routed experts, if there are any."""
+    parts = [part for matrix in source.checkpoint.layout.dense.values() for part in matrix.parts]
+    rates, sizes = [it.encoding.bits for it in parts], [math.prod(it.shape) for it in parts]
+    return statistics.fmean(rates, sizes) if parts else COPIED
+
+
 def reference_predictions(
     original: Source, rows: list[torch.Tensor], cache: Path | None
 ) -> Predictions:
@@ -122,7 +115,7 @@ def plot(results: dict[str, Any], picture: Path) -> None:
 
     figure = Figure(figsize=(6.4, 4), layout="constrained")
     axes = figure.subplots()
-    for row in (row for row in results["rows"] if not row["name"].endswith("-int8")):
+    for row in (row for row in results["rows"] if not row["name"].endswith(("-int8", "-linears"))):
         place = row["bits"], row["kl"]
         color = "#0072B2" if row["name"].startswith("bpw") else "#777777"
         axes.errorbar(*place, row["kl_standard_error"], fmt="o", color=color, capsize=3)
@@ -134,64 +127,24 @@ def plot(results: dict[str, Any], picture: Path) -> None:
         figure.savefig(picture, metadata={"Date": None} if picture.suffix == ".svg" else None)
 
 
-def ask(model: Path, report: Path) -> None:
-    """Serve `model` with real SGLang on the CPU, and save its greedy answers."""
-    from sglang_laguna.backend import FLAG
-    from sglang_laguna.testing.network import loopback_only
-    from sglang_laguna.testing.server import start_server
-
-    arguments = [*FLAG.split(), "--skip-server-warmup"]
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        loopback_only(),
-        start_server(model, "cpu", Path(folder, "server.log"), arguments) as server,
-    ):
-        server.wait_for()
-        sampling = {"temperature": 0, "max_new_tokens": ANSWER_TOKENS}
-        reply = server.post("/generate", {"text": PROMPTS, "sampling_params": sampling})
-        reply.raise_for_status()
-    answers = {prompt: it["text"] for prompt, it in zip(PROMPTS, reply.json(), strict=True)}
-    print(json.dumps(answers))
-    write_json(report, {"versions": versions(), "max_tokens": ANSWER_TOKENS, "answers": answers})
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     steps = parser.add_subparsers(dest="step", required=True)
-    first, second, third, fourth = map(steps.add_parser, ("measure", "plot", "ask", "prepare"))
+    first, second = map(steps.add_parser, ("measure", "plot"))
     first.add_argument("folders", type=Path, nargs="+")
-    scope = first.add_mutually_exclusive_group(required=True)
-    scope.add_argument("--reference")
-    scope.add_argument("--layer", type=int)
-    first.add_argument("--only", nargs="+", choices=quality_layer.STEPS, help="with --layer")
+    first.add_argument("--reference", required=True)
+    first.add_argument("--json", type=Path, required=True)
     first.add_argument("--tokens", type=int, default=TOKENS)
     first.add_argument("--cache", type=Path, help="a folder that keeps the reference's results")
     second.add_argument("json", type=Path)
     second.add_argument("picture", type=Path)
-    for step in (third, fourth):
-        step.add_argument("folder", type=Path)
-    fourth.add_argument("--original", required=True)
-    fourth.add_argument("--source", required=True)
-    fourth.add_argument("--tokens", type=int, default=2048)
-    for step in (first, third):
-        step.add_argument("--json", type=Path, required=True)
     args = parser.parse_args(argv)
-    if args.step == "prepare":
-        original, source = (Source(fetch_model(it)) for it in (args.original, args.source))
-        quality_layer.prepare(args.folder, original, source, held_out_rows(original, args.tokens))
-    elif args.step == "measure" and args.layer is not None:
-        if len(args.folders) > 1:
-            parser.error("--layer takes one folder")
-        steps_to_run = args.only or quality_layer.STEPS
-        quality_layer.measure(args.folders[0], args.layer, args.json, steps_to_run)
-    elif args.step == "measure":
+    if args.step == "measure":
         measure(args.folders, args.reference, args.tokens, args.json, args.cache)
-    elif args.step == "plot":
-        plot(json.loads(args.json.read_text()), args.picture)
     else:
-        ask(args.folder, args.json)
+        plot(json.loads(args.json.read_text()), args.picture)
 
 
 if __name__ == "__main__":

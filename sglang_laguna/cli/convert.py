@@ -9,10 +9,12 @@ import typer
 from sglang_laguna.backend import FLAG
 from sglang_laguna.cli.options import Revision, check_revision
 from sglang_laguna.convert.options import (
+    COPIED,
     DEFAULT_MIN_ROUTED_TOKENS,
     DEFAULT_TOKENS,
     LEAST_BPW,
     MOST_BPW,
+    USUAL_LINEAR_BITS,
     Stage,
 )
 
@@ -39,6 +41,15 @@ def command(
         str | None,
         _option(
             "Plan", "The rates that --bpw may use, as in 2,3,4 (default: four near it).", "LIST"
+        ),
+    ] = None,
+    linear_bits: Annotated[
+        int | None,
+        _option(
+            "Plan",
+            f"With --bpw, the bits of attention, dense MLPs, shared experts and the head: 1 to 8, "
+            f"or {COPIED} to copy them (default {USUAL_LINEAR_BITS}, or --bpw if that is more).",
+            "BITS",
         ),
     ] = None,
     tier: Annotated[
@@ -121,7 +132,8 @@ def command(
     ] = False,
 ) -> None:
     """Convert a MoE checkpoint into a hybrid one. Run it again to resume."""
-    from sglang_laguna.convert.pipeline import Request, convert
+    from sglang_laguna.convert.pipeline import convert
+    from sglang_laguna.convert.request import Request
     from sglang_laguna.convert.settings import CalibrationOptions, PlanOptions
 
     check_revision(source, revision)
@@ -139,6 +151,7 @@ def command(
             bpw,
             rates,
             compensate,
+            linear_bits,
         ),
         accept_uncalibrated,
         accept_errors,

@@ -1,10 +1,13 @@
 """What the command line shows before it loads torch."""
 
+import math
 from enum import StrEnum
 
 DEFAULT_TOKENS = 262144
 DEFAULT_MIN_ROUTED_TOKENS = 256
 LEAST_BPW, MOST_BPW = 1.5, 8.0
+USUAL_LINEAR_BITS = LEAST_HEAD_BITS = 6
+COPIED = 16  # as `--linear-bits`: the linear layers stay as the source has them
 
 
 class Stage(StrEnum):
@@ -12,3 +15,7 @@ class Stage(StrEnum):
     PLAN = "plan"
     ENCODE = "encode"
     PACK = "pack"
+
+
+def default_linear_bits(bpw: float) -> int:
+    return max(USUAL_LINEAR_BITS, math.ceil(bpw))

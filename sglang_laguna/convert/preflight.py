@@ -2,44 +2,53 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from sglang_laguna.checkpoint.description import is_exl3
+from sglang_laguna.convert.data.tokens import check_token_count
 from sglang_laguna.convert.devices import compute_device
-from sglang_laguna.convert.options import Stage
+from sglang_laguna.convert.options import COPIED, Stage
 from sglang_laguna.convert.outputs.description import portable_files
 from sglang_laguna.convert.quantizers.search import require_search
 from sglang_laguna.convert.request import Conversion
 from sglang_laguna.convert.sources.model import empty_model
 from sglang_laguna.convert.sources.names import stored_names
-from sglang_laguna.convert.stages.plan_rates import budget_of, fixed_bits, layer_weights
-from sglang_laguna.convert.stages.plan_tiers import hot_total
+from sglang_laguna.convert.stages.plan_rates import fixed_bits, layer_weights
 from sglang_laguna.convert.work import guards
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.encodings import MXFP4
-from sglang_laguna.formats.exl3 import ROTATION
 from sglang_laguna.formats.nvfp4 import GROUP
 from sglang_laguna.storage.files import user_path
 
 
-def check_before_download(run: Conversion) -> None:
-    """From the options, the folders, the text and the source's config."""
-    if Stage.ENCODE in run.stages and not run.request.plan.has_no_tail:
-        require_search(compute_device())
+def check_before_download(run: Conversion) -> bool:
+    """From the options, the folders, the text and the source's config.
+
+    A dry run only names the software that it lacks. Returns whether it has its text.
+    """
     if run.source_is_local:
         guards.refuse_overlap(user_path(run.request.source), run.out, run.work)
     guards.refuse_foreign(run.out, run.work)
+    spec, settings = run.spec, run.settings
+    encodes = run.recipe.split_layers or settings.linear_bits != COPIED
+    if Stage.ENCODE in run.stages and encodes:
+        _is_installed(run, lambda: require_search(compute_device()))
     if not run.needs_source:
-        return
+        return True
     _check_model(run)
-    if Stage.CALIBRATE in run.stages:
-        empty_model(run.description)
-        run.documents  # noqa: B018 (reading them checks them)
     if not run.source_is_local:
         # No stored type is smaller than MXFP4.
-        spec, settings = run.spec, run.settings
         least = dict.fromkeys((*settings.hot_layers, *settings.keep_layers), MXFP4.bits)
-        _check_budget(
-            run, least, int(len(settings.keep_layers) * MXFP4.bits * layer_weights(spec) / 8)
-        )
+        kept_bytes = int(len(settings.keep_layers) * MXFP4.bits * layer_weights(spec) / 8)
+        run.recipe.check_budget(least, kept_bytes)
+    if Stage.CALIBRATE in run.stages:
+        empty_model(run.description)
+    if not run.draws_text:
+        return True
+    if not (run.text_file or _is_installed(run, lambda: run.documents)):
+        return False
+    check_token_count(run.documents, run.wanted_tokens)
+    return True
 
 
 def check_weights(run: Conversion) -> None:
@@ -50,9 +59,19 @@ def check_weights(run: Conversion) -> None:
     if Stage.CALIBRATE in run.stages:
         stored_names(empty_model(source), source)
     kept_bytes = sum(source.expert_bytes()[layer] for layer in settings.keep_layers)
-    _check_budget(run, fixed_bits(source, settings), kept_bytes)
-    if not settings.bpw and MXFP4 in map(source.float4, run.spec.sparse_layers):
-        raise _only_bpw("MXFP4 experts")
+    run.recipe.check_budget(fixed_bits(source, settings), kept_bytes)
+    run.recipe.check_model(source)
+
+
+def _is_installed(run: Conversion, require: Callable[[], object]) -> bool:
+    try:
+        require()
+    except LagunaError as error:
+        if not run.request.dry_run:
+            raise
+        run.say(f"Before the real run: {error}.")
+        return False
+    return True
 
 
 def _check_model(run: Conversion) -> None:
@@ -63,12 +82,7 @@ def _check_model(run: Conversion) -> None:
     portable_files(description)
     if settings.hot_layers and spec.width % GROUP:
         raise LagunaError(f"NVFP4 needs a width that is a multiple of {GROUP}, not {spec.width}")
-    if settings.bpw:
-        return
-    if spec.width % ROTATION:
-        raise _only_bpw(f"a width of {spec.width}, which is no multiple of {ROTATION}")
-    if description.raw_quantization and not description.quantization:
-        raise _only_bpw("weights that are quantized, but not to NVFP4")
+    run.recipe.check_model(description)
 
 
 def _check_scheme(raw: object) -> None:
@@ -78,14 +92,3 @@ def _check_scheme(raw: object) -> None:
             f"the source is quantized by {method[:40]!r}; "
             "it must be unquantized, or FP8, NVFP4 or MXFP4"
         )
-
-
-def _check_budget(run: Conversion, fixed: dict[int, float], kept_bytes: int) -> None:
-    if run.settings.bpw:
-        budget_of(run.spec, run.settings, fixed)
-    else:
-        hot_total(run.spec, run.settings, kept_bytes)
-
-
-def _only_bpw(what: str) -> LagunaError:
-    return LagunaError(f"the published layout cannot hold {what}; convert this model with --bpw")

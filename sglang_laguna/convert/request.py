@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -13,11 +13,12 @@ import torch
 from sglang_laguna.checkpoint.nvfp4_layouts import MODELOPT_FILE
 from sglang_laguna.convert.data.text import Documents, default_documents, read_documents
 from sglang_laguna.convert.data.tokens import token_rows, tokens_digest
+from sglang_laguna.convert.linears import Linear, find_linears, nearest_sparse_layer
 from sglang_laguna.convert.options import DEFAULT_TOKENS, Stage
 from sglang_laguna.convert.outputs.companions import LEGAL_FILES, WEIGHT_FILES
-from sglang_laguna.convert.outputs.experts_only import ExpertsOnlyOutput
-from sglang_laguna.convert.outputs.output import Output
-from sglang_laguna.convert.outputs.published import PublishedOutput
+from sglang_laguna.convert.recipes.rates import RatesRecipe
+from sglang_laguna.convert.recipes.recipe import Recipe
+from sglang_laguna.convert.recipes.tiers import TiersRecipe
 from sglang_laguna.convert.settings import (
     CalibrationOptions,
     CalibrationSettings,
@@ -28,7 +29,9 @@ from sglang_laguna.convert.settings import (
 )
 from sglang_laguna.convert.sources.source import Description, Source
 from sglang_laguna.convert.work import guards
+from sglang_laguna.convert.work.begun import WORK_FOLDER, read_begun
 from sglang_laguna.convert.work.folder import Work
+from sglang_laguna.convert.work.provenance import read_provenance
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.models.spec import ModelSpec
 from sglang_laguna.storage.files import user_path
@@ -52,13 +55,18 @@ class Request:
 
 
 class Conversion:
-    """Each part is worked out when it is first needed, so that nothing is fetched in vain."""
+    """Each part is worked out when it is first needed, so that nothing is fetched in vain.
+
+    An option that is left out has the value that the output was begun with.
+    """
 
     def __init__(self, request: Request, say: Callable[[str], object]) -> None:
         self.request, self.say = request, say
         self.stages = [request.stage] if request.stage else list(Stage)
         self.out = user_path(request.out)
-        self.work = Work(user_path(request.work) if request.work else self.out / "work")
+        self.begun = begun = read_begun(self.out)
+        work = request.work or (begun and begun.work)
+        self.work = Work(user_path(work) if work else self.out / WORK_FOLDER)
 
     @property
     def needs_source(self) -> bool:
@@ -72,7 +80,10 @@ class Conversion:
     def snapshot(self) -> Snapshot | None:
         if local_folder(name := self.request.source):
             return None
-        return Snapshot.open(name, self.request.revision, None, ["config.json", MODELOPT_FILE])
+        provenance = read_provenance(self.work)
+        begun_at = provenance.revision if provenance.name.lower() == name.lower() else None
+        revision = self.request.revision or begun_at or (self.begun and self.begun.revision)
+        return Snapshot.open(name, revision, None, ["config.json", MODELOPT_FILE])
 
     @cached_property
     def description(self) -> Description:
@@ -96,78 +107,107 @@ class Conversion:
         return self.description.spec if self.needs_source else self.work.spec()
 
     @property
+    def text_file(self) -> Path | None:
+        file = self.request.calibration.file or (self.begun and self.begun.text_file)
+        return user_path(file) if file else None
+
+    @property
     def wanted_tokens(self) -> int:
-        return self.request.calibration.tokens or DEFAULT_TOKENS
+        recorded = self._recorded_calibration
+        asked = self.request.calibration.tokens or (self.begun and self.begun.wanted_tokens)
+        return asked or (recorded.tokens if recorded else DEFAULT_TOKENS)
+
+    @property
+    def draws_text(self) -> bool:
+        """Whether the tokens must be drawn, to learn if they are the recorded ones."""
+        given, recorded = self.request.calibration, self._recorded_calibration
+        if not (self.needs_source or self.source_is_local):
+            return False
+        if recorded is None:
+            return Stage.CALIBRATE in self.stages
+        asked = self.begun and self.begun.wanted_tokens
+        return given.file is not None or given.tokens not in (None, recorded.tokens, asked)
 
     @cached_property
     def documents(self) -> Documents:
-        if file := self.request.calibration.file:
-            return read_documents(user_path(file), self.say)
+        if self.text_file:
+            return read_documents(self.text_file, self.say)
         return default_documents(held_out=False)
 
     @cached_property
-    def rows(self) -> list[torch.Tensor]:
+    def _drawn(self) -> list[torch.Tensor]:
         rows = token_rows(self.source, self.documents, wanted := self.wanted_tokens)
         del self.documents
         if (count := sum(map(len, rows))) < wanted:
             self.say(f"The calibration text has only {count} tokens, not {wanted}; using them all.")
         return rows
 
+    def rows(self) -> list[torch.Tensor]:
+        """The calibration's tokens."""
+        if self.work.tokens_path.exists():
+            return self.work.tokens()
+        if tokens_digest(torch.cat(self._drawn)) != self.calibration.text:
+            raise LagunaError(
+                f"this conversion was begun with other text than "
+                f"{self.text_file or 'the default'}; name that text with --calibration"
+            )
+        return self._drawn
+
+    @cached_property
+    def _recorded_calibration(self) -> CalibrationSettings | None:
+        if self.begun:
+            return self.begun.calibration
+        return self.work.calibration() if self.work.calibration_path.exists() else None
+
     @cached_property
     def calibration(self) -> CalibrationSettings:
-        """A later stage that is run alone takes the recorded settings, unless it is given any."""
         if Stage.CALIBRATE not in self.stages:
-            recorded = self.work.calibration()
-            given = self.request.calibration != CalibrationOptions()
-            if not (self.needs_source or (given and self.source_is_local)):
-                return recorded
-            if not given:
-                return replace(recorded, source=self.source.identity())
-        tokens = torch.cat(self.rows)
-        text, identity = tokens_digest(tokens), self.source.identity()
-        return CalibrationSettings(identity, text, len(tokens), len(self.rows[0]))
+            self.work.calibration()  # which says what must be run first
+        if self.draws_text:
+            rows, identity = self._drawn, self.source.identity()
+            tokens = torch.cat(rows)
+            return CalibrationSettings(identity, tokens_digest(tokens), len(tokens), len(rows[0]))
+        recorded = self._recorded_calibration or self.work.calibration()
+        return replace(recorded, source=self.source.identity()) if self.needs_source else recorded
 
     @cached_property
     def settings(self) -> PlanSettings:
-        options, stage = self.request.plan, self.request.stage
-        recorded = self.work.plan() if stage and self.work.plan_path.exists() else None
-        given = options.resolve(self.spec, recorded)
-        if stage in (Stage.ENCODE, Stage.PACK) and (
-            changes := differences(asdict(self.work.plan()), asdict(given))
-        ):
+        follows_a_plan = self.request.stage in (Stage.ENCODE, Stage.PACK)
+        # The plan in a scratch folder that lies elsewhere may be another output's.
+        is_inside = self.work.folder.parent.resolve() == self.out.resolve()
+        recorded = self.begun.plan if self.begun else None
+        if recorded is None and (follows_a_plan or (is_inside and self.work.plan_path.exists())):
+            recorded = self.work.plan()
+        given = self.request.plan.resolve(self.spec, recorded)
+        if follows_a_plan and (changes := differences(self.work.plan(), given)):
             raise LagunaError(
                 f"{self.work.folder} was planned with other settings ({changes}); "
-                "repeat those, or leave them all out"
+                "repeat those, or run --stage plan again"
             )
         return given
 
     @cached_property
-    def output(self) -> Output:
-        layout = ExpertsOnlyOutput if self.settings.bpw else PublishedOutput
-        return layout(self.out, self.work, self.spec, self.settings)
+    def recipe(self) -> Recipe:
+        kind = RatesRecipe if self.settings.bpw else TiersRecipe
+        chosen = parse_layers("--layers", self.request.layers or "all", self.spec)
+        return kind(self.out, self.work, self.spec, self.settings, chosen, bool(self.request.stage))
 
     @cached_property
-    def chosen(self) -> list[int]:
-        """The sparse layers that this run is about."""
-        return parse_layers("--layers", self.request.layers or "all", self.spec)
+    def linears(self) -> list[Linear]:
+        """Those of the whole model that are encoded."""
+        files, settings = self.recipe.output.linear_files, self.settings
+        if not self.needs_source or (self.work_has_plan and files.is_planned):
+            return files.planned()
+        source = self.source
+        found = find_linears(source.config, source.spec, source.base, settings.linear_bits)
+        return [linear for linear in found if linear.layer not in settings.keep_layers]
 
     @cached_property
-    def layers(self) -> list[int]:
-        return [n for n in self.settings.converted_layers(self.spec) if n in self.chosen]
+    def chosen_linears(self) -> list[Linear]:
+        chosen = self.recipe.chosen
+        return [it for it in self.linears if nearest_sparse_layer(self.spec, it.layer) in chosen]
 
-    @cached_property
-    def split_layers(self) -> list[int]:
-        return [n for n in self.settings.split_layers(self.spec) if n in self.chosen]
-
-    @cached_property
-    def calibrated_layers(self) -> list[int]:
-        """To plan for `--bpw`, a run needs every layer, whichever it goes on to encode."""
-        if self.settings.bpw and self.request.stage is None:
-            return self.settings.converted_layers(self.spec)
-        return self.layers
-
-    @cached_property
-    def layers_with_inputs(self) -> list[int]:
-        if self.settings.bpw or self.settings.compensate:
-            return self.calibrated_layers
-        return self.split_layers
+    @property
+    def work_has_plan(self) -> bool:
+        """Whether the scratch folder is set up for this run's plan."""
+        return self.work.plan_path.exists() and self.work.plan() == self.settings

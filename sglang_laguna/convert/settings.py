@@ -11,11 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from sglang_laguna.checkpoint.layouts.published.tier_map import BIT_WIDTHS
-from sglang_laguna.convert.options import DEFAULT_MIN_ROUTED_TOKENS, LEAST_BPW, MOST_BPW
+from sglang_laguna.convert.options import (
+    COPIED,
+    DEFAULT_MIN_ROUTED_TOKENS,
+    LEAST_BPW,
+    MOST_BPW,
+    default_linear_bits,
+)
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.models.spec import ModelSpec
 
 _TIERS = ("TR2", "TR3")
+_DIGESTS = {"source": "the source model", "text": "the --calibration text"}
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,7 @@ class PlanOptions:
     bpw: float | None = None
     rates: str | None = None
     compensate: bool | None = None
+    linear_bits: int | None = None
 
     def __post_init__(self) -> None:
         if self.tier is not None and self.tier.upper() not in _TIERS:
@@ -53,16 +61,17 @@ class PlanOptions:
             raise LagunaError("--bpw, --tier and --expert-gib each set the size; give only one")
         if self.bpw is not None and not LEAST_BPW <= self.bpw <= MOST_BPW:
             raise LagunaError(f"--bpw must be from {LEAST_BPW:g} to {MOST_BPW:g}, not {self.bpw:g}")
-        if self.rates is not None and self.bpw is None:
-            raise LagunaError("--rates goes with --bpw")
+        if self.linear_bits not in (None, *range(1, 9), COPIED):
+            raise LagunaError(
+                f"--linear-bits must be from 1 to 8, or {COPIED} to copy the linear layers, "
+                f"not {self.linear_bits}"
+            )
         if self.rates is not None and not re.fullmatch(r"\s*[1-8]\s*(,\s*[1-8]\s*)*", self.rates):
             raise LagunaError(
                 f"--rates takes whole bits from 1 to 8, as in 2,3,4, not {self.rates!r}"
             )
         if self.expert_gib is not None and not 0 < self.expert_gib < math.inf:
             raise LagunaError(f"--expert-gib must be a positive number, not {self.expert_gib}")
-        if self.bits is not None and self.expert_gib is None:
-            raise LagunaError("--bits goes with --expert-gib; a tier has its own bit width")
         if self.bits not in (None, *BIT_WIDTHS):
             raise LagunaError(f"--bits must be 2, 3 or 4, not {self.bits}")
         if self.min_routed_tokens is not None and self.min_routed_tokens < 1:
@@ -78,7 +87,7 @@ class PlanOptions:
             hot = parse_layers("--hot-layers", self.hot_layers, spec)
         if len(kept) == len(spec.sparse_layers):
             raise LagunaError("--keep-layers leaves no layer to convert")
-        if self.has_no_tail:
+        if self.hot_layers is not None and _is_all(self.hot_layers):
             hot = [layer for layer in hot if layer not in kept]
         if both := sorted(set(hot) & set(kept)):
             raise LagunaError(f"layer {both[0]} is in both --hot-layers and --keep-layers")
@@ -87,25 +96,31 @@ class PlanOptions:
         return self._with_compensation(self._with_size(settings), usual)
 
     def _with_size(self, usual: PlanSettings) -> PlanSettings:
-        unsized = replace(usual, tier=None, expert_gib=None, bits=0, bpw=None, rates=[])
-        if self.tier:
-            return replace(unsized, tier=self.tier.upper(), bits=int(self.tier[-1]))
-        if self.expert_gib:
+        # One of the three ways to give a size puts the recorded one aside.
+        given = self.tier, self.expert_gib, self.bpw
+        tier, gib, bpw = given if any(given) else (usual.tier, usual.expert_gib, usual.bpw)
+        if self.bits is not None and not gib:
+            raise LagunaError("--bits goes with --expert-gib; a tier has its own bit width")
+        for option, value in (("--rates", self.rates), ("--linear-bits", self.linear_bits)):
+            if value is not None and not bpw:
+                raise LagunaError(f"{option} goes with --bpw")
+        unsized = replace(
+            usual, tier=None, expert_gib=None, bits=0, bpw=None, rates=[], linear_bits=COPIED
+        )
+        if tier:
+            return replace(unsized, tier=tier.upper(), bits=int(tier[-1]))
+        if gib:
             bits = self.bits or (usual.bits if usual.expert_gib else 3)
-            return replace(unsized, expert_gib=self.expert_gib, bits=bits)
-        if self.bpw:
-            rates = sorted(set(map(int, self.rates.split(",")))) if self.rates else usual.rates
-            return replace(unsized, bpw=float(self.bpw), rates=rates)
-        return usual
+            return replace(unsized, expert_gib=gib, bits=bits)
+        assert bpw
+        rates = sorted(set(map(int, self.rates.split(",")))) if self.rates else usual.rates
+        bits = self.linear_bits or (usual.linear_bits if usual.bpw else default_linear_bits(bpw))
+        return replace(unsized, bpw=float(bpw), rates=rates, linear_bits=bits)
 
     def _with_compensation(self, settings: PlanSettings, usual: PlanSettings) -> PlanSettings:
         same_kind = (settings.bpw is None) == (usual.bpw is None)
         default = usual.compensate if same_kind else settings.bpw is not None
         return replace(settings, compensate=default if self.compensate is None else self.compensate)
-
-    @property
-    def has_no_tail(self) -> bool:
-        return self.hot_layers is not None and _is_all(self.hot_layers)
 
 
 @dataclass(frozen=True)
@@ -128,6 +143,7 @@ class PlanSettings:
     bpw: float | None = None
     rates: list[int] = field(default_factory=list)  # that `bpw` may use; if empty, those near it
     compensate: bool = False
+    linear_bits: int = COPIED
 
     def options(self) -> PlanOptions:
         """Those that resolve to these settings."""
@@ -135,6 +151,7 @@ class PlanSettings:
         def listed(numbers: list[int]) -> str | None:
             return ",".join(map(str, numbers)) or None
 
+        usual_linear_bits = default_linear_bits(self.bpw) if self.bpw else COPIED
         return PlanOptions(
             self.tier,
             self.expert_gib,
@@ -145,6 +162,7 @@ class PlanSettings:
             self.bpw,
             listed(self.rates),
             None if self.compensate == bool(self.bpw) else self.compensate,
+            None if self.linear_bits == usual_linear_bits else self.linear_bits,
         )
 
     @property
@@ -179,9 +197,18 @@ def record_of(settings: Any) -> dict[str, Any]:
     return {name: value for name, value in asdict(settings).items() if value != defaults[name]}
 
 
-def differences(old: dict[str, Any], new: dict[str, Any]) -> str:
-    changed = (key for key in new | old if old.get(key) != new.get(key))
-    return "; ".join(f"{key} was {old.get(key)}, is now {new.get(key)}" for key in changed)
+def differences(old: Any, new: Any) -> str:
+    """Between two sets of settings, by the options behind them."""
+    before, after = asdict(old), asdict(new)
+
+    def change(name: str) -> str:
+        if name in _DIGESTS:
+            return f"{_DIGESTS[name]} differs"
+        option = f"--{name.replace('_', '-')}"
+        return f"{option} was {_shown(before[name])}, is now {_shown(after[name])}"
+
+    changed = (name for name in before if before[name] != after[name] and name != "row_length")
+    return "; ".join(map(change, changed))
 
 
 def parse_layers(option: str, text: str, spec: ModelSpec) -> list[int]:
@@ -209,6 +236,12 @@ def parse_layers(option: str, text: str, spec: ModelSpec) -> list[int]:
 def _digest(*settings: Any) -> str:
     record = json.dumps(list(map(record_of, settings)), sort_keys=True)
     return hashlib.sha256(record.encode()).hexdigest()[:16]
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return (",".join(map(str, value)) if isinstance(value, list) else str(value or "")) or "not set"
 
 
 def _is_all(text: str) -> bool:

@@ -9,8 +9,6 @@ from pathlib import Path
 
 import torch
 
-from sglang_laguna.checkpoint.layouts.published.layout import PublishedLayout
-from sglang_laguna.checkpoint.markers import CONFIG_KEY
 from sglang_laguna.convert.data.text import default_documents, read_documents
 from sglang_laguna.convert.data.tokens import is_calibration_text, token_rows
 from sglang_laguna.convert.sources.source import Source
@@ -84,11 +82,7 @@ def standard_error(sums: torch.Tensor, weights: torch.Tensor) -> float:
 def _was_calibrated_on(source: Source, rows: list[torch.Tensor]) -> bool:
     if not isinstance(source, HybridSource):
         return False
-    layout = source.checkpoint.layout
-    if isinstance(layout, PublishedLayout):
-        record = layout.tier_map.calibration
-    else:
-        record = (source.config.get(CONFIG_KEY) or {}).get("calibration")
+    record = source.checkpoint.layout.calibration
     return isinstance(record, dict) and is_calibration_text(record, rows)
 
 

@@ -89,12 +89,12 @@ def predict(source: Source, rows: list[torch.Tensor], label: str) -> Predictions
     hidden = model.embed()
     with progress(label, source.spec.num_layers, "layer") as bar:
         for index in range(source.spec.num_layers):
-            model.advance(hidden, index, _hybrid_experts(source, index, model.device))
+            model.advance(hidden, index, hybrid_experts(source, index, model.device))
             bar.update()
     return Predictions(model, hidden)
 
 
-def _hybrid_experts(source: Source, index: int, device: torch.device) -> RoutedExperts | None:
+def hybrid_experts(source: Source, index: int, device: torch.device) -> RoutedExperts | None:
     if not isinstance(source, HybridSource) or index not in source.checkpoint.layers:
         return None
     weights = source.checkpoint.read_layer(index).to(device)

@@ -10,9 +10,11 @@ from dataclasses import replace
 import torch
 import transformers
 
+from sglang_laguna.checkpoint.dense import replaced_names
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
 from sglang_laguna.checkpoint.nvfp4_layouts import COMPRESSED_TENSORS, MODELOPT
 from sglang_laguna.convert import pipeline
+from sglang_laguna.convert.request import Request
 from sglang_laguna.convert.settings import CalibrationOptions, PlanOptions
 from sglang_laguna.models.spec import PROJECTIONS
 from sglang_laguna.storage.checksums import CHECKSUMS_NAME, read_checksums
@@ -132,7 +134,7 @@ def request(source, out, text, tokens=TOKENS, **options):
     options.setdefault("min_routed_tokens", 8)
     plan = {key: options.pop(key) for key in PlanOptions.__annotations__ if key in options}
     calibration = CalibrationOptions(text, tokens if text else None)
-    return pipeline.Request(str(source), out, calibration, PlanOptions(**plan), **options)
+    return Request(str(source), out, calibration, PlanOptions(**plan), **options)
 
 
 def convert(*arguments, **options):
@@ -157,7 +159,10 @@ def write_dequantized_copy(out, folder):
     """A converted model as a plain checkpoint, which `from_pretrained` can load."""
     hybrid, base = open_checkpoint(out), TensorFolder(out)
     spec, tensors = hybrid.spec, {}
-    for name in base.names:
+    for module, matrix in hybrid.layout.dense.items():
+        tensors[f"{module}.weight"] = matrix.decode("cpu", torch.float32)
+    replaced = {name for name in replaced_names(hybrid.layout.dense) if "bias" not in name}
+    for name in base.names - replaced:
         tensor = spec.parse(name)
         if not name.endswith("_scale") and not (tensor and tensor.layer in hybrid.layers):
             tensors[name] = base.read(name).float()

@@ -4,7 +4,7 @@ import hashlib
 import pytest
 
 from sglang_laguna.convert.quantizers import trellis
-from sglang_laguna.convert.stages import encode
+from sglang_laguna.convert.stages import encode, linears
 from tests.convert import cases
 
 
@@ -62,4 +62,6 @@ def encoded_matrices():
 @pytest.fixture
 def encoder(monkeypatch, encoded_matrices):
     monkeypatch.setattr(encode, "encode_matrices", recorder := Encoder(encoded_matrices))
+    recorder.linears = Encoder(encoded_matrices)
+    monkeypatch.setattr(linears, "encode_matrices", recorder.linears)
     return recorder

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
 from sglang_laguna.cli.main import app
 from sglang_laguna.convert.options import Stage
-from sglang_laguna.convert.outputs import experts_only
+from sglang_laguna.convert.outputs import stock
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.stages import encode
 from sglang_laguna.convert.work.folder import LayerWork
@@ -52,7 +52,7 @@ def expert_errors(out, source):
     ("kind", "bpw"), [("granite", 1.5), ("qwen", 3.3), ("padded", 4.0), ("qwen", 8.0)]
 )
 def test_the_size_is_met_and_the_experts_are_the_sources(encoder, sources, text, out, kind, bpw):
-    assert convert(sources(kind), out, text, bpw=bpw)
+    assert convert(sources(kind), out, text, bpw=bpw, linear_bits=16)
     step = 1 / 24 * (4 / 3 if kind == "padded" else 1)  # one more bit for one matrix
     assert bpw - step < stored_bits(out) <= bpw
     described = read_json(out / "config.json")["quantization_config"]["bits"]
@@ -62,9 +62,9 @@ def test_the_size_is_met_and_the_experts_are_the_sources(encoder, sources, text,
 
 
 def test_the_result_is_an_ordinary_checkpoint(encoder, sources, text, out, monkeypatch):
-    monkeypatch.setattr(experts_only, "SHARD_BYTES", 400_000)
+    monkeypatch.setattr(stock, "SHARD_BYTES", 400_000)
     source = Source(sources("padded"))
-    convert(source.folder, out, text, bpw=4.0)
+    convert(source.folder, out, text, bpw=4.0, linear_bits=16)
     tensors, spec, config = TensorFolder(out), source.spec, read_json(out / "config.json")
     assert len(tensors.shards) > 2 and max(p.stat().st_size for p in tensors.shards) < 410_000
     assert read_json(out / INDEX_NAME)["weight_map"].keys() == tensors.names
@@ -113,7 +113,7 @@ def test_shuffled_hessians_or_sensitivities_cost_much(encoder, sources, tmp_path
     task, sensitivity = encode.LayerEncoder.task, LayerWork.sensitivity
 
     def divergence(name):
-        convert(source, tmp_path / name, seen, tokens=3000, bpw=3.0)
+        convert(source, tmp_path / name, seen, tokens=3000, bpw=3.0, linear_bits=16)
         return evaluate(str(tmp_path / name), str(source), unseen, 2048).kl_divergence
 
     def with_anothers_hessians(self, job, side, device):
@@ -134,7 +134,7 @@ def test_shuffled_hessians_or_sensitivities_cost_much(encoder, sources, tmp_path
 
 def test_a_sources_4_bit_experts_stay_hot_where_that_pays(encoder, sources, text, out):
     source = Source(sources("nvfp4"))
-    convert(source.folder, out, text, bpw=4.1)
+    convert(source.folder, out, text, bpw=4.1, linear_bits=16)
     hybrid = open_checkpoint(out)
     hot = {(layer, expert) for layer in hybrid.layers for expert in hybrid.tiers(layer)[0]}
     assert 0 < len(hot) < 8 and 4.1 - 1 / 16 < stored_bits(out) <= 4.1
@@ -156,7 +156,7 @@ def test_a_budget_that_leaves_nothing_to_encode_says_so(sources, text, out, caps
 def test_hot_and_kept_layers_count_towards_the_size(encoder, sources, text, out, kind, option):
     with pytest.raises(LagunaError, match=r"at least 2\.75 bits a weight"):
         convert(sources(kind), out, text, bpw=2.5, **{option: "2"})
-    assert convert(sources(kind), out, text, bpw=3.75, **{option: "2"})
+    assert convert(sources(kind), out, text, bpw=3.75, linear_bits=16, **{option: "2"})
     assert stored_bits(out) == 3.75
     assert open_checkpoint(out).tiers(2) == ([0, 1, 2, 3], [])
 

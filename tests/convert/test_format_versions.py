@@ -1,8 +1,10 @@
 """What a release wrote must always open. Add a new version beside these files; never rewrite them.
 
-Each is a tiny random Laguna, converted with `--keep-work` and the tests' CPU encoder.
+Format 1 is a tiny random Laguna, converted with `--keep-work`. Format 2 is a tiny random Qwen3 at
+`--bpw 3.0 --tokens 96`: finished, and stopped after `--layers 0`.
 """
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -12,23 +14,77 @@ from safetensors.torch import load_file
 import sglang_laguna
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
 from sglang_laguna.convert.work.folder import Work
+from sglang_laguna.errors import LagunaError
+from sglang_laguna.storage.files import read_json
+from tests.convert.cases import convert, later, same_bytes, write_text
 
 GOLDEN = Path(__file__).parents[1] / "golden"
-pytestmark = pytest.mark.parametrize("version", [1])
 
 
-def test_a_checkpoint_gives_the_output_that_it_gave(version):
-    saved = load_file(GOLDEN / f"format-{version}-layer.safetensors")
-    layer = sglang_laguna.load_layer(GOLDEN / f"format-{version}", 1, "cpu")
+@pytest.mark.parametrize(
+    ("folder", "results"),
+    [("format-1", "format-1-layer"), ("format-2/finished", "format-2/layer")],
+)
+def test_a_checkpoint_gives_the_output_that_it_gave(folder, results):
+    saved = load_file(GOLDEN / f"{results}.safetensors")
+    layer = sglang_laguna.load_layer(GOLDEN / folder, 1, "cpu")
     out = sglang_laguna.hybrid_moe(saved["x"], saved["weights"], saved["ids"], layer)
     torch.testing.assert_close(out, saved["out"])
 
 
-def test_a_calibration_still_belongs_to_its_checkpoint(version):
-    folder = GOLDEN / f"format-{version}"
+def test_a_calibration_still_belongs_to_its_checkpoint():
+    folder = GOLDEN / "format-1"
     work, tier_map = Work(folder / "work"), open_checkpoint(folder).layout.tier_map
     files, plan = work.layer(1), tier_map.layers[1]
     assert work.conversion_id() == tier_map.conversion_id
     assert tuple(files.split().tail) == plan.tail
     assert tuple(files.stats().saliency) == plan.saliency
     assert tuple(files.inputs().ids.flatten().bincount().tolist()) == plan.routed_tokens
+
+
+@pytest.fixture
+def format_2(tmp_path):
+    return shutil.copytree(GOLDEN / "format-2", tmp_path / "format-2")
+
+
+def record(out):
+    return read_json(out / "config.json")["laguna_hybrid"]
+
+
+@pytest.mark.parametrize("is_repeated", [True, False], ids=["the same command", "no options"])
+def test_a_half_done_conversion_resumes_as_it_was_begun(encoder, format_2, is_repeated):
+    source, out, finished = (format_2 / it for it in ("source", "half-done", "finished"))
+    for folder in (out, finished):
+        if is_repeated:
+            assert convert(source, folder, format_2 / "text.jsonl", tokens=96, bpw=3.0)
+        else:
+            assert later(None, source, folder)
+    assert len(encoder.tasks) == 4 and not (out / "work").exists()
+    for key in ("format_version", "conversion_id", "calibration"):
+        assert record(out)[key] == record(finished)[key]
+    ours, theirs = (open_checkpoint(it).tensors for it in (out, finished))
+    assert ours.names == theirs.names
+    for name in (name for name in ours.names if "layers.1.mlp.experts" not in name):
+        assert same_bytes(ours.read(name), theirs.read(name))
+
+
+def test_a_half_done_calibration_goes_on_with_its_own_tokens(encoder, format_2, tmp_path):
+    source, out = format_2 / "source", format_2 / "half-done"
+    files = Work(out / "work").layer(1)
+    before = files.inputs().x.float()
+    files.gradients_path.unlink()
+    with pytest.raises(LagunaError, match="--calibration"):
+        later(None, source, out)
+    with pytest.raises(LagunaError, match="--calibration text differs"):
+        convert(source, out, write_text(tmp_path / "other.txt"), tokens=96)
+    assert convert(source, out, format_2 / "text.jsonl", tokens=96, keep_work=True)
+    assert (files.inputs().x - before).norm() < 0.05 * before.norm()
+
+
+def test_another_output_adds_linears_and_leaves_the_half_done_one_its_work(encoder, format_2, out):
+    source, work = format_2 / "source", format_2 / "half-done/work"
+    assert convert(source, out, format_2 / "text.jsonl", tokens=96, bpw=3.0, work=work)
+    assert record(out)["format_version"] == 3 and len(encoder.tasks) == 4
+    assert later(None, source, work.parent)
+    assert record(work.parent)["format_version"] == 2 and len(encoder.tasks) == 4
+    assert not work.exists()

@@ -30,9 +30,10 @@ def expected(encoder, sources, text, tmp_path):
 def test_killed_after_every_write_it_resumes_to_the_same_result(
     encoder, sources, text, tmp_path, out, monkeypatch, options, tasks
 ):
-    source = sources("bf16")
+    source = sources("qwen" if options else "bf16")
     convert(source, tmp_path / "undisturbed", text, **options)
     encoder.tasks.clear()
+    encoder.linears.tasks.clear()
     monkeypatch.setattr(encode, "batch_size", lambda *sizes: 1)
     rename, written = os.replace, []
 
@@ -54,7 +55,7 @@ def test_killed_after_every_write_it_resumes_to_the_same_result(
                 open_checkpoint(out)
     assert len(written) > 25
     assert contents(out) == contents(tmp_path / "undisturbed")
-    assert len(encoder.tasks) == tasks
+    assert (len(encoder.tasks), len(encoder.linears.tasks)) == (tasks, 9 if options else 0)
 
 
 def test_stages_and_layers_can_be_split_between_hosts(expected, sources, text, tmp_path, out):
@@ -112,7 +113,7 @@ def test_other_settings_are_refused_and_nothing_changes(
 def test_the_plan_may_change_until_something_is_made_from_it(expected, sources, text, out):
     convert(sources(), out, text, stage=Stage.CALIBRATE)
     convert(sources(), out, text, stage=Stage.PLAN, expert_gib=1.0)
-    convert(sources(), out, text)
+    convert(sources(), out, text, tier="TR3")
     assert contents(out) == expected
 
 
@@ -135,13 +136,11 @@ def test_a_bad_leftover_is_named_and_can_be_redone(
     assert contents(out) == expected
 
 
-def test_a_work_folder_elsewhere_must_be_named_again(
-    encoder, expected, sources, text, tmp_path, out
-):
+def test_a_work_folder_elsewhere_is_found_again(encoder, expected, sources, text, tmp_path, out):
     convert(sources(), out, text, layers="1", work=tmp_path / "scratch")
     with pytest.raises(LagunaError, match="name it with --work"):
-        convert(sources(), out, text)
-    convert(sources(), out, text, work=tmp_path / "scratch")
+        convert(sources(), out, text, work=out / "work")
+    convert(sources(), out, text)
     assert contents(out) == expected
     assert not (tmp_path / "scratch").exists()
 
@@ -188,7 +187,7 @@ def test_a_work_file_of_another_conversion_is_refused(encoder, sources, text, tm
 def test_a_stage_changes_only_the_options_that_it_is_given(encoder, sources, text, out, capsys):
     convert(sources(), out, text, stage=Stage.CALIBRATE, tier="TR2", keep_layers="2")
     convert(sources(), out, None, stage=Stage.PLAN, min_routed_tokens=9)
-    assert "changed: min_routed_tokens was 8, is now 9." in capsys.readouterr().out
+    assert "changed: --min-routed-tokens was 8, is now 9." in capsys.readouterr().out
     later(Stage.ENCODE, sources(), out, tier="TR2")
     assert later(Stage.PACK, sources(), out)
     hybrid = open_checkpoint(out)

@@ -12,6 +12,7 @@ from sglang_laguna.convert.settings import (
 )
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.stages.plan import plan
+from sglang_laguna.convert.stages.plan_tiers import split_by_saliency
 from sglang_laguna.convert.work.folder import LayerSplit, LayerStats, Work
 from sglang_laguna.convert.work.records import write_record
 from sglang_laguna.errors import LagunaError
@@ -35,7 +36,7 @@ def planned(sources, tmp_path):
     def run(accept=False, min_routed_tokens=10, **options):
         settings = PlanOptions(min_routed_tokens=min_routed_tokens, **options).resolve(SPEC)
         write_record(work.plan_path, settings)
-        plan(Source(sources()), work, settings, [1, 2], accept)
+        plan(Source(sources()), work, settings, [1, 2], split_by_saliency, accept)
         return [work.layer(layer).split() for layer in settings.converted_layers(SPEC)]
 
     return run
@@ -101,6 +102,9 @@ def test_only_a_plain_tier_keeps_its_name(options, tier):
         ({"bpw": 3.0, "tier": "TR3"}, "only one"),
         ({"bpw": 1.4}, "from 1.5 to 8"),
         ({"bpw": float("nan")}, "from 1.5 to 8"),
+        ({"linear_bits": 6}, "--linear-bits goes with --bpw"),
+        ({"bpw": 3.0, "linear_bits": 12}, "from 1 to 8, or 16"),
+        ({"bpw": 3.0, "linear_bits": 0}, "from 1 to 8, or 16"),
         ({"rates": "3"}, "--rates goes with --bpw"),
         ({"bpw": 3.0, "rates": "2.5,3"}, "whole bits"),
         ({"bits": 5, "expert_gib": 1.0}, "2, 3 or 4"),

@@ -38,17 +38,3 @@ def test_rows_are_what_eval_gives_and_are_plotted(encoder, sources, text, tmp_pa
     assert results["rows"][1]["kl"] == pytest.approx(expected)
     quality.plot(results, tmp_path / "plot.svg")
     assert "tr3" in (tmp_path / "plot.svg").read_text()
-
-
-def test_one_layer_is_measured_as_released(encoder, sources, text, tmp_path, out, monkeypatch):
-    monkeypatch.setattr(quality, "default_documents", lambda held_out: read_documents(text))
-    source, report = str(sources()), tmp_path / "layer.json"
-    for stage in (Stage.CALIBRATE, Stage.PLAN):
-        convert(source, out, text, stage=stage)
-    quality.main(["prepare", str(out), "--original", source, "--source", source, "--tokens", "300"])
-    quality.main(["measure", str(out), "--layer", "1", "--json", str(report)])
-    results = json.loads(report.read_text())
-    errors, (path, *_) = results["errors"], results["kernels"]["paths"].values()
-    assert errors["all_nvfp4"] < 0.01  # the original is its own source here
-    assert 2**-4 < errors["hybrid"] < errors["hybrid_without_hessians"] < 2**-3 * 2.5
-    assert path["against_original"] == pytest.approx(errors["hybrid"], rel=0.01)

@@ -5,9 +5,9 @@ import torch
 
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
 from sglang_laguna.convert.options import Stage
-from sglang_laguna.convert.sources.fp8 import Fp8Matrix
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.formats.fp8 import Fp8Matrix
 from sglang_laguna.formats.mxfp4 import Mxfp4Matrix
 from sglang_laguna.storage.files import read_json
 from sglang_laguna.storage.tensor_folder import TensorFolder
@@ -81,6 +81,7 @@ def twins(sources, tmp_path):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_quantized_source_converts_as_its_values_do(encoder, twins, text, tmp_path, out, kind):
     (folder, plain), options = twins(kind), {"bpw": 5.4 if kind == "block FP8" else 4, "rates": "4"}
+    options["linear_bits"] = 16
     source, twin = Source(folder), Source(plain)
     assert torch.equal(source.read_dense(Q_PROJ, CPU), twin.read_dense(Q_PROJ, CPU))
     for experts in zip(source.dense_experts(1, CPU), twin.dense_experts(1, CPU), strict=True):

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 import sglang_laguna
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
 from sglang_laguna.cli.inspect import command as inspect
+from sglang_laguna.models.packed_modules import must_decode
 from sglang_laguna.reports.evaluate import compare
 from sglang_laguna.reports.predictions import open_source, predict
 from sglang_laguna.reports.verify import verify
@@ -85,9 +86,16 @@ def test_a_conversion_is_close_and_passes_the_rest_through(family, encoder, text
     checkpoint = open_checkpoint(out)
     print(f"CONVERTED {family}: {result.kl_divergence:.4f}")
     assert 0 < result.kl_divergence < 0.03
+    dense = checkpoint.layout.dense
+    assert any(map(checkpoint.spec.layer_of, dense)) and not any(map(must_decode, dense))
     assert checkpoint.layers == list(checkpoint.spec.sparse_layers)
     for name, tensor in load_file(source / "model.safetensors").items():
-        if (expert := checkpoint.spec.parse(name)) is None or expert.layer not in checkpoint.layers:
+        if name.removesuffix(".weight") in dense:
+            decoded = dense[name.removesuffix(".weight")].decode("cpu", torch.float32)
+            assert (decoded - tensor).norm() < 2**-5 * tensor.float().norm(), name
+        elif (
+            expert := checkpoint.spec.parse(name)
+        ) is None or expert.layer not in checkpoint.layers:
             assert torch.equal(checkpoint.tensors.read(name), tensor)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -12,6 +13,7 @@ import yaml
 from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
 from sglang_laguna.backend import FLAG
+from sglang_laguna.convert.linears import Linear
 from sglang_laguna.convert.outputs.output import Output
 from sglang_laguna.convert.settings import PlanSettings
 from sglang_laguna.convert.sources.source import Source
@@ -25,15 +27,16 @@ _CARD = """\
 ---
 {fields}---
 
-# {name}, with quantized experts
+# {name}, quantized
 
-`{name}`{revision}, converted by sglang-laguna. Only the routed experts have changed.
+`{name}`{revision}, converted by sglang-laguna. Only {changed} have changed.
 The source's licence applies.{licence}
 
 | | |
 |---|---|
 | Settings | `{options}` |
 | Calibration | {tokens:,} tokens |
+| Linear layers | {linears} |
 | Size of the weights | {size} |
 
 With sglang-laguna installed, and this repository's id or folder as `MODEL`:
@@ -53,11 +56,18 @@ def write_card(source: Source, output: Output, nbytes: int) -> None:
         licence="" if "license" in fields else " None could be read from its card.",
         options=" ".join(_options(output.settings)),
         tokens=output.work.calibration().tokens,
+        changed="the routed experts" + " and the linear layers" * bool(output.linears),
+        linears=_rates(output.linears) or "as in the source",
         size=in_gib(nbytes),
         flag=FLAG,
     )
     with replacing(output.out / CARD_NAME) as partial:
         partial.write_text(card, encoding="utf-8")
+
+
+def _rates(linears: list[Linear]) -> str:
+    counts = Counter(linear.bits for linear in linears)
+    return " and ".join(f"{count} at {bits} bits" for bits, count in sorted(counts.items()))
 
 
 def _inherited_fields(folder: Path) -> dict[str, Any]:

@@ -79,6 +79,11 @@ def _ignore_list(source: Source, new: list[int]) -> list[str]:
         for name in (*source.other_weights(), *filter(spec.is_draft, source.base.names))
         if name in source.base and len(source.base.info(name).shape) > 1
     ]
+    plain += [
+        name.removesuffix(".weight")
+        for name, stored in source.unlisted_drafts.items()
+        if len(stored.info.shape) > 1 and stored.info.dtype.itemsize > 1
+    ]
     quantized = [name.rpartition(".")[0] for name in source.base.names]
     quantized = [module for module in quantized if source.is_quantized(module)]
     quantized += [spec.experts_module(layer) for layer in new]

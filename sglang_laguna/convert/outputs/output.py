@@ -11,10 +11,13 @@ from typing import Any
 
 import torch
 
+from sglang_laguna.convert.linears import Linear, nearest_sparse_layer
+from sglang_laguna.convert.outputs.digests import Digests
 from sglang_laguna.convert.settings import PlanSettings, record_of
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.stages.encode import Job
 from sglang_laguna.convert.work.folder import Work
+from sglang_laguna.convert.work.linears import LinearWork
 from sglang_laguna.convert.work.provenance import read_provenance
 from sglang_laguna.formats.exl3 import Exl3Matrix
 from sglang_laguna.models.spec import ModelSpec
@@ -33,10 +36,11 @@ class Shard:
 class Output(ABC):
     def __init__(self, out: Path, work: Work, spec: ModelSpec, settings: PlanSettings) -> None:
         self.out, self.work, self.spec, self.settings = out, work, spec, settings
+        self.digests, self.linear_files = Digests(out), LinearWork(work, spec)
 
     @abstractmethod
     def jobs(self, layer: int) -> list[Job]:
-        """All that a planned layer needs encoded."""
+        """All that a planned layer needs encoded of its experts."""
 
     @abstractmethod
     def path(self, job: Job) -> Path: ...
@@ -61,13 +65,45 @@ class Output(ABC):
     def encoded_folder(self) -> Path:
         """What the jobs' files lie below."""
 
+    def files(self) -> list[Path]:
+        """Those beside the shards and their index that hold or find weights."""
+        return []
+
+    @cached_property
+    def linears(self) -> list[Linear]:
+        return self.linear_files.planned()
+
+    def linears_with(self, layer: int) -> list[Linear]:
+        """A sparse layer's, and those of the dense layers and the head that go with it."""
+        return [it for it in self.linears if nearest_sparse_layer(self.spec, it.layer) == layer]
+
     def pending(self, layer: int) -> list[Job]:
         return [job for job in self.jobs(layer) if not self.path(job).exists()]
 
+    def is_encoded(self, layer: int) -> bool:
+        if layer in self.converted and (
+            not self.work.layer(layer).split_path.exists() or self.pending(layer)
+        ):
+            return False
+        return not self.linear_files.pending(self.linears_with(layer))
+
     def check_written(self, layer: int) -> None:
-        for job in self.jobs(layer):
+        for job in self.jobs(layer) if layer in self.converted else ():
             if self.path(job).exists():
                 self.check(job)
+        for linear in self.linears_with(layer):
+            if self.linear_files.path(linear).exists():
+                self.linear_files.read(linear)
+
+    def draft_shards(self, source: Source) -> list[Shard]:
+        """MTP layers that the source's index omits get a shard outside the numbered ones."""
+        drafts = source.unlisted_drafts
+
+        def tensors() -> Tensors:
+            return {name: stored.read() for name, stored in drafts.items()}
+
+        shard = Shard(self.out / "model-mtp.safetensors", self.spec.sparse_layers[-1], tensors)
+        return [shard] if drafts else []
 
     def shard_path(self, number: int, count: int) -> Path:
         return self.out / f"model-{number + 1:05d}-of-{count:05d}.safetensors"
@@ -76,8 +112,9 @@ class Output(ABC):
         """For each layer, and last for the rest: the tensors that are copied as they are."""
         converted, last = set(self.converted), self.spec.num_layers
         names: list[list[str]] = [[] for _ in range(last + 1)]
+        replaced = {name for linear in self.linears for name in linear.replaced(source.base)}
         for name in source.base.names:
-            if source.expert_layer(name) not in converted:
+            if source.expert_layer(name) not in converted and name not in replaced:
                 layer = source.spec.layer_of(name)
                 names[last if layer is None else min(layer, last)].append(name)
         return names

@@ -29,13 +29,12 @@ from sglang_laguna.convert.sources.expert import Side
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.stages.encode import Job
 from sglang_laguna.convert.stages.hot import hot_tensors
+from sglang_laguna.convert.work.begun import TAIL_FOLDER
 from sglang_laguna.convert.work.provenance import read_provenance
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.encodings import Trellis
 from sglang_laguna.formats.exl3 import Exl3Matrix
 from sglang_laguna.storage.tensor_folder import TensorFolder
-
-TAIL_FOLDER = "tail"
 
 
 class PublishedOutput(Output):
@@ -57,7 +56,8 @@ class PublishedOutput(Output):
         """Slices are cut after encoding, so that one makes up for the error of the other."""
         slices = slice_count(self.spec.width)
         front, down = cut_outputs(matrices[0], 2 * slices), cut_inputs(matrices[1], slices)
-        write_tail_expert(
+        write = partial(
+            write_tail_expert,
             self.path(job),
             job.layer,
             job.expert,
@@ -67,14 +67,19 @@ class PublishedOutput(Output):
             calibrated=job.calibrated,
             conversion_id=self.work.conversion_id(),
         )
+        self.digests.write(self.path(job), write)
 
     def check(self, job: Job) -> None:
         bits, identity = self.settings.bits, self.work.conversion_id()
         try:
             file = open_tail_file(self.path(job), self.spec, job.layer, job.expert, bits, identity)
             file.check_scales()
+            self.digests.checked(self.path(job))
         except LagunaError as error:
             raise LagunaError(f"{error} Delete it, and it will be encoded again.") from None
+
+    def files(self) -> list[Path]:
+        return [self._map_path, *(self.path(it) for n in self.converted for it in self.jobs(n))]
 
     def shards(self, source: Source) -> list[Shard]:
         """Shards without routed experts go with the first sparse layer."""
@@ -93,12 +98,16 @@ class PublishedOutput(Output):
         fingerprint = base_fingerprint(
             TensorFolder(self.out), source.spec, source.flavour, tier_map
         )
-        map_path = self.encoded_folder / map_name(tier_map.tier)
-        write_tier_map(map_path, replace(tier_map, base_fingerprint=fingerprint))
+        tier_map = replace(tier_map, base_fingerprint=fingerprint)
+        self.digests.write(self._map_path, partial(write_tier_map, self._map_path, tier_map))
         files = config_files(source, self.converted)
         if any(plan.tail for plan in tier_map.layers.values()):
             files["config.json"][CONFIG_KEY] = {"compacted": True}
         return files
+
+    @property
+    def _map_path(self) -> Path:
+        return self.encoded_folder / map_name(self.settings.map_tier)
 
     def _tensors(self, source: Source, layer: int, unchanged: list[str]) -> Tensors:
         tensors = {name: source.base.read(name) for name in unchanged}

@@ -22,6 +22,7 @@ _ROWS_A_PRODUCT = 2048
 _DAMPING = {Side.FRONT: 1.0, Side.DOWN: 4.0}
 # For the inputs and the outputs under `--bpw`, where tokens are counted by their weights.
 _FISHER_DAMPING = {Side.FRONT: (1.0, 0.5), Side.DOWN: (2.5, 3.0)}
+_LINEAR_DAMPING = 1.0
 _LEAST_DAMPING = 0.01
 # With gradients a few tokens would be nearly the whole sum, so none counts more than this quantile.
 _HEAVIEST = 0.95
@@ -113,6 +114,20 @@ def fisher_hessians(
     at_activation = expert.down.mT @ of_gradients @ expert.down
     outputs = slopes.shrunk(damping[1]) * at_activation.repeat(2, 2)
     return Hessians(inputs.shrunk(damping[0]), outputs / _unit(outputs))
+
+
+class InputHessian:
+    """Of a linear layer, which every token passes through."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._moments = _Moments(fast_type(device))
+
+    def add(self, x: torch.Tensor) -> None:
+        rows = x.flatten(0, -2)
+        self._moments.add_tempered(rows, row_norms(rows))
+
+    def result(self) -> torch.Tensor:
+        return self._moments.shrunk(_LINEAR_DAMPING)
 
 
 def softened(sizes: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import sysconfig
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -67,6 +67,13 @@ def require_search(device: torch.device) -> None:
 
 def load_search(device: torch.device) -> TileSearch:
     return _exllamav3_search() if device.type == "cuda" else cpu_search
+
+
+def prepare_search(device: torch.device, encodings: Iterable[Trellis]) -> None:
+    """Compile now what the first search at each of these rates would."""
+    load_search(device)
+    for encoding in encodings if device.type != "cuda" else ():
+        _cpu_search(encoding, "native")
 
 
 def wave_size(device: torch.device, encoding: Trellis) -> int:

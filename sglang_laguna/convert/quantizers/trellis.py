@@ -36,6 +36,7 @@ class Task:
     hessians: Hessians
     seed: int
     shared: torch.Tensor | None = None  # the hidden-side vector, if the layer has one
+    negligible: float = 0.0  # the error is judged as if the weights were at least this large
 
 
 @dataclass(frozen=True)
@@ -177,7 +178,7 @@ def _error(decoded: torch.Tensor, task: Task) -> float:
         return ((matrix @ inputs) * (matrix if outputs is None else outputs @ matrix)).sum(1)
 
     # Inputs may cancel in the true output, which is no fault of the encoding.
-    uncorrelated = task.weight.square() @ inputs.diagonal()
+    uncorrelated = (task.weight.square() + task.negligible**2) @ inputs.diagonal()
     if outputs is not None:
         uncorrelated *= outputs.diagonal()
     by_output = torch.stack([losses(decoded - task.weight), losses(task.weight), uncorrelated])

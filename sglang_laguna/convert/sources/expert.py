@@ -10,14 +10,14 @@ import torch
 from torch.nn.functional import pad, silu
 
 from sglang_laguna.convert.devices import has_room
-from sglang_laguna.convert.sources.fp8 import Fp8Matrix
 from sglang_laguna.formats.exl3 import ROTATION
+from sglang_laguna.formats.fp8 import Fp8Matrix
 from sglang_laguna.formats.mxfp4 import Mxfp4Matrix
 from sglang_laguna.formats.nvfp4 import Nvfp4Matrix
 from sglang_laguna.models.spec import ModelSpec
 
-StoredMatrix = Nvfp4Matrix | Mxfp4Matrix | Fp8Matrix | torch.Tensor
-StoredExpert = dict[str, StoredMatrix]  # by projection
+SourceMatrix = Nvfp4Matrix | Mxfp4Matrix | Fp8Matrix | torch.Tensor
+SourceExpert = dict[str, SourceMatrix]  # by projection
 Activation = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # of gate's and up's outputs
 
 
@@ -65,7 +65,7 @@ class DenseExpert(NamedTuple):
 
     @classmethod
     def of(
-        cls, stored: StoredExpert, device: torch.device, dtype: torch.dtype = torch.float32
+        cls, stored: SourceExpert, device: torch.device, dtype: torch.dtype = torch.float32
     ) -> DenseExpert:
         return cls(*(dense(stored[projection], device, dtype) for projection in cls._fields))
 
@@ -87,7 +87,7 @@ class DecodedExperts(Sequence[DenseExpert]):
     """A layer in its stored type, which decodes an expert each time that it is asked for one."""
 
     def __init__(
-        self, stored: list[StoredExpert], device: torch.device, dtype: torch.dtype = torch.float32
+        self, stored: list[SourceExpert], device: torch.device, dtype: torch.dtype = torch.float32
     ) -> None:
         size = sum(stored_bytes(matrix) for expert in stored for matrix in expert.values())
         if has_room(device, size):
@@ -102,12 +102,12 @@ class DecodedExperts(Sequence[DenseExpert]):
 
 
 def dense(
-    matrix: StoredMatrix, device: torch.device, dtype: torch.dtype = torch.float32
+    matrix: SourceMatrix, device: torch.device, dtype: torch.dtype = torch.float32
 ) -> torch.Tensor:
     moved = matrix.to(device)
     return moved.to(dtype) if isinstance(moved, torch.Tensor) else moved.dequantize(dtype)
 
 
-def stored_bytes(matrix: StoredMatrix) -> int:
+def stored_bytes(matrix: SourceMatrix) -> int:
     tensors = [matrix] if isinstance(matrix, torch.Tensor) else matrix.tensors
     return sum(tensor.nbytes for tensor in tensors)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 
 from sglang_laguna.checkpoint.float4 import FLOAT4_SUFFIXES, find_float4, read_float4
-from sglang_laguna.convert.sources.expert import StoredMatrix
-from sglang_laguna.convert.sources.fp8 import FP8_TYPES, Fp8Matrix
+from sglang_laguna.convert.sources.expert import SourceMatrix
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.formats.fp8 import FP8_TYPES, Fp8Matrix
 from sglang_laguna.storage.files import errors_at
 from sglang_laguna.storage.tensor_folder import TensorFolder
 
@@ -28,7 +28,7 @@ def is_quantized(tensors: TensorFolder, module: str) -> bool:
 
 def read_matrix(
     tensors: TensorFolder, module: str, shape: tuple[int, int] | None = None
-) -> StoredMatrix:
+) -> SourceMatrix:
     """Without `shape`, the stored one is taken."""
     name = f"{module}.weight"
     codes = tensors.get(f"{module}.weight_packed") or tensors[name]

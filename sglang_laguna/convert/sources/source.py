@@ -18,8 +18,7 @@ from sglang_laguna.checkpoint.nvfp4_layouts import (
     MODELOPT_FILE,
     read_quantization,
 )
-from sglang_laguna.convert.sources.expert import DecodedExperts, StoredExpert, dense
-from sglang_laguna.convert.sources.fp8 import Fp8Matrix
+from sglang_laguna.convert.sources.expert import DecodedExperts, SourceExpert, dense
 from sglang_laguna.convert.sources.matrices import (
     SCALE_SUFFIXES,
     check_weight,
@@ -29,8 +28,10 @@ from sglang_laguna.convert.sources.matrices import (
 )
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.encodings import NVFP4, Encoding
+from sglang_laguna.formats.fp8 import Fp8Matrix
 from sglang_laguna.models.spec import PROJECTIONS, model_spec
 from sglang_laguna.storage.files import errors_at, read_json
+from sglang_laguna.storage.tensor_file import StoredTensor, TensorFile
 from sglang_laguna.storage.tensor_folder import TensorFolder
 
 _CACHE_SCALES = (".k_scale", ".v_scale", ".q_scale", ".kv_scale", ".prob_scale")
@@ -97,6 +98,25 @@ class Source(Description):
                     digest.update(file.read(_SAMPLE_BYTES))
         return digest.hexdigest()[:16]
 
+    @cached_property
+    def unlisted_drafts(self) -> dict[str, StoredTensor]:
+        """MTP tensors in files that the index omits, as some do `mtp.safetensors`."""
+        found: dict[str, StoredTensor] = {}
+        for path in sorted(set(self.folder.glob("[!.]*.safetensors")) - set(self.base.shards)):
+            try:
+                with errors_at(path), TensorFile(path) as file:
+                    infos = file.header()[0]
+            except LagunaError:
+                if "mtp" in path.name.lower():
+                    raise
+                continue  # other weights, which need not have been downloaded
+            for name, info in infos.items():
+                if self.spec.is_draft(name) and name not in self.base:
+                    if name in found:
+                        raise found[name].fault(f"is also in {path.name}; delete the older file.")
+                    found[name] = StoredTensor(path, name, info)
+        return found
+
     def is_quantized(self, module: str) -> bool:
         return is_quantized(self.base, module)
 
@@ -161,12 +181,12 @@ class Source(Description):
             return self.base.read(name).to(device)
         return dense(read_weight(self.base, name), device)
 
-    def read_expert(self, layer: int, expert: int) -> StoredExpert:
+    def read_expert(self, layer: int, expert: int) -> SourceExpert:
         spec = self.spec
         if self._is_stacked(layer):
             front, down = (read_weight(self.base, n, expert) for n in spec.stacked_names(layer))
             halves = front.halves() if isinstance(front, Fp8Matrix) else front.chunk(2)
-            matrices: StoredExpert = dict(zip(PROJECTIONS, (*halves, down), strict=True))
+            matrices: SourceExpert = dict(zip(PROJECTIONS, (*halves, down), strict=True))
         else:
             matrices = {
                 p: read_matrix(self.base, spec.matrix_name(layer, expert, p), spec.matrix_shape(p))

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from sglang_laguna.convert.sources.expert import activation_of
 from sglang_laguna.convert.sources.model import body_path, empty_model, experts_path
@@ -26,6 +27,8 @@ _POSITIONS_AT_ONCE = 256
 # Under sparse attention a layer is given, and returns, the positions that it attends to.
 _CHOSEN = "prev_topk_indices"
 _TABLE = "ngram_embedding"
+# Is given the source's modules that make up one of the model's linear layers, and its input.
+Watcher = Callable[[tuple[str, ...], torch.Tensor], None]
 
 
 class _Probe(nn.Module):
@@ -76,11 +79,7 @@ class StreamedModel:
         self, hidden: list[torch.Tensor], index: int, experts: RoutedExperts | None = None
     ) -> None:
         """Run layer `index` over every row, in place, with the source's experts by default."""
-        layer = self._layer(index, experts)
-        for rows, args, kwargs in self._batches(hidden, index):
-            with self._autocast():
-                out = layer(torch.stack(hidden[rows]).to(self.device), *args, **kwargs)
-            self._store(hidden[rows], _states(out), index)
+        self._run(self._layer(index, experts), hidden, index)
 
     def retreat(
         self,
@@ -97,6 +96,23 @@ class StreamedModel:
                 out = _states(layer(entering, *args, **kwargs))
             (found,) = torch.autograd.grad(out, entering, torch.stack(gradients[rows]).to(out))
             self._store(gradients[rows], found, index)
+
+    @torch.no_grad()
+    def watch(self, hidden: list[torch.Tensor], index: int, watcher: Watcher) -> None:
+        """`advance`, showing each linear layer's inputs. After the last layer comes the head."""
+        if index < len(self._layers):
+            layer = self._layer(index, None)
+            for name, module in layer.named_modules():
+                self._attach(watcher, module, f"{self._prefix(index)}{name}")
+            self._run(layer, hidden, index)
+            return
+        head = self._model.lm_head
+        hooks = [self._attach(watcher, head, "lm_head")]
+        hooks.append(head.register_forward_pre_hook(lambda _, given: given[0][:, :0]))  # no logits
+        for row in hidden:
+            self.logits(row)
+        for hook in filter(None, hooks):
+            hook.remove()
 
     @torch.no_grad()
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
@@ -121,6 +137,21 @@ class StreamedModel:
             parts += torch.autograd.grad(logits, leaving, probe.to(logits))
         return torch.cat(parts).cpu()
 
+    def _run(self, layer: nn.Module, hidden: list[torch.Tensor], index: int) -> None:
+        for rows, args, kwargs in self._batches(hidden, index):
+            with self._autocast():
+                out = layer(torch.stack(hidden[rows]).to(self.device), *args, **kwargs)
+            self._store(hidden[rows], _states(out), index)
+
+    def _attach(self, watcher: Watcher, module: nn.Module, name: str) -> RemovableHandle | None:
+        if not isinstance(module, nn.Linear):
+            return None
+        stored = tuple(it.removesuffix(".weight") for it in self._stored[f"{name}.weight"].names)
+        return module.register_forward_pre_hook(lambda _, given: watcher(stored, given[0]))
+
+    def _prefix(self, index: int) -> str:
+        return f"{body_path(self._model)}.layers.{index}."
+
     def _head(self, hidden: torch.Tensor) -> torch.Tensor:
         self._probes[-1].result = hidden[None]
         tokens = torch.zeros(1, len(hidden), dtype=torch.int64, device=self.device)
@@ -131,7 +162,7 @@ class StreamedModel:
 
     def _layer(self, index: int, experts: RoutedExperts | None) -> nn.Module:
         layer = copy.deepcopy(self._layers[index])
-        prefix = f"{body_path(self._model)}.layers.{index}."
+        prefix = self._prefix(index)
         for name in [name for name, _ in layer.named_modules() if name.endswith(_TABLE)]:
             names = self._stored[f"{prefix}{name}.weight"].names
             layer.set_submodule(name, MappedTable(self._source.base, names))

@@ -6,15 +6,18 @@ with gradients, and leaves its inputs, routes and output gradients in their plac
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import torch
 
 from sglang_laguna.convert.devices import compute_device, fast_type
+from sglang_laguna.convert.linears import Linear
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.sources.stream import StreamedModel
 from sglang_laguna.convert.stages.calibrate import RecordingExperts, latest_states
+from sglang_laguna.convert.stages.linears import InputRecorder
 from sglang_laguna.convert.work.folder import Work
+from sglang_laguna.convert.work.linears import LinearWork
 from sglang_laguna.progress import progress
 
 
@@ -27,17 +30,26 @@ def layers_without_gradients(work: Work, layers: Collection[int]) -> list[int]:
 
 
 def backpropagate(
-    source: Source, work: Work, rows: list[torch.Tensor], layers: Collection[int]
+    source: Source,
+    work: Work,
+    rows: list[torch.Tensor],
+    layers: Collection[int],
+    linears: Sequence[Linear] = (),
 ) -> None:
+    """Record the gradients of `layers`, and on the way up the Hessians of `linears`."""
     pending = layers_without_gradients(work, layers)
-    if not pending:
+    watched = LinearWork(work, source.spec).layers_without_hessians(linears)
+    if not (pending or watched):
         return
     device, count = compute_device(), source.spec.num_layers
     model = StreamedModel(source, rows, device, fast_type(device))
+    if not pending:
+        _go_up(model, work, rows, range(0), watched)
+        return
     saved = (n for n in range(max(pending) + 1, count + 1) if work.gradient_path(n).exists())
     top, bottom = next(saved, count), min(pending)
     resumed = work.gradient_path(top).exists()
-    _save_states(model, work, rows, range(bottom, top + (not resumed)))
+    _go_up(model, work, rows, range(bottom, top + (not resumed)), watched)
     if not resumed:
         rng = torch.Generator(device).manual_seed(0)
         hidden = work.read_rows(work.state_path(count), rows)
@@ -57,18 +69,33 @@ def backpropagate(
             bar.update()
 
 
-def _save_states(model: StreamedModel, work: Work, rows: list[torch.Tensor], wanted: range) -> None:
-    missing = [index for index in wanted if not work.state_path(index).exists()]
-    if not missing:
+def _go_up(
+    model: StreamedModel,
+    work: Work,
+    rows: list[torch.Tensor],
+    wanted: range,
+    watched: dict[int, list[Linear]],
+) -> None:
+    """Save the states that enter the `wanted` layers, and the Hessians of the `watched` ones."""
+    stops = sorted({*watched, *(n for n in wanted if not work.state_path(n).exists())})
+    if not stops:
         return
-    start, hidden = latest_states(work, missing[0], rows) or (0, model.embed())
-    with progress("forward", missing[-1], "layer", done=start) as bar:
-        for index in range(start, missing[-1] + 1):
-            if index in missing:
+    start, hidden = latest_states(work, stops[0], rows) or (0, model.embed())
+    with progress("forward", stops[-1] + 1, "layer", done=start) as bar:
+        for index in range(start, stops[-1] + 1):
+            if index in stops and not work.state_path(index).exists():
                 work.write_rows(work.state_path(index), hidden)
-            if index < missing[-1]:
+            if index - 1 not in wanted and index in stops:  # those served only to resume from
+                work.state_path(index - 1).unlink(missing_ok=True)
+            if index in watched:
+                recorder = InputRecorder(watched[index], model.device)
+                model.watch(hidden, index, recorder)
+                LinearWork(work, work.spec()).write_hessians(index, recorder.results())
+            elif index < stops[-1]:
                 model.advance(hidden, index)
-                bar.update()
+            bar.update()
+    if stops[-1] not in wanted:
+        work.state_path(stops[-1]).unlink(missing_ok=True)
 
 
 def _write(work: Work, layer: int, recorder: RecordingExperts) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import groupby
@@ -25,7 +25,7 @@ from sglang_laguna.convert.quantizers.trellis import (
     encode_matrices,
     error_limit,
 )
-from sglang_laguna.convert.sources.expert import DenseExpert, Side, StoredExpert, activation_of
+from sglang_laguna.convert.sources.expert import DenseExpert, Side, SourceExpert, activation_of
 from sglang_laguna.convert.work.folder import RoutedInputs, Work
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.encodings import Trellis
@@ -33,6 +33,8 @@ from sglang_laguna.formats.exl3 import Exl3Matrix
 from sglang_laguna.models.spec import ModelSpec
 
 _SEEDS_A_LAYER = 1 << 16
+# fp16 scales cannot follow smaller weights, which add nothing unless large ones make up for them.
+_NEGLIGIBLE_WEIGHT, _LARGE_WEIGHT = 2.0**-19, 1.0
 
 
 class Job(NamedTuple):
@@ -57,7 +59,7 @@ class Job(NamedTuple):
 def encode_layer(
     work: Work,
     jobs: list[Job],
-    read_expert: Callable[[int], StoredExpert],
+    read_expert: Callable[[int], SourceExpert],
     write: Callable[[Job, list[Exl3Matrix]], object],
     on_progress: Callable[[int], object],
     accept_errors: bool = False,
@@ -66,26 +68,44 @@ def encode_layer(
 
     Returns the experts, with their errors, that were written only because of `accept_errors`.
     """
-    layer, accepted, failures = jobs[0].layer, [], []
+    layer, verdicts = jobs[0].layer, Verdicts(accept_errors)
     encoder = LayerEncoder(work, layer, read_expert, with_gradients=work.plan().bpw is not None)
     for done in on_every_device(encoder.encode, encoder.batches(jobs)):
         for job, results in done:
-            limit = error_limit(int(job.encoding.bits))
-            error = torch.tensor([result.error for result in results]).max().item()  # keeps a NaN
-            report = f"{job.expert} ({error:.2g} against {limit:g})"
-            if error <= limit or (accept_errors and math.isfinite(error)):
+            if verdicts.keeps(str(job.expert), job.encoding, results):
                 write(job, [result.matrix for result in results])
-                accepted += [report] if error > limit else []
-            else:
-                failures.append(report)
             on_progress(job.matrices)
-    if failures:
-        raise LagunaError(
-            f"in layer {layer}, these experts decode with a relative error above their limit and "
-            f"were not written: {', '.join(failures)}; add --accept-errors to keep those that are "
-            f"finite, or convert into a new folder with --hot-layers {layer}"
-        )
-    return accepted
+    remedy = f"--hot-layers {layer}"
+    return verdicts.conclude(f"in layer {layer}, these experts", remedy)
+
+
+class Verdicts:
+    """Holds each encoded matrix against the error limit of its rate."""
+
+    def __init__(self, accept_errors: bool) -> None:
+        self._accept_errors = accept_errors
+        self._accepted: list[str] = []
+        self._failures: list[str] = []
+
+    def keeps(self, name: str, encoding: Trellis, results: Sequence[Encoded]) -> bool:
+        limit = error_limit(int(encoding.bits))
+        error = torch.tensor([result.error for result in results]).max().item()  # keeps a NaN
+        if error <= limit:
+            return True
+        is_accepted = self._accept_errors and math.isfinite(error)
+        report = f"{name} ({error:.2g} against {limit:g})"
+        (self._accepted if is_accepted else self._failures).append(report)
+        return is_accepted
+
+    def conclude(self, what: str, remedy: str) -> list[str]:
+        """Raise if any was refused, or else return those that were accepted over the limit."""
+        if self._failures:
+            raise LagunaError(
+                f"{what} decode with a relative error above their limit and were not written: "
+                f"{', '.join(self._failures)}; add --accept-errors to keep those that are finite, "
+                f"or convert into a new folder with the same --work and {remedy}"
+            )
+        return self._accepted
 
 
 class LayerEncoder:
@@ -93,7 +113,7 @@ class LayerEncoder:
         self,
         work: Work,
         layer: int,
-        read_expert: Callable[[int], StoredExpert],
+        read_expert: Callable[[int], SourceExpert],
         with_gradients: bool,
         inputs: RoutedInputs | None = None,
     ) -> None:
@@ -143,4 +163,6 @@ class LayerEncoder:
         else:
             hessians = plain_hessians(weight)
         seed = 2 * (job.layer * _SEEDS_A_LAYER + job.expert) + list(Side).index(side)
-        return Task(side, weight, hessians, seed, self._shared.get(side))
+        is_modest = all(matrix.square().mean() < _LARGE_WEIGHT**2 for matrix in expert)
+        negligible = _NEGLIGIBLE_WEIGHT if is_modest else 0.0
+        return Task(side, weight, hessians, seed, self._shared.get(side), negligible)

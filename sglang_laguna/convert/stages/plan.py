@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from sglang_laguna.convert.settings import PlanSettings
 from sglang_laguna.convert.sources.source import Source
-from sglang_laguna.convert.stages.plan_rates import split_by_sensitivity
-from sglang_laguna.convert.stages.plan_tiers import split_by_saliency
 from sglang_laguna.convert.work.folder import LayerSplit, Work
 from sglang_laguna.errors import LagunaError
+
+# Gives the splits of the layers that it is given.
+Splitter = Callable[[Source, Work, PlanSettings, Collection[int]], dict[int, LayerSplit]]
 
 
 def plan(
@@ -17,15 +18,14 @@ def plan(
     work: Work,
     settings: PlanSettings,
     layers: Collection[int],
+    split: Splitter,
     accept_uncalibrated: bool,
 ) -> None:
     """Write the split of each of `layers`, or of none if any fails the coverage gate."""
-    # The shards of `--bpw` span layers, so it is planned whole.
-    converted = [n for n in settings.converted_layers(source.spec) if n in layers or settings.bpw]
+    converted = [layer for layer in settings.converted_layers(source.spec) if layer in layers]
     pending = [layer for layer in converted if not work.layer(layer).split_path.exists()]
     if not pending:
         return
-    split = split_by_sensitivity if settings.bpw else split_by_saliency
     splits = split(source, work, settings, pending)
     if not accept_uncalibrated:
         _check_coverage(splits, settings.min_routed_tokens, work)

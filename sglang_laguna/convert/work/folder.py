@@ -21,13 +21,13 @@ from sglang_laguna.convert.settings import (
     calibration_id,
     conversion_id,
 )
-from sglang_laguna.convert.sources.expert import Side, StoredExpert
+from sglang_laguna.convert.sources.expert import Side, SourceExpert
 from sglang_laguna.convert.work.records import (
-    read_experts,
+    read_matrices,
     read_record,
     read_tensors,
     require,
-    write_experts,
+    write_matrices,
     write_record,
     write_tensors,
 )
@@ -169,11 +169,16 @@ class LayerWork:
         tensors = {f"{side}.{k}": v for side in Side for k, v in vars(sides[side]).items()}
         write_tensors(self.sensitivity_path, tensors, self._work.calibration_id())
 
-    def tail_weights(self) -> dict[int, StoredExpert]:
-        return read_experts(self.weights_path, self._work.conversion_id())
+    def tail_weights(self) -> dict[int, SourceExpert]:
+        experts: dict[int, SourceExpert] = {}
+        for name, matrix in read_matrices(self.weights_path, self._work.conversion_id()).items():
+            expert, projection = name.split(".")
+            experts.setdefault(int(expert), {})[projection] = matrix
+        return experts
 
-    def write_tail_weights(self, experts: dict[int, StoredExpert]) -> None:
-        write_experts(self.weights_path, experts, self._work.conversion_id())
+    def write_tail_weights(self, experts: dict[int, SourceExpert]) -> None:
+        matrices = {f"{n}.{name}": it for n in experts for name, it in experts[n].items()}
+        write_matrices(self.weights_path, matrices, self._work.conversion_id())
 
 
 class Work:
@@ -183,6 +188,10 @@ class Work:
         self.calibration_path = folder / "calibration.json"
         self.plan_path = folder / "plan.json"
         self.provenance_path = folder / "provenance.json"
+        self.linears_path = folder / "linears.json"
+        self.tokens_path = folder / "tokens.safetensors"
+        self.outputs_folder = folder / "outputs"
+        self.locks_folder = folder / "locks"
 
     def layer(self, index: int) -> LayerWork:
         return LayerWork(self, self.folder / f"layer-{index:02d}")
@@ -202,6 +211,14 @@ class Work:
 
     def write_rows(self, path: Path, rows: list[torch.Tensor]) -> None:
         write_tensors(path, {"hidden": torch.cat(rows)}, self.calibration_id())
+
+    def tokens(self) -> list[torch.Tensor]:
+        """The rows that are calibrated on."""
+        tokens = read_tensors(self.tokens_path, "calibrate", self.calibration_id())["tokens"]
+        return list(tokens.split(self.calibration().row_length))
+
+    def write_tokens(self, rows: list[torch.Tensor]) -> None:
+        write_tensors(self.tokens_path, {"tokens": torch.cat(rows)}, self.calibration_id())
 
     def spec(self) -> ModelSpec:
         require(self.config_path, "calibrate")
@@ -231,27 +248,40 @@ class Work:
     def conversion_id(self) -> str:
         return conversion_id(self.calibration(), self.plan())
 
+    def has_encoded(self) -> bool:
+        return any(self.folder.glob("layer-*/encoded/[!.]*"))
+
+    def is_planned(self) -> bool:
+        return any(self.folder.glob("layer-*/split.json"))
+
     def forget_plan(self) -> None:
-        for folder in self.folder.glob("layer-*"):
-            layer = LayerWork(self, folder)
-            layer.weights_path.unlink(missing_ok=True)
-            layer.split_path.unlink(missing_ok=True)
+        """What was calibrated or encoded stays."""
+        self.linears_path.unlink(missing_ok=True)
+        for pattern in ("layer-*/*-weights.safetensors", "layer-*/split.json"):
+            for path in self.folder.glob(pattern):
+                path.unlink(missing_ok=True)
 
     def remove(self) -> None:
-        """Delete our files. Anything else that was put in the folder stays."""
-        if not self.config_path.exists():
-            return
-        for folder in self.folder.glob("layer-[0-9]*"):
-            shutil.rmtree(folder, ignore_errors=True)
-        records = self.plan_path, self.provenance_path, self.calibration_path, self.config_path
-        remove_leftovers(self.folder)
-        for path in (*self.folder.glob("state-[0-9]*.safetensors"), *records):
-            path.unlink(missing_ok=True)
+        """Delete our files. Anything else that was put in the folder stays.
+
+        The plan goes first and the config last, so that a removal that was cut short shows.
+        """
+        if self.config_path.exists():
+            self.plan_path.unlink(missing_ok=True)
+            layers = self.folder.glob("layer-[0-9]*")
+            for folder in (*layers, self.locks_folder, self.outputs_folder):
+                shutil.rmtree(folder, ignore_errors=True)
+            remove_leftovers(self.folder)
+            states = self.folder.glob("state-[0-9]*.safetensors")
+            records = self.linears_path, self.provenance_path, self.calibration_path
+            for path in (*states, self.tokens_path, *records, self.config_path):
+                path.unlink(missing_ok=True)
         with suppress(OSError):
             self.folder.rmdir()
 
 
-def remove_leftovers(folder: Path) -> None:
+def remove_leftovers(folder: Path, below: bool = True) -> None:
     """Delete the temporary files of writes that were killed: ours, and safetensors' own."""
-    for path in (*folder.rglob(".*.partial"), *folder.rglob(".tmp??????")):
+    find = folder.rglob if below else folder.glob
+    for path in (*find(".*.partial"), *find(".tmp??????")):
         path.unlink(missing_ok=True)

@@ -2,45 +2,24 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
-from sglang_laguna.checkpoint.layouts.published.tier_map import map_name
-from sglang_laguna.checkpoint.markers import CONFIG_KEY, UNFINISHED_MARKER
+from sglang_laguna.checkpoint.markers import UNFINISHED_MARKER
 from sglang_laguna.convert.data.tokens import load_tokenizer
-from sglang_laguna.convert.outputs.published import TAIL_FOLDER
-from sglang_laguna.convert.settings import CalibrationSettings, PlanSettings, differences, record_of
-from sglang_laguna.convert.sources.source import Source
+from sglang_laguna.convert.settings import CalibrationSettings, PlanSettings, differences
+from sglang_laguna.convert.work.begun import TAIL_FOLDER, Begun, read_begun
 from sglang_laguna.convert.work.folder import Work
 from sglang_laguna.convert.work.records import write_record
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.storage.checksums import changed_files, read_checksums
-from sglang_laguna.storage.fields import as_object
-from sglang_laguna.storage.files import errors_at, read_json, write_json
+from sglang_laguna.storage.files import errors_at
 
 
 def refuse_overlap(source: Path, out: Path, work: Work) -> None:
     for folder in (out, work.folder):
         if folder.resolve().is_relative_to(source.resolve()):
             raise LagunaError(f"{folder} lies in the source, which is never written to")
-
-
-def finished_id(out: Path) -> str | None:
-    """The id of the finished conversion in `out`, if that is what it holds."""
-    if (out / UNFINISHED_MARKER).exists():
-        return None
-    maps = sorted((out / TAIL_FOLDER).glob(map_name("*")))
-    if maps:
-        return read_json(maps[0]).get("conversion_id")
-    if not (out / "config.json").exists():
-        return None
-    with suppress(LagunaError):  # someone else's file, which `refuse_foreign` reports
-        record = read_json(out / "config.json").get(CONFIG_KEY)
-        return record.get("conversion_id") if isinstance(record, dict) else None
-    return None
 
 
 def require_whole(out: Path) -> None:
@@ -72,81 +51,55 @@ def refuse_foreign(out: Path, work: Work) -> None:
                 raise LagunaError("the folder is not empty; choose a new one.")
 
 
-def mark_unfinished(
-    out: Path, work: Work, calibration: CalibrationSettings, plan: PlanSettings
-) -> None:
-    """The marker holds the settings too, since another output may change or delete `work`."""
-    record = {"work": str(work.folder.resolve()), "settings": _fields(calibration, plan)}
-    write_json(out / UNFINISHED_MARKER, record)
-
-
 def check_settings(
     out: Path, work: Work, calibration: CalibrationSettings, plan: PlanSettings
 ) -> None:
-    _check_calibration(work, calibration)
-    _check_output(out, work, calibration, plan)
-
-
-def is_recorded(
-    out: Path, work: Work, calibration: CalibrationSettings, plan: PlanSettings
-) -> bool:
-    """Whether both folders are set up for exactly these settings."""
-    with suppress(LagunaError):
-        marked = read_json(out / UNFINISHED_MARKER).get("settings")
-        recorded = work.calibration(), work.plan()
-        return marked == _fields(calibration, plan) and recorded == (calibration, plan)
-    return False
-
-
-def _check_calibration(work: Work, given: CalibrationSettings) -> None:
-    if not work.calibration_path.exists():
-        return
-    if changes := differences(asdict(work.calibration()), asdict(given)):
+    """The calibration may not change, and the plan only until something has been made from it."""
+    if work.calibration_path.exists() and (changes := differences(work.calibration(), calibration)):
         raise LagunaError(
             f"{work.folder} was calibrated with other settings ({changes}); "
-            "repeat those, or delete it and the output to start again"
+            "repeat those, or choose a new output folder and scratch folder"
         )
-
-
-def _check_output(
-    out: Path, work: Work, calibration: CalibrationSettings, plan: PlanSettings
-) -> None:
-    """Settings may change until something has been made from them."""
-    if not (any(out.glob("*.safetensors")) or any((out / TAIL_FOLDER).rglob("*.safetensors"))):
+    begun = read_begun(out)
+    if not (_has_weights(out) or (begun and _has_encoded(begun))):
         return
-    if (out / UNFINISHED_MARKER).exists():
-        started = read_json(out / UNFINISHED_MARKER)
-        if not work.plan_path.exists() and started.get("work") != str(work.folder.resolve()):
-            raise LagunaError(
-                f"{out} was started with the work folder {started.get('work')}; "
-                "name it with --work, or choose a new output folder"
-            )
-        with errors_at(out / UNFINISHED_MARKER):
-            recorded = as_object(started.get("settings"), "settings")
-    else:  # the tail was copied here, with the work folder
-        recorded = _fields(work.calibration(), work.plan())
-    if changes := differences(recorded, _fields(calibration, plan)):
+    # Without a marker, the tail was copied here with the work folder.
+    begun = begun or Begun(work.calibration(), work.plan())
+    if begun.work not in (None, work.folder.resolve()) and not work.plan_path.exists():
         raise LagunaError(
-            f"{out} was started with other settings ({changes}); "
-            "repeat those, or choose a new folder"
+            f"{out} was started with the work folder {begun.work}; "
+            "name it with --work, or choose a new output folder"
+        )
+    if changes := changes_since(begun, calibration, plan):
+        raise LagunaError(
+            f"{out} was started with other settings ({changes}); repeat those, or choose a new "
+            f"folder. With --work {work.folder}, it reuses what it can"
         )
 
 
-def record_calibration(work: Work, source: Source, settings: CalibrationSettings) -> None:
-    write_json(work.config_path, source.config)
-    write_record(work.calibration_path, settings)
+def changes_since(begun: Begun, calibration: CalibrationSettings, plan: PlanSettings) -> str:
+    changes = differences(begun.calibration, calibration), differences(begun.plan, plan)
+    return "; ".join(filter(None, changes))
 
 
 def record_plan(work: Work, settings: PlanSettings) -> str:
     """Returns how the plan differs from the one that it replaces, if there was one."""
     changes = ""
     if work.plan_path.exists():
-        if not (changes := differences(asdict(work.plan()), asdict(settings))):
+        if not (changes := differences(work.plan(), settings)):
             return ""
         work.forget_plan()
     write_record(work.plan_path, settings)
     return changes
 
 
-def _fields(calibration: CalibrationSettings, plan: PlanSettings) -> dict[str, Any]:
-    return record_of(calibration) | record_of(plan)
+def _has_weights(out: Path) -> bool:
+    return any(out.glob("*.safetensors")) or any((out / TAIL_FOLDER).rglob("*.safetensors"))
+
+
+def _has_encoded(begun: Begun) -> bool:
+    """Whether matrices that this output may need wait in its work folder."""
+    if not (begun.work and begun.plan.bpw and (work := Work(begun.work)).has_encoded()):
+        return False
+    # If its plan is there but never got through, those are another output's.
+    return work.is_planned() or not work.plan_path.exists() or work.plan() != begun.plan

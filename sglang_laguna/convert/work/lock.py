@@ -1,14 +1,17 @@
-"""Keeping two conversions with different settings out of one folder."""
+"""Letting runs with the same settings share a folder, and keeping others out of it."""
 
 from __future__ import annotations
 
 import fcntl
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from filelock import BaseFileLock, FileLock, Timeout
+
+from sglang_laguna.convert.work.folder import Work
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.storage.files import errors_at
 
@@ -18,48 +21,61 @@ _PATIENCE_SECONDS, _RETRY_SECONDS = 10.0, 0.05
 
 @contextmanager
 def claimed(
-    folders: Sequence[Path], record: Callable[[], None], is_recorded: Callable[[], bool]
+    folder: Path, record: Callable[[], None], is_recorded: Callable[[], bool]
 ) -> Iterator[None]:
-    """Hold `folders`, beside any other runs that have the same settings.
+    """Hold `folder`, beside any other runs that have the same settings.
 
-    Only a run that has them to itself may `record` its settings. The locks are on the folders
-    themselves, so they leave no files, and they die with their process.
+    Only a run that has it to itself may `record` its settings. filelock has no shared `flock`.
+    This one is on the folder itself, so it leaves no file, and it dies with its process.
     """
-    with ExitStack() as stack:
-        descriptors = [stack.enter_context(_opened(folder)) for folder in folders]
-
-        def take(kind: int) -> bool:
-            try:
-                for descriptor in descriptors:
-                    fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-            except BlockingIOError:
-                take(fcntl.LOCK_UN)
-                return False
-            return True
-
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while True:
-            if take(fcntl.LOCK_EX):
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        with _opened(folder) as descriptor:
+            if _take(descriptor, fcntl.LOCK_EX):
                 record()
             # Changing a lock's kind lets go of it for a moment, so even our own record is checked.
-            if take(fcntl.LOCK_SH) and is_recorded():
-                break
-            take(fcntl.LOCK_UN)
-            if time.monotonic() > deadline:
-                raise LagunaError(
-                    f"a conversion with other settings is running in {folders[0]} or "
-                    f"{folders[-1]}; wait for it, or choose other folders"
-                )
-            time.sleep(_RETRY_SECONDS)
-        yield
+            if _take(descriptor, fcntl.LOCK_SH) and is_recorded():
+                yield
+                return
+        time.sleep(_RETRY_SECONDS)
+    raise LagunaError(
+        f"a conversion with other settings is running in {folder}; "
+        "wait for it, or choose another folder"
+    )
 
 
 @contextmanager
-def alone_in(folder: Path) -> Iterator[None]:
-    """Wait for any other run that is in this block."""
+def unless_claimed(folder: Path) -> Iterator[bool]:
+    """Whether no run holds `folder`. If so, none can until the block ends."""
     with _opened(folder) as descriptor:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
+        yield _take(descriptor, fcntl.LOCK_EX)
+
+
+def turn(work: Work, name: str) -> BaseFileLock:
+    """Lets one run at a time do the part of the work that has this name."""
+    return FileLock(work.locks_folder / name)
+
+
+def share_out(work: Work, layers: Iterable[int], do: Callable[[int], object]) -> None:
+    """`do` each layer while no other run does. Those that another has now are left for last."""
+    busy = []
+    for layer in layers:
+        try:
+            with turn(work, f"layer-{layer}").acquire(blocking=False):
+                do(layer)
+        except Timeout:
+            busy.append(layer)
+    for layer in busy:
+        with turn(work, f"layer-{layer}"):
+            do(layer)
+
+
+def _take(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 @contextmanager

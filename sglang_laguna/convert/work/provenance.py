@@ -11,9 +11,8 @@ from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.work.folder import Work
 from sglang_laguna.convert.work.records import read_record, write_record
 from sglang_laguna.errors import LagunaError
-from sglang_laguna.progress import progress
-from sglang_laguna.storage.checksums import file_digest
-from sglang_laguna.storage.threads import in_parallel
+from sglang_laguna.storage.digests import host_digests
+from sglang_laguna.storage.hashes import check_hashes
 
 
 @dataclass(frozen=True)
@@ -50,10 +49,11 @@ def check_source(work: Work, source: Source) -> None:
         return
     moved = [p for p in source.base.shards if stamps[p.name] != recorded.stamps.get(p.name)]
     digests = {shard: digest for shard, digest in recorded.digests.items() if shard in stamps}
-    with progress("checksum", len(moved), "shard") as bar:
-        for path, digest in zip(moved, in_parallel(file_digest, moved), strict=True):
-            digests[path.name] = digest
-            bar.update()
+    check_hashes(source.folder, moved)
+    with host_digests(source.folder) as host:
+        known = {path: digest for path in moved if (digest := host.known(path))}
+        known |= host.compute([path for path in moved if path not in known])
+    digests |= {path.name: known[path] for path in moved}
     if not recorded.digests:
         name, revision = _name_and_revision(source.folder.resolve())
         recorded = replace(recorded, name=name, revision=revision)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import fields
 from functools import cache
+from math import inf
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,19 +21,22 @@ from pydantic import TypeAdapter, ValidationError
 from safetensors import SafetensorError, safe_open
 
 from sglang_laguna.convert.settings import record_of
-from sglang_laguna.convert.sources.expert import StoredExpert, StoredMatrix
-from sglang_laguna.convert.sources.fp8 import Fp8Matrix
+from sglang_laguna.convert.sources.expert import SourceMatrix
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.formats.codebooks import MUL1
+from sglang_laguna.formats.exl3 import Exl3Matrix
+from sglang_laguna.formats.fp8 import Fp8Matrix
 from sglang_laguna.formats.mxfp4 import Mxfp4Matrix
 from sglang_laguna.formats.nvfp4 import Nvfp4Matrix
 from sglang_laguna.storage.files import errors_at, read_json, save_tensors, write_json
 
 Record = TypeVar("Record")
-_ORIGIN, _CHECKSUM = "origin", "checksum"
-# Only the states of all tokens are larger, and summing those would slow calibration much.
-_LARGEST_SUMMED = 1 << 28  # bytes
+TRELLIS_FIELDS = ("trellis", "suh", "svh")
+_ORIGIN, _CRC = "origin", "crc32"
+# Format 2's sum left out the values of larger tensors. Format 1 had none.
+_PARTIAL_CRC, _LARGEST_IN_PARTIAL = "checksum", 1 << 28
 # A stored matrix's type shows in the names of its parts.
-_MATRIX_TYPES: dict[frozenset[str], Callable[..., StoredMatrix]] = {
+_MATRIX_TYPES: dict[frozenset[str], Callable[..., SourceMatrix]] = {
     frozenset(part.name for part in fields(kind)): kind
     for kind in (Nvfp4Matrix, Mxfp4Matrix, Fp8Matrix)
 } | {frozenset({"weight"}): lambda weight: weight}
@@ -53,17 +57,25 @@ def read_record(
     require(path, stage)
     given = read_json(path)
     _check_origin(path, stage, given.pop(_ORIGIN, None), origin)
+    if (record := parse_record(kind, given, is_sound)) is None:
+        raise _damaged(path, stage)
+    return record
+
+
+def parse_record(
+    kind: type[Record], given: Any, is_sound: Callable[[Record], bool] = lambda record: True
+) -> Record | None:
     with suppress(TypeError, ValidationError, LagunaError):
         # Its result is not used: ids are made of the numbers as they were written.
         _adapter(kind).validate_json(json.dumps(given), strict=True)
         if is_sound(record := kind(**given)):
             return record
-    raise _damaged(path, stage)
+    return None
 
 
 def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor], origin: str) -> None:
     tensors = {name: tensor.cpu() for name, tensor in tensors.items()}
-    save_tensors(path, tensors, {_ORIGIN: origin, _CHECKSUM: _checksum(tensors)})
+    save_tensors(path, tensors, {_ORIGIN: origin, _CRC: _checksum(tensors)})
 
 
 def read_tensors(path: Path, stage: str, origin: str) -> dict[str, torch.Tensor]:
@@ -75,29 +87,35 @@ def read_tensors(path: Path, stage: str, origin: str) -> dict[str, torch.Tensor]
     except SafetensorError as error:
         raise _damaged(path, stage) from error
     _check_origin(path, stage, metadata.pop(_ORIGIN, None), origin)
-    if metadata and metadata != {_CHECKSUM: _checksum(tensors)}:  # the first release wrote none
+    key, largest = (_PARTIAL_CRC, _LARGEST_IN_PARTIAL) if _PARTIAL_CRC in metadata else (_CRC, inf)
+    if metadata and metadata != {key: _checksum(tensors, largest)}:
         raise _damaged(path, stage)
     return tensors
 
 
-def write_experts(path: Path, experts: dict[int, StoredExpert], origin: str) -> None:
+def write_matrices(path: Path, matrices: Mapping[str, SourceMatrix], origin: str) -> None:
     tensors: dict[str, torch.Tensor] = {}
-    for expert, matrices in experts.items():
-        for projection, matrix in matrices.items():
-            parts = {"weight": matrix} if isinstance(matrix, torch.Tensor) else vars(matrix)
-            tensors |= {f"{expert}.{projection}.{part}": value for part, value in parts.items()}
+    for name, matrix in matrices.items():
+        parts = {"weight": matrix} if isinstance(matrix, torch.Tensor) else vars(matrix)
+        tensors |= {f"{name}.{part}": value for part, value in parts.items()}
     write_tensors(path, tensors, origin)
 
 
-def read_experts(path: Path, origin: str) -> dict[int, StoredExpert]:
-    found: dict[tuple[int, str], dict[str, torch.Tensor]] = {}
-    for name, tensor in read_tensors(path, "plan", origin).items():
-        number, projection, part = name.split(".")
-        found.setdefault((int(number), projection), {})[part] = tensor
-    experts: dict[int, StoredExpert] = {}
-    for (expert, projection), parts in found.items():
-        experts.setdefault(expert, {})[projection] = _MATRIX_TYPES[frozenset(parts)](**parts)
-    return experts
+def read_matrices(path: Path, origin: str) -> dict[str, SourceMatrix]:
+    found: dict[str, dict[str, torch.Tensor]] = {}
+    for key, tensor in read_tensors(path, "plan", origin).items():
+        name, _, part = key.rpartition(".")
+        found.setdefault(name, {})[part] = tensor
+    return {name: _MATRIX_TYPES[frozenset(parts)](**parts) for name, parts in found.items()}
+
+
+def write_trellis(path: Path, matrix: Exl3Matrix, origin: str) -> None:
+    write_tensors(path, dict(zip(TRELLIS_FIELDS, matrix.tensors, strict=True)), origin)
+
+
+def read_trellis(path: Path, origin: str) -> Exl3Matrix:
+    tensors = read_tensors(path, "encode", origin)
+    return Exl3Matrix(tensors["trellis"], tensors["suh"], tensors["svh"], MUL1)
 
 
 def require(path: Path, stage: str) -> None:
@@ -105,12 +123,12 @@ def require(path: Path, stage: str) -> None:
         raise LagunaError(f"{path} is missing; run --stage {stage} first, or copy it here")
 
 
-def _checksum(tensors: Mapping[str, torch.Tensor]) -> str:
+def _checksum(tensors: Mapping[str, torch.Tensor], largest: float = inf) -> str:
     """A copy that was cut short may end in zeros, which would be packed as if they were weights."""
     total = 0
     for name, tensor in sorted(tensors.items()):
         total = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), total)
-        if 0 < tensor.nbytes <= _LARGEST_SUMMED:
+        if 0 < tensor.nbytes <= largest:
             flat = tensor.contiguous().as_strided([tensor.numel()], [1])
             total = zlib.crc32(flat.view(torch.uint8).numpy().data, total)
     return f"{total:08x}"

@@ -1,4 +1,4 @@
-"""The layout of `--bpw`: an ordinary checkpoint whose routed experts have exllamav3's tensors.
+"""The layout of `--bpw`: an ordinary checkpoint whose encoded matrices have exllamav3's tensors.
 
 Encoded matrices wait in the work folder, under names that say all that they depend on besides the
 calibration. So another plan on that folder encodes only the rates that it lacks.
@@ -16,7 +16,12 @@ import torch
 
 from sglang_laguna.checkpoint.description import quantization_config
 from sglang_laguna.checkpoint.layouts.published.budget import hot_expert_bytes
-from sglang_laguna.checkpoint.markers import CONFIG_KEY
+from sglang_laguna.checkpoint.markers import (
+    CONFIG_KEY,
+    EXPERTS_ONLY_VERSION,
+    PACKED_LINEARS_VERSION,
+)
+from sglang_laguna.convert.linears import Linear, nearest_sparse_layer
 from sglang_laguna.convert.outputs.description import portable_files
 from sglang_laguna.convert.outputs.output import Output, Shard, Tensors
 from sglang_laguna.convert.quantizers.trellis import cut_outputs
@@ -26,15 +31,13 @@ from sglang_laguna.convert.stages.encode import Job
 from sglang_laguna.convert.stages.hot import hot_tensors
 from sglang_laguna.convert.stages.plan_rates import fixed_bits
 from sglang_laguna.convert.work.provenance import read_provenance
-from sglang_laguna.convert.work.records import read_tensors, write_tensors
+from sglang_laguna.convert.work.records import TRELLIS_FIELDS, read_trellis, write_trellis
 from sglang_laguna.formats.codebooks import MUL1
 from sglang_laguna.formats.encodings import NVFP4, Trellis
 from sglang_laguna.formats.exl3 import Exl3Matrix
 from sglang_laguna.models.spec import PROJECTIONS
 
-FORMAT_VERSION = 2
 SHARD_BYTES = 3 * 10**9
-_FIELDS = ("trellis", "suh", "svh")
 _PROJECTIONS = {Side.FRONT: ("gate", "up"), Side.DOWN: ("down",)}
 
 
@@ -47,7 +50,7 @@ class _Part(NamedTuple):
     is_encoded: bool = False
 
 
-class ExpertsOnlyOutput(Output):
+class StockOutput(Output):
     @property
     def encoded_folder(self) -> Path:
         return self.work.folder
@@ -65,8 +68,7 @@ class ExpertsOnlyOutput(Output):
         return self.work.layer(job.layer).encoded_folder / f"{_name(job)}.safetensors"
 
     def write(self, job: Job, matrices: list[Exl3Matrix]) -> None:
-        tensors = dict(zip(_FIELDS, matrices[0].tensors, strict=True))
-        write_tensors(self.path(job), tensors, self._origin(job))
+        write_trellis(self.path(job), matrices[0], self._origin(job))
 
     def check(self, job: Job) -> None:
         self._read(job)
@@ -96,7 +98,7 @@ class ExpertsOnlyOutput(Output):
         (config.get("text_config") or {}).pop("quantization_config", None)
         config["quantization_config"] = {
             "quant_method": "exl3",
-            "scope": "routed_experts_only",
+            **self._scope(),
             "bits": round(self.mean_bits(source), 4),
             "codebook": MUL1.name,
         }
@@ -104,7 +106,7 @@ class ExpertsOnlyOutput(Output):
             config["quantization_config"]["non_routed_quantization"] = raw
         provenance = read_provenance(self.work)
         config[CONFIG_KEY] = {
-            "format_version": FORMAT_VERSION,
+            "format_version": PACKED_LINEARS_VERSION if self.linears else EXPERTS_ONLY_VERSION,
             "conversion_id": self.work.conversion_id(),
             "source": {
                 "name": provenance.name,
@@ -126,12 +128,19 @@ class ExpertsOnlyOutput(Output):
             total += rates / len(PROJECTIONS) * spec.padded_width / spec.width
         return total / (len(spec.sparse_layers) * spec.num_experts)
 
+    def _scope(self) -> dict[str, Any]:
+        if not self.linears:
+            return {"scope": "routed_experts_only"}
+        last = self.linears[-1]
+        return {"head_bits": last.bits} if last.layer == self.spec.num_layers else {}
+
     def _parts(self, source: Source) -> Iterator[_Part]:
-        sparse = self.spec.sparse_layers
         for layer, names in enumerate(self.unchanged(source)):
-            owner = min(sparse, key=lambda other: abs(other - layer))
+            owner = nearest_sparse_layer(self.spec, layer)
             for name in sorted(names):
                 yield _Part(owner, source.nbytes([name]), partial(_copied, source, name))
+            for linear in (it for it in self.linears if it.layer == layer):
+                yield _Part(owner, linear.nbytes, partial(self._linear_tensors, linear), True)
             if layer in self.converted:
                 if hot := self.work.layer(layer).split().hot:
                     size = len(hot) * hot_expert_bytes(self.spec)
@@ -146,15 +155,14 @@ class ExpertsOnlyOutput(Output):
         matrices = cut_outputs(self._read(job), len(projections))
         for number, projection in enumerate(projections):
             prefix = source.spec.matrix_name(job.layer, job.expert, projection)
-            for name, tensor in zip(_FIELDS, matrices[number].tensors, strict=True):
-                tensors[f"{prefix}.{name}"] = tensor.clone()
-            marker = torch.tensor(MUL1.multiplier, dtype=torch.uint32)
-            tensors[f"{prefix}.{MUL1.name}"] = marker.view(torch.int32)
+            tensors |= _stored(prefix, matrices[number])
         return tensors
 
+    def _linear_tensors(self, linear: Linear) -> Tensors:
+        return _stored(linear.module, self.linear_files.read(linear))
+
     def _read(self, job: Job) -> Exl3Matrix:
-        tensors = read_tensors(self.path(job), "encode", self._origin(job))
-        return Exl3Matrix(tensors["trellis"], tensors["suh"], tensors["svh"], MUL1)
+        return read_trellis(self.path(job), self._origin(job))
 
     def _origin(self, job: Job) -> str:
         return f"{self.work.calibration_id()}-{job.layer}-{_name(job)}"
@@ -163,6 +171,12 @@ class ExpertsOnlyOutput(Output):
 def _name(job: Job) -> str:
     kind = "" if job.calibrated else "-uncalibrated"
     return f"expert-{job.expert:03d}-{job.sides[0]}-{job.encoding}{kind}"
+
+
+def _stored(module: str, matrix: Exl3Matrix) -> Tensors:
+    marker = torch.tensor(MUL1.multiplier, dtype=torch.uint32).view(torch.int32)
+    named = zip((*TRELLIS_FIELDS, MUL1.name), (*matrix.tensors, marker), strict=True)
+    return {f"{module}.{name}": tensor.clone() for name, tensor in named}
 
 
 def _copied(source: Source, name: str) -> Tensors:

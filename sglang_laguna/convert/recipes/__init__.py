@@ -1,0 +1,1 @@
+"""The two ways to spend the bits, each with all that differs between them."""
