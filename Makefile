@@ -24,7 +24,7 @@ $(INSTALLED): pyproject.toml
 	$(BIN)/python -m pip install --editable '.[dev]' sglang==0.5.23
 	touch $@
 
-# One test serves on the newest SGLang, laid over the dependencies of the pinned one.
+# Some tests run on the other tested SGLang, laid over the dependencies of the pinned one.
 # The last two packages are the ones that it needs beyond those.
 $(NEWEST): | $(INSTALLED)
-	$(BIN)/python -m pip install --no-deps --target $@ sglang meteorjson blake3
+	$(BIN)/python -m pip install --no-deps --target $@ sglang==1.0.1 meteorjson blake3

@@ -100,6 +100,9 @@ __device__ __forceinline__ float warp_sum(float value) {
   return value;
 }
 
+// The same value, but the compiler cannot compute it again in every turn of a loop to save its register.
+__device__ __forceinline__ uint32_t settled(uint32_t value) { return __shfl_sync(kAllLanes, value, threadIdx.x); }
+
 // An MMA with ones leaves a quarter of the sum in each of four neighbouring lanes.
 __device__ __forceinline__ float warp_sum(uint2 halves) {
   constexpr uint32_t kOnes = 0x3C003C00;

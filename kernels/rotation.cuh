@@ -21,6 +21,14 @@ class Rotation {
       : low_bits_{entries<0>(lane), entries<1>(lane), entries<2>(lane), entries<3>(lane)},
         high_bits_{entries<kHighBits>(lane), 0, 0, high_bits_[0]} {}
 
+  __device__ Rotation settle() const {
+    Rotation same = *this;
+#pragma unroll
+    for (uint32_t& entry : same.low_bits_) entry = settled(entry);
+    same.high_bits_[0] = same.high_bits_[3] = settled(high_bits_[0]);
+    return same;
+  }
+
   __device__ float4 operator()(uint2 halves) const {
     float first[4] = {};
     add(first, halves);

@@ -254,6 +254,7 @@ __device__ __forceinline__ void multiply_steps(Sum (&sums)[2][kGroups][4], Ring<
     // With an MMA in flight across the loop's edge, ptxas reserves its operand for the whole
     // kernel, runs out of registers, and serialises every MMA.
     await_mmas<0>();
+    __syncwarp();  // one lane arrives for all
     if (lane == 0 && (left > 1 || !leads)) ring.emptied[stage].arrive();
   } while (--left > 0);
   pin_sums(sums);
@@ -277,6 +278,7 @@ __device__ __forceinline__ void run_item(Sum (&sums)[2][kGroups][4], Ring<kMaxRo
   pin(headroom);
   const int lane = fresh_thread() % kWarp;
   store_results(sums, gemm, item, ring.excesses[turn.index], headroom, warp, lane);
+  __syncwarp();
   if (lane == 0 && leads) ring.emptied[cursor.index].arrive();
   cursor.advance();
 }

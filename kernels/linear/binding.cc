@@ -137,8 +137,8 @@ void multiply(TensorView x, int first_input, TensorView out, TensorView scratch,
   else setup.multiply_tiles(reinterpret_cast<cudaStream_t>(stream));
 }
 
-void expand_weights(TensorView weights, int first_target, int first_block, int blocks, Fields::Map linear,
-                    int64_t stream) {
+void expand_weights(TensorView weights, int first_target, int first_block, int blocks, int multiprocessors,
+                    Fields::Map linear, int64_t stream) {
   Expansion expansion{read_linear(Fields(linear))};
   TVM_FFI_ICHECK(0 <= first_block && first_block + blocks <= expansion.linear.blocks);
   expansion.is_bfloat16 = has_type(weights, kBfloat16);
@@ -146,6 +146,7 @@ void expand_weights(TensorView weights, int first_target, int first_block, int b
                                     {kAnySize, expansion.linear.input_blocks * kBlock});
   expansion.first_block = first_block, expansion.blocks = blocks;
   expansion.first_target = first_target, expansion.targets = weights.size(0);
+  expansion.multiprocessors = multiprocessors;
   expand(expansion, reinterpret_cast<cudaStream_t>(stream));
 }
 

@@ -26,13 +26,27 @@ class OutputBlock {
         bias_(linear.bias ? load<float4>(linear.bias + block * kBlock + 4 * lane) : float4{}),
         targets_(load<int4>(linear.targets + block * kBlock + 4 * lane)) {}
 
+  // Whether the lane's four results go out in one store.
+  __device__ __forceinline__ bool is_whole(const Product& product) const {
+    const int first = targets_.x;
+    return product.out_is_aligned && first % 4 == 0 && first >= 0 && targets_.y == first + 1 &&
+           targets_.z == first + 2 && targets_.w == first + 3;
+  }
+
+  // For a caller that knows the type, and that the lane `is_whole`.
+  template <bool kIsBfloat16>
+  __device__ __forceinline__ void write_whole(const Product& product, int row, float4 rotated) const {
+    const float4 v = results(rotated);
+    store(static_cast<Half*>(product.out) +
+              (uint64_t(uint32_t(row)) * uint32_t(product.out_stride) + uint32_t(targets_.x)),
+          uint2{to_model(v.x, v.y, kIsBfloat16), to_model(v.z, v.w, kIsBfloat16)});
+  }
+
   __device__ __forceinline__ void write(const Product& product, int row, float4 rotated) const {
-    const float4 v{fmaf(rotated.x, svh_.x, bias_.x), fmaf(rotated.y, svh_.y, bias_.y), fmaf(rotated.z, svh_.z, bias_.z),
-                   fmaf(rotated.w, svh_.w, bias_.w)};
+    const float4 v = results(rotated);
     const int64_t start = int64_t(row) * product.out_stride;
     const int first = targets_.x;
-    const bool whole = product.out_is_aligned && first % 4 == 0 && first >= 0 && targets_.y == first + 1 &&
-                       targets_.z == first + 2 && targets_.w == first + 3;
+    const bool whole = is_whole(product);
     if (product.out_type == OutputType::kFloat32) {
       float* out = static_cast<float*>(product.out) + start;
       if (whole) store(out + first, v);
@@ -47,6 +61,11 @@ class OutputBlock {
   }
 
  private:
+  __device__ __forceinline__ float4 results(float4 rotated) const {
+    return {fmaf(rotated.x, svh_.x, bias_.x), fmaf(rotated.y, svh_.y, bias_.y), fmaf(rotated.z, svh_.z, bias_.z),
+            fmaf(rotated.w, svh_.w, bias_.w)};
+  }
+
   template <class Value>
   __device__ __forceinline__ void scatter(Value* out, Value x, Value y, Value z, Value w) const {
     if (targets_.x >= 0) out[targets_.x] = x;

@@ -10,7 +10,7 @@
 namespace laguna {
 namespace {
 
-constexpr int kThreads = kStrips * kWarp;
+constexpr int kThreads = kStrips * kWarp, kResidentBlocks = 5;
 constexpr int kRowBytes = kInputBlockBytes + kChunkBytes;  // the padding avoids bank conflicts
 constexpr int kSixteens = kBlock / 16;
 constexpr float kGain = 16.0f / kBlock;  // both rotations of 16 have entries of 1/4
@@ -91,7 +91,8 @@ struct Vectors {
 };
 
 template <bool kIsBfloat16>
-__global__ void __launch_bounds__(kThreads, 5) expand_kernel(const __grid_constant__ Expansion expansion) {
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    expand_kernel(const __grid_constant__ Expansion expansion) {
   Vectors& vectors = *reinterpret_cast<Vectors*>(shared_memory() + kBlock * kRowBytes);
   const Linear& linear = expansion.linear;
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
@@ -105,6 +106,10 @@ __global__ void __launch_bounds__(kThreads, 5) expand_kernel(const __grid_consta
     if (lane < 16) copy_async(vectors.suh + 8 * lane, suh + 8 * lane);
   }
   commit_copies();
+  // The thread blocks that start together would all wait for memory together, so each fetches a later one's weights.
+  const int later = block + ceil_div(kResidentBlocks * expansion.multiprocessors, linear.input_blocks);
+  if (later < part.first_block + part.blocks && 128 * threadIdx.x < kBlockSteps * part.step_bytes)
+    prefetch_line(linear.weights_at(part, later, input_block) + 128 * threadIdx.x);
 
   uint32_t hadamard[4];
   hadamard_of_16(hadamard, lane);

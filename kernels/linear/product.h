@@ -75,6 +75,7 @@ struct Expansion {
   Half* weights;  // [target][input]
   int first_block, blocks;
   int first_target, targets;
+  int multiprocessors;
   bool is_bfloat16;
 };
 

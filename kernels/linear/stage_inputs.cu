@@ -8,7 +8,6 @@ namespace laguna {
 namespace {
 
 constexpr int kMostWarps = 24;
-constexpr int kHeld = 3;  // blocks that a warp keeps in registers between finding the peak and rotating
 
 // The tiled kernels take all of a multiprocessor's registers, so they start too late to fetch their own first weights.
 __device__ __forceinline__ void prefetch_first_weights(const Product& product, int warp, int warps, int lane) {
@@ -26,7 +25,9 @@ __device__ __forceinline__ void prefetch_first_weights(const Product& product, i
   }
 }
 
-__global__ void __launch_bounds__(kMostWarps* kWarp, 2) stage_inputs_kernel(const __grid_constant__ Product product) {
+// A warp keeps kHeld blocks in registers between finding the peak and rotating.
+template <int kHeld, bool kIsBfloat16>
+__global__ void __launch_bounds__(kMostWarps* kWarp, 1) stage_inputs_kernel(const __grid_constant__ Product product) {
   __shared__ float warp_peaks[kMostWarps];
   const Linear& linear = product.linear;
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
@@ -35,13 +36,15 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 2) stage_inputs_kernel(cons
   const Half* suh = linear.suh + part * blocks * kBlock;
   if (threadIdx.x < 2 * blocks) prefetch_line(suh + 64 * threadIdx.x);
   if (part + blockIdx.y == 0) prefetch_first_weights(product, blockIdx.x * warps + warp, gridDim.x * warps, lane);
-  uint8_t* tile =
-      product.tile_inputs + (int64_t(tile_start) * gridDim.z + part * tile_rows) * blocks * kInputBlockBytes;
+  const uint32_t block_bytes = tile_rows * kInputBlockBytes;
   const auto offset_of = [&](int channel) {
-    return tiled_offset(Format::kHalf, tile_rows, blockIdx.x, channel / kStep, 2 * staged_channel(channel % kStep));
+    const uint32_t tile = (tile_start * gridDim.z + part * tile_rows) * blocks * kInputBlockBytes;
+    return settled(tile + tiled_offset(Format::kHalf, tile_rows, blockIdx.x, channel / kStep,
+                                       2 * staged_channel(channel % kStep)));
   };
   const uint32_t offsets[2] = {offset_of(4 * lane), offset_of(4 * lane + 2)};
-  const Rotation<false> rotate(lane);
+  const uint32_t first_sum = settled((row * gridDim.z + part) * blocks);
+  const auto rotate = Rotation<false>(lane).settle();
   pdl_wait();
   pdl_release();
   if (row >= product.rows) return;
@@ -51,7 +54,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 2) stage_inputs_kernel(cons
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
       const int block = min(first + i, blocks - 1);
-      held[i] = from_model(read_inputs(product, row, block, lane), product.is_bfloat16) *
+      held[i] = from_model(read_inputs(product, row, block, lane), kIsBfloat16) *
                 from_halves(load<uint2>(suh + block * kBlock + 4 * lane));
     }
   };
@@ -75,23 +78,29 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 2) stage_inputs_kernel(cons
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
       const uint2 rotated = to_halves(rotate(to_halves(held[i] * range.apply)));
-      const float sum = warp_sum(rotated);
-      if (first + i >= blocks) continue;
-      const uint32_t start = (first + i) * tile_rows * kInputBlockBytes;
-      store(tile + (start + offsets[0]), rotated.x);
-      store(tile + (start + offsets[1]), rotated.y);
-      if (lane == 0) product.input_sums[(row * gridDim.z + part) * blocks + first + i] = sum;
+      const uint32_t block = min(first + i, blocks - 1);  // one past the last repeats it, in place of a branch
+      store(product.tile_inputs + (block * block_bytes + offsets[0]), rotated.x);
+      store(product.tile_inputs + (block * block_bytes + offsets[1]), rotated.y);
+      product.input_sums[first_sum + block] = warp_sum(rotated);
     }
     if ((first -= kHeld * warps) < 0) break;
   }
 }
 
-}  // namespace
-
-void stage_inputs(const Product& product, cudaStream_t stream) {
+template <int kHeld>
+void launch_with(const Product& product, cudaStream_t stream) {
   const int warps = std::min(kMostWarps, ceil_div(product.linear.input_blocks, kHeld));
   const dim3 blocks(std::min(product.tile_rows, product.rows), product.tiles(), product.linear.part_count);
-  launch(stage_inputs_kernel, {blocks, warps * kWarp}, stream, product);
+  launch(product.is_bfloat16 ? stage_inputs_kernel<kHeld, true> : stage_inputs_kernel<kHeld, false>,
+         {blocks, warps * kWarp}, stream, product);
+}
+
+}  // namespace
+
+// A few rows wait for latency, and many for the instructions with which each warp starts.
+void stage_inputs(const Product& product, cudaStream_t stream) {
+  const int blocks = product.rows * product.linear.part_count * product.linear.input_blocks;
+  (blocks <= 64 * product.card.multiprocessors ? launch_with<3> : launch_with<6>)(product, stream);
 }
 
 }  // namespace laguna

@@ -23,9 +23,8 @@ from sglang_laguna.ops.manifest import Manifest, is_whole
 from sglang_laguna.ops.quant_info import CODEC_NUMBERS, is_linear
 from sglang_laguna.ops.settings import ACTIVATIONS_SETTING, wants_int8_kernels
 from sglang_laguna.ops.toolkit import check_arch, find_nvcc, nvcc_version, run_nvcc, toolkit_root
-from sglang_laguna.storage.files import user_path
+from sglang_laguna.storage.caches import CACHE_SETTING, cache_folder
 
-CACHE_SETTING = "LAGUNA_HYBRID_CACHE_DIR"
 HOPPER = 90
 CODECS_HEADER = "built_codecs.cuh"
 _MOST_SHOWN = 8  # libraries, in a message
@@ -134,7 +133,7 @@ def require_compiler(arch: int) -> None:
 
 def _locate(target: Target) -> tuple[Path, Path | None]:
     """The library to load, and the nvcc that must build it first, if one must."""
-    folder = _cache_folder()
+    folder = cache_folder()
     try:
         nvcc = find_nvcc(target.arch)
         library = folder / f"{_stem(target)}-nvcc{'.'.join(map(str, nvcc_version(nvcc)))}.so"
@@ -157,7 +156,7 @@ def _locate(target: Target) -> tuple[Path, Path | None]:
 
 
 def _libraries(pattern: str) -> list[Path]:
-    folder = _cache_folder()
+    folder = cache_folder()
     return sorted(folder.glob(pattern)) if os.access(folder, os.R_OK | os.X_OK) else []
 
 
@@ -179,7 +178,7 @@ def _faults(library: Path, wanted: Target) -> list[str]:
 
 
 def _miss(wanted: Target, obstacle: str) -> LagunaError:
-    folder = _cache_folder()
+    folder = cache_folder()
     faults = {library.name: _faults(library, wanted) for library in _libraries("sm*.so")}
     nearest = sorted(faults, key=lambda name: len(faults[name]))[:_MOST_SHOWN]
     lines = [f"  {name}: {'; '.join(faults[name])}" for name in nearest]
@@ -199,7 +198,7 @@ def _miss(wanted: Target, obstacle: str) -> LagunaError:
 
 def _cannot_write(error: OSError) -> str:
     return (
-        f"Cannot build the kernels in {_cache_folder()} ({error.strerror}): "
+        f"Cannot build the kernels in {cache_folder()} ({error.strerror}): "
         f"set {CACHE_SETTING} to a writable folder."
     )
 
@@ -248,12 +247,6 @@ def _build(nvcc: Path, target: Target, library: Path) -> None:
         whole = Path(folder, "whole.so")
         _manifest(target).write(library, whole)
         os.replace(whole, library)
-
-
-def _cache_folder() -> Path:
-    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    # Unlike `Path.expanduser`, this does not raise for a user who has no home.
-    return user_path(os.environ.get(CACHE_SETTING) or f"{caches}/sglang-laguna")
 
 
 def _digest(target: Target) -> str:

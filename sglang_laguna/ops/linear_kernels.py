@@ -61,7 +61,7 @@ class LinearKernels:
         scratch = x.new_empty(widest, parts.shape.input_blocks * BLOCK)
         for targets, blocks in parts.bands:
             weights, columns = scratch[: len(targets)], as_slice(targets)
-            where = targets.start, blocks.start, len(blocks)
+            where = targets.start, blocks.start, len(blocks), self.card.multiprocessors
             self.module.expand(weights, *where, parts.kernel_fields, current_stream(x.device))
             fed = weights.narrow(1, parts.first_input, x.shape[1]).T
             if bias is None:

@@ -69,23 +69,39 @@ def choose_linear_schedule(
 
 
 def estimate_us(schedule: LinearSchedule, shape: LinearShape, rows: int, card: Card) -> float:
-    """Fitted to an H200. A *unit* is 128 x 128 weights, and its time that of one multiprocessor."""
-    splits, tile_rows, multiprocessors = schedule.splits, schedule.tile_rows, card.multiprocessors
-    if schedule.method == "expanded":
-        units = shape.blocks * shape.input_blocks / multiprocessors
-        return 7 + units * (1.6 + 0.0054 * max(rows, 180))
-    tiles, depth = _ceil_div(rows, tile_rows), _ceil_div(shape.input_blocks, splits)
+    """Fitted to a sweep of schedules on an H200. Only the order of the estimates matters."""
     if schedule.method == "few_rows":
-        turns = _ceil_div(tiles * shape.blocks * splits, multiprocessors)
-        unit = 0.43 + 0.012 * tile_rows + 0.07 * (tile_rows > 8)
-        if 2 * _few_rows_bytes(shape, tile_rows, splits) > card.shared_bytes:
-            unit *= 1.3
-        return 2.4 + (splits > 1) * (0.9 + 0.03 * splits) + turns * (0.15 + depth * unit)
-    height = min(it for it in _HEIGHTS[schedule.method] if it >= tile_rows)
-    turns = _ceil_div(tiles * shape.pairs * splits, multiprocessors)
-    unit = max(0.5 + 0.0028 * height, 0.0066 * height) * (1.5 if schedule.method == "tiled" else 1)
-    terms = rows * shape.blocks * splits / multiprocessors
-    return 6.5 + turns * (0.5 + 2 * depth * unit) + 0.012 * terms
+        return _few_rows_us(schedule, shape, rows, card)
+    if schedule.method == "expanded":
+        squares = shape.blocks * shape.input_blocks / card.multiprocessors  # of 128 x 128 weights
+        return 6.1 + squares * (1.65 + 0.005 * max(rows, 200))
+    return _tiles_us(schedule, shape, rows, card)
+
+
+def _few_rows_us(schedule: LinearSchedule, shape: LinearShape, rows: int, card: Card) -> float:
+    splits, tile_rows = schedule.splits, schedule.tile_rows
+    room = card.shared_bytes // _few_rows_bytes(shape, tile_rows, splits)
+    turns = _ceil_div(_ceil_div(rows, tile_rows) * shape.blocks * splits, card.multiprocessors)
+    waves = _ceil_div(turns, min(room, 4 if tile_rows <= 8 else 2))
+    square = 0.46 if schedule.in_limbs else 0.53 + 0.021 * max(tile_rows - 8, 0)
+    share = _ceil_div(shape.input_blocks, splits) * square + 0.033 * tile_rows
+    return 1.85 * waves + 1.4 * (splits > 1) + turns * share
+
+
+def _tiles_us(schedule: LinearSchedule, shape: LinearShape, rows: int, card: Card) -> float:
+    height = min(it for it in _HEIGHTS[schedule.method] if it >= schedule.tile_rows)
+    items = _ceil_div(rows, schedule.tile_rows) * shape.pairs * schedule.splits
+    depth, count = _ceil_div(shape.input_blocks, schedule.splits), card.multiprocessors
+    terms = shape.blocks * schedule.splits + 1.5 * len(shape.part_blocks) * shape.input_blocks
+    around = 6.6 + 0.013 * rows * terms / count
+    if schedule.method == "tiled":
+        waves = _ceil_div(items, count * (2 if height <= SHORT_ROWS else 1))
+        return around + waves * (0.8 + depth * (2.1 + 0.006 * height))
+    # The tall kernel halves the items of a last wave that would leave most of the card idle.
+    halved = height > HOPPER_SHORT_ROWS and 0 < items % count <= count / 2
+    # The short one needs two thread blocks to keep a multiprocessor busy.
+    turns = max(_ceil_div(items, count) - 0.45 * halved, 1.25 * (height <= HOPPER_SHORT_ROWS))
+    return around + turns * (0.4 + depth * (0.81 + 0.0077 * height))
 
 
 def _few_rows(shape: LinearShape, rows: int) -> Iterator[LinearSchedule]:

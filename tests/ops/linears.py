@@ -75,7 +75,7 @@ def linear_path(name, request, monkeypatch):
         pytest.skip("needs a Hopper GPU")
 
     def forced(shape, rows, *_):
-        splits = {2: 2, 4: 3, 13: 13, 37: 3}.get(shape.input_blocks, 1)
+        splits = {2: 2, 4: 3, 5: 5, 13: 13, 37: 3}.get(shape.input_blocks, 1)
         in_limbs = shape.all_linear and most == LIMB_ROWS
         return LinearSchedule(method, min(rows, 2 * most), splits, most, in_limbs)
 

@@ -30,15 +30,21 @@ def test_full_tiles_and_several_passes(method):
     method.check(weights, random_rows(2 * method.rows + 9, weights))
 
 
-def test_more_splits_than_are_loaded_at_once(method):
-    weights = random_linear(128 * 13, 128)
+@pytest.mark.parametrize("splits", [5, 13])
+def test_as_many_splits_as_are_loaded_at_once_and_more(method, splits):
+    weights = random_linear(128 * splits, 128)
     method.check(weights, random_rows(3, weights))
 
 
 def test_a_depth_that_does_not_divide_and_outlasts_the_ring(method):
     for name in ("K3-mcg", "K2.5-mul1"):
         weights = random_linear(128 * 37, 128, name)
-        method.check(weights, random_rows(2, weights))
+        method.check(weights, random_rows(2 if "mcg" in name else 4, weights))
+
+
+def test_rows_too_long_for_the_staging_warps_to_hold(scheduled_method):
+    weights = random_linear(128 * 150, 128)
+    scheduled_method.check(weights, random_rows(2, weights), deterministic=True)
 
 
 def test_padding_and_16_bit_parts_lie_between_the_trellises(method):
