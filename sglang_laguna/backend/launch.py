@@ -143,11 +143,10 @@ def _check_kernels(arguments: Any) -> None:
 def _check_libraries(arguments: Any, checkpoint: Any) -> None:
     """A worker would miss one only after loading the other weights."""
     for arch in _archs(arguments):
-        from sglang_laguna.backend.packed import linear_encodings
         from sglang_laguna.ops.jit import linear_targets, require_library, targets_for
 
         experts = targets_for(arch, list(map(checkpoint.encodings_in, checkpoint.layers)))
-        for target in (*experts, *linear_targets(arch, linear_encodings(checkpoint))):
+        for target in (*experts, *linear_targets(arch, checkpoint.linear_encodings)):
             require_library(target)
 
 

@@ -9,7 +9,6 @@ from weakref import WeakValueDictionary
 import torch
 from sglang.srt.layers.quantization.base_config import LinearMethodBase
 from sglang.srt.runtime_context import get_exec
-from sglang.srt.utils import set_weight_attrs
 
 from sglang_laguna.backend.compat import Original
 from sglang_laguna.backend.symbolic import SymbolicWeight, whole
@@ -76,12 +75,12 @@ class PackedLinearMethod(LinearMethodBase):
         area = whole((sum(output_partition_sizes), input_size_per_partition))
         weight = SymbolicWeight(self.prefix, area, [], _WEIGHT_DTYPE, torch.empty(0).device, True)
         parameter: Any = torch.nn.Parameter(weight, requires_grad=False)
-        set_weight_attrs(parameter, {"input_dim": 1, "output_dim": 0, **attributes})
+        vars(parameter).update(input_dim=1, output_dim=0, **attributes)
         layer.register_parameter("weight", parameter)
         self.symbolic, self.dtype = parameter, params_dtype
 
     def install(self, layer: Any, linear: PackedLinear | None) -> None:
-        """A head that is given nothing will get its target's weight."""
+        """`None` for a module that SGLang did not load, such as a draft's head."""
         weight = torch.empty(
             len(self.symbolic), 0, dtype=_WEIGHT_DTYPE, device=self.symbolic.device
         )

@@ -23,7 +23,8 @@ from sglang_laguna.checkpoint.dense import DenseTrellis
 from sglang_laguna.checkpoint.hybrid import Checkpoint
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.linear import LinearWeights
-from sglang_laguna.models.packed_modules import HEAD, STORED_IN, last_word, may_hold
+from sglang_laguna.models.dense_sizes import is_in_vision_tower
+from sglang_laguna.models.packed_modules import HEAD, STORED_IN, kind_of, may_hold
 from sglang_laguna.models.spec import padded
 from sglang_laguna.ops.linear import prepare_linear
 
@@ -55,8 +56,8 @@ class LinearSource:
     def __init__(self, checkpoint: Checkpoint, packed: Collection[str], mtp: bool) -> None:
         self._checkpoint, self._packed, self._mtp = checkpoint, frozenset(packed), mtp
         own = (module for module in packed if checkpoint.spec.is_draft(module) == mtp)
-        self._last_words = set(map(last_word, own))
-        self._packs_head = not set(STORED_IN[HEAD]).isdisjoint(map(last_word, packed))
+        self._kinds = set(map(kind_of, own))
+        self._packs_head = not set(STORED_IN[HEAD]).isdisjoint(map(kind_of, packed))
         self.stored: dict[str, StoredLinear] = {}  # those that SGLang's loader was given
 
     def build_linear(self, original: Original, layer: Any, *args: Any, **kwargs: Any) -> None:
@@ -64,7 +65,7 @@ class LinearSource:
         given = inspect.signature(original).bind(layer, *args, **kwargs).arguments
         prefix = given.get("prefix", "")
         is_plain = type(layer.quant_method) is UnquantizedLinearMethod
-        if is_plain and not self._last_words.isdisjoint(may_hold(prefix)):
+        if is_plain and not self._kinds.isdisjoint(may_hold(prefix)):
             layer.quant_method = PackedLinearMethod(prefix)
 
     def build_head(self, original: Original, layer: Any, *args: Any, **kwargs: Any) -> None:
@@ -88,7 +89,7 @@ class LinearSource:
         dropped = (name for name, it in self.stored.items() if not (it.is_packed or it.is_decoded))
         return [f"{module}.weight" for module in dropped]
 
-    def finish(self, model: torch.nn.Module) -> None:
+    def finish(self, model: torch.nn.Module, is_multimodal: bool) -> None:
         """Put on the device what SGLang's loader has dealt to each module."""
         layers: dict[str, Any] = {
             name: layer
@@ -96,22 +97,27 @@ class LinearSource:
             if isinstance(getattr(layer, "quant_method", None), PackedLinearMethod)
         }
         for name, layer in layers.items():
-            if layer.weight is layer.quant_method.symbolic:
-                self._check(name, layer.weight)
+            weight = layer.quant_method.symbolic
+            # A draft borrows its target's head, and a server of text alone needs no tower.
+            may_be_empty = (
+                self._mtp
+                if weight.label == HEAD
+                else is_in_vision_tower(name) and not is_multimodal
+            )
+            if layer.weight is weight and (weight.blocks or not may_be_empty):
+                self._check(name, weight)
         for layer in layers.values():
             _finish_layer(layer)
 
     def _check(self, name: str, weight: SymbolicWeight) -> None:
-        blocks, is_head = weight.blocks, weight.label == HEAD
-        if is_head and self._mtp and not blocks:  # it will borrow its target's
-            return
-        plain = [it.source.weight for it in blocks if isinstance(it.source, PlainSource)]
+        plain = [it.source.weight for it in weight.blocks if isinstance(it.source, PlainSource)]
         if not weight.is_whole or any(tensor.max().isnan() for tensor in plain):
             raise LagunaError(
                 f"{self._checkpoint.model_dir} lacks a tensor of {name}.weight, "
                 "or holds NaN in it: download or convert the checkpoint again."
             )
-        if not is_head and (size := _wrong_size(weight)):
+        is_padded = weight.label == HEAD or is_in_vision_tower(name)  # by SGLang, on purpose
+        if not is_padded and (size := _wrong_size(weight)):
             raise LagunaError(
                 f"{self._checkpoint.model_dir}: a trellis of {name} is {size} than config.json "
                 "makes it: use the config.json that belongs to these weights."

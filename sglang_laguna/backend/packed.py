@@ -5,30 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 from sglang_laguna.checkpoint.hybrid import Checkpoint
-from sglang_laguna.environment import wants_packed_linears
-from sglang_laguna.formats.encodings import Trellis
-from sglang_laguna.models.packed_modules import HEAD, STORED_IN, last_word, must_decode
+from sglang_laguna.models.packed_modules import HEAD, STORED_IN, last_word
 
 
 def packed_modules(checkpoint: Checkpoint, arguments: Any) -> list[str]:
     """`arguments` has the fields of SGLang's `ServerArgs`."""
-    if not (wants_packed_linears() and checkpoint.layout.dense):
-        return []
-    read = set(STORED_IN[HEAD] if _reads_head(arguments) else ())
+    modules = checkpoint.packed_linears
+    read = set(STORED_IN[HEAD] if modules and _reads_head(arguments) else ())
     if arguments.enable_cp_decode_attn_tp:  # it cuts these anew at every step
         read |= {"q_b_proj", "o_proj", "wq_b", "wo_b"}
-    modules = checkpoint.layout.dense
-    return [
-        module for module in modules if not must_decode(module) and last_word(module) not in read
-    ]
-
-
-def linear_encodings(checkpoint: Checkpoint) -> frozenset[Trellis]:
-    """Those of the linears' library. No flag changes them, so that `build` can know them."""
-    linears = checkpoint.layout.dense if wants_packed_linears() else {}
-    return frozenset().union(
-        *(it.encodings for name, it in linears.items() if not must_decode(name))
-    )
+    return [module for module in modules if last_word(module) not in read]
 
 
 def _reads_head(arguments: Any) -> bool:

@@ -225,7 +225,11 @@ def _converted(weight: SymbolicWeight, **options: Any) -> Any:
 
 
 def _zeros_like(weight: SymbolicWeight, **options: Any) -> torch.Tensor:
-    return torch.zeros(weight.shape, dtype=options.get("dtype") or weight.dtype, device="cpu")
+    return _new_zeros(weight, weight.shape, **options)
+
+
+def _new_zeros(weight: SymbolicWeight, size: Sequence[int], **options: Any) -> torch.Tensor:
+    return torch.zeros(size, dtype=options.get("dtype") or weight.dtype, device=weight.device)
 
 
 def _blocks_of(tensor: torch.Tensor) -> list[Block]:
@@ -287,6 +291,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     aten.clone.default: _converted,
     aten._to_copy.default: _converted,
     aten.zeros_like.default: _zeros_like,
+    aten.new_zeros.default: _new_zeros,
     aten.cat.default: _cat,
     aten.copy_.default: _copy,
     aten.fill_.Scalar: _fill,

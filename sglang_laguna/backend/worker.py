@@ -24,7 +24,7 @@ from sglang_laguna.backend.kv_scales import has_scaled_cache, load_kv_scales
 from sglang_laguna.backend.linear import compute_logits
 from sglang_laguna.backend.linear_source import LinearSource
 from sglang_laguna.backend.method import HybridMoeMethod
-from sglang_laguna.backend.packed import linear_encodings, packed_modules
+from sglang_laguna.backend.packed import packed_modules
 from sglang_laguna.backend.refusals import (
     WEIGHT_UPDATE_REFUSAL,
     check_arguments,
@@ -53,7 +53,7 @@ def activate() -> None:
     check_arguments(arguments)
     checkpoint = open_served_checkpoint(arguments)
     expect_encodings(checkpoint.encodings)
-    expect_linear_encodings(linear_encodings(checkpoint))
+    expect_linear_encodings(checkpoint.linear_encodings)
     packed = packed_modules(checkpoint, arguments)
     worker = Worker(checkpoint, packed, arguments.model_path, arguments.load_format == "dummy")
     compat.apply_hooks(worker.hooks())
@@ -197,7 +197,7 @@ class Worker:
         runner, linears, mtp = self.build.runner, self.build.linears, self.build.mtp
         with requiring_every_weight(model, weights, self.checkpoint, runner, mtp) as reading:
             result = original(model, iter(reading), *args, **kwargs)
-            linears.finish(model)
+            linears.finish(model, runner.model_config.is_multimodal)
             reading.note_unread(linears.unused())
         return result
 

@@ -18,6 +18,8 @@ _OWN_NAMES = (
     *("wq_a", "wkv", "wq_b", "wo_b", "e_proj", "h_proj", "main_proj"),
     *("index_o_proj", "index_qk_proj", "key_proj", "value_proj"),
 )
+_IN_TOWER = "visual."
+_TOWERS_OWN_NAMES = ("proj", "linear_fc1", "linear_fc2", "down_proj")
 # By the last word of a module's name in SGLang, those of the stored matrices that it may hold.
 STORED_IN: dict[str, tuple[str, ...]] = {
     **{name: (name,) for name in _OWN_NAMES},
@@ -30,8 +32,13 @@ STORED_IN: dict[str, tuple[str, ...]] = {
     "in_proj_qkvz": ("in_proj_qkv", "in_proj_z", "in_proj_qkvz"),
     "gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"),
     "down_proj": ("down_proj", "w2"),
+    **{_IN_TOWER + name: (_IN_TOWER + name,) for name in _TOWERS_OWN_NAMES},
+    f"{_IN_TOWER}qkv_proj": (f"{_IN_TOWER}qkv",),
+    f"{_IN_TOWER}gate_up_proj": (f"{_IN_TOWER}gate_proj", f"{_IN_TOWER}up_proj"),
 }
 _STORED = frozenset().union(*STORED_IN.values())
+# The vision towers of Qwen, GLM and MiMo.
+_TOWER = re.compile(r"\bvisual\.(blocks\.|.*linear_fc)")
 # MiMo-V2's audio encoder names each of its attention modules just `attn`.
 _READ_INSIDE = re.compile(r"compressor|vis(ual|ion)|audio|speech|projector|merge|aligner|^attn\.")
 
@@ -40,11 +47,18 @@ def last_word(module: str) -> str:
     return module.rpartition(".")[2]
 
 
+def kind_of(module: str) -> str | None:
+    """What `STORED_IN` would call a module, stored or SGLang's."""
+    if _TOWER.search(module):
+        return _IN_TOWER + last_word(module)
+    return None if _READ_INSIDE.search(module) else last_word(module)
+
+
 def must_decode(module: str) -> bool:
     """Whether a server holds the stored matrix of this name in 16 bits, whatever its settings."""
-    return last_word(module) not in _STORED or bool(_READ_INSIDE.search(module))
+    return kind_of(module) not in _STORED
 
 
 def may_hold(module: str) -> tuple[str, ...]:
-    """The last words of the packed matrices that SGLang's module of this name could be given."""
-    return () if _READ_INSIDE.search(module) else STORED_IN.get(last_word(module), ())
+    """The kinds of packed matrices that SGLang's module of this name could be given."""
+    return STORED_IN.get(kind_of(module) or "", ())

@@ -38,8 +38,8 @@ def remembering_loads():
 
     create, finish_loading = PackedLinearMethod.create_weights, LinearSource.finish
 
-    def finish(source, model):
-        finish_loading(source, model)
+    def finish(source, model, *args):
+        finish_loading(source, model, *args)
         model.stored_linears = source.stored
 
     def create_weights(method, layer, *args, **kwargs):
@@ -73,7 +73,10 @@ def load_draft(runner):
     from sglang.srt.layers.moe import utils
 
     server_args = runner.server_args
-    with utils.speculative_moe_backend_context(), utils.speculative_moe_a2a_backend_context():
+    with ExitStack() as stack:
+        if hasattr(utils, "speculative_moe_backend_context"):  # later runners choose for themselves
+            stack.enter_context(utils.speculative_moe_backend_context())
+            stack.enter_context(utils.speculative_moe_a2a_backend_context())
         return type(runner)(
             model_config=ModelConfig.from_server_args(server_args, is_draft_model=True),
             mem_fraction_static=0.8,

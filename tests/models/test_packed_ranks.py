@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 from unittest import mock
 
 import pytest
@@ -14,6 +15,12 @@ from tests.models.test_blocks import check_other_weights
 
 pytestmark = pytest.mark.in_sglang
 
+# With the rarer matrices that exllamav3 encodes.
+LINEAR = re.compile(
+    writers.LINEAR.pattern.replace(
+        "|lm_head", r"|lm_head|visual.*attn\.proj|index_(qk?|[kvo])_proj|\b(e|h|main)_proj"
+    )
+)
 DP_ATTENTION = "--attn-dp-size 2 --enable-dp-lm-head"
 
 
@@ -23,7 +30,8 @@ def case(family, arguments="", usual=False):
 
 
 @pytest.fixture
-def model(request, tmp_path):
+def model(request, tmp_path, monkeypatch):
+    monkeypatch.setattr(writers, "LINEAR", LINEAR)
     family, arguments = request.param
     mtp = family in recipes.WITH_MTP
     pack, _, published = writers.write_family(family, "stock", tmp_path, mtp=mtp)
