@@ -37,13 +37,14 @@ from sglang_laguna.models.spec import ModelSpec, model_spec
 from sglang_laguna.ops import checks
 from sglang_laguna.ops.options import MoeOptions
 from sglang_laguna.storage.checksum_lists import CHECKSUM_LISTS
+from sglang_laguna.storage.checksums import CHECKSUMS_NAME
 from sglang_laguna.storage.files import errors_at, read_json
 from sglang_laguna.storage.hashes import check_hashes
 from sglang_laguna.storage.hub import Snapshot, local_folder
 from sglang_laguna.storage.tensor_folder import TensorFolder
 from sglang_laguna.storage.threads import in_parallel
 
-DESCRIPTIONS = ("config.json", UNFINISHED_MARKER, *CHECKSUM_LISTS, *DESCRIPTION_FILES)
+DESCRIPTIONS = ("config.json", UNFINISHED_MARKER, CHECKSUMS_NAME, *DESCRIPTION_FILES)
 _WITNESSES = 16  # experts
 
 
@@ -225,14 +226,13 @@ def open_checkpoint(
     if not weights:
         return Checkpoint(layout, snapshot)
     if snapshot:
+        snapshot.fetch_if_possible(CHECKSUM_LISTS)
         layout.fetch(snapshot)
     layout.open(layers)
     if layers is None:
         _check_whole(layout)
     if hashes:
-        files = layout.files(layers)
-        for home in layout.homes():
-            check_hashes(home, files, layout.moved_folders if home == model_dir else None)
+        check_hashes(model_dir, layout.files(layers), layout.moved_folders, layout.other_folders)
     return Checkpoint(layout, snapshot, _up_scales(layout, layers))
 
 

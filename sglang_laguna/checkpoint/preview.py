@@ -52,7 +52,8 @@ def preview(model: str | os.PathLike[str], revision: str | None = None) -> Itera
     # Offline servers would lose their weights if the cached branch moved to a commit without any.
     snapshot = Snapshot.open(str(model), commit_of(str(model), revision), None, DESCRIPTIONS)
     read_config(snapshot.folder, snapshot)  # an unknown model costs no more requests
-    snapshot.fetch([INDEX_NAME, STORAGE_FILE])
+    snapshot.fetch([INDEX_NAME])
+    snapshot.fetch_if_possible([STORAGE_FILE])
     with tempfile.TemporaryDirectory(prefix="sglang-laguna-") as scratch:
         found = Preview(Path(scratch), snapshot)
         # Folders are made anew, so that no hollow shard can reach the cache through a link.

@@ -6,7 +6,6 @@ import glob
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
 import torch
 
@@ -24,7 +23,6 @@ from sglang_laguna.ops.linear import expect_linear_encodings, packed_linear, pre
 from sglang_laguna.ops.moe import build_kernels, hybrid_moe
 from sglang_laguna.ops.reference import reference_moe
 from sglang_laguna.ops.workspace import Workspace
-from sglang_laguna.storage.checksum_lists import Record
 from sglang_laguna.storage.checksums import CHECKSUMS_NAME, present_files, read_checksums
 from sglang_laguna.storage.hashes import compare_hashes
 from sglang_laguna.testing.tolerance import OVERALL_LIMIT, ROW_LIMIT
@@ -110,12 +108,9 @@ def _check_files(checkpoint: Checkpoint) -> Iterator[Check]:
         checkpoint.snapshot.fetch([glob.escape(name) for name in listed])
     present = present_files(folder, layout.moved_folders) if listed else {}
     files = {*layout.files(None), *(present[name] for name in listed if name in present)}
-    compared: set[Path] = set()
-    changed: dict[Path, Record] = {}
-    for home in layout.homes():
-        moved = layout.moved_folders if home == folder else None
-        result = compare_hashes(home, files, moved, afresh=True)
-        compared, changed = compared | result.compared, result.changed | changed
+    compared, changed = compare_hashes(
+        folder, files, layout.moved_folders, layout.other_folders, afresh=True
+    )
     faults = [f"{name} is missing, by {CHECKSUMS_NAME}" for name in listed if name not in present]
     faults += [f"{path} differs, by {record.path.name}" for path, record in changed.items()]
     for fault in faults:

@@ -67,7 +67,7 @@ def host_digests(folder: Path) -> Iterator[Digests]:
     with ExitStack() as stack:
         record, stored = None, {}
         for place in _places():
-            with suppress(OSError):
+            with suppress(OSError, NotImplementedError):  # read-only, or without locks
                 place.mkdir(parents=True, exist_ok=True)
                 tempfile.TemporaryFile(dir=place).close()  # a read-only cache may hold the lock
                 stack.enter_context(FileLock(place / f"{name}.lock"))

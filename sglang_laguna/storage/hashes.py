@@ -20,9 +20,12 @@ class Comparison(NamedTuple):
 
 
 def check_hashes(
-    folder: Path, files: Iterable[Path], moved: Mapping[str, Path] | None = None
+    folder: Path,
+    files: Iterable[Path],
+    moved: Mapping[str, Path] | None = None,
+    also: Iterable[Path] = (),
 ) -> None:
-    for path, record in compare_hashes(folder, files, moved).changed.items():
+    for path, record in compare_hashes(folder, files, moved, also).changed.items():
         excuse = "it is another model's" if record.may_be_copied else "you changed the file"
         remedy = (
             "delete the file that it links to, and start again"
@@ -36,19 +39,21 @@ def compare_hashes(
     folder: Path,
     files: Iterable[Path],
     moved: Mapping[str, Path] | None = None,
+    also: Iterable[Path] = (),
     afresh: bool = False,
 ) -> Comparison:
-    """`moved` gives the present place of subfolders that the converter's list names.
+    """By the records in `folder`, and `also` in those others.
 
+    `moved` gives the present place of subfolders that the converter's list in `folder` names.
     A file that this host has found right is read again only `afresh`, or once it has changed.
     """
-    files = list(files)
-    here, anywhere = _by_name(files, {"": folder}), _by_name(files, {"": folder, **(moved or {})})
-    ours = {name: digest.lower() for name, digest in read_checksums(folder).items()}
-    claims = [
-        *_claims([Record(folder / CHECKSUMS_NAME, ours)], anywhere),
-        *_claims(foreign_records(folder, here), here),
-    ]
+    files, claims = list(files), list[tuple[Record, dict[Path, str]]]()
+    for home in dict.fromkeys([folder, *also]):
+        here = _by_name(files, {"": home})
+        elsewhere = _by_name(files, moved) if moved and home == folder else {}
+        ours = {name: digest.lower() for name, digest in read_checksums(home).items()}
+        claims += _claims([Record(home / CHECKSUMS_NAME, ours)], here | elsewhere)
+        claims += _claims(foreign_records(home, here), here)
     wanted: dict[Path, set[str]] = {}
     for _, claimed in claims:
         for path, digest in claimed.items():
@@ -64,13 +69,13 @@ def compare_hashes(
         wrong = [path for path, digest in claimed.items() if found[path] != digest]
         # A list that fits no file, where a surer record has them all, came with the source model.
         if not (record.may_be_copied and len(wrong) == len(claimed) and vouched >= set(wrong)):
-            changed = dict.fromkeys(wrong, record) | changed
+            changed |= {path: record for path in wrong if path not in changed}
     return Comparison(set(wanted), dict(sorted(changed.items())))
 
 
 def _by_name(files: list[Path], roots: Mapping[str, Path]) -> dict[str, Path]:
     """As strings: pathlib would take a second over the thousands of files of a tail."""
-    named = {}
+    named: dict[str, Path] = {}
     for prefix, root in roots.items():
         start = os.path.join(root, "")
         inside = (path for path in files if str(path).startswith(start))

@@ -7,6 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -45,6 +46,11 @@ class Snapshot:
 
     def fetch(self, wanted: Sequence[str], unwanted: Sequence[str] = ()) -> None:
         _ask_hub(self.repo, self.commit, self.cache_dir, wanted, unwanted)
+
+    def fetch_if_possible(self, wanted: Sequence[str]) -> None:
+        """For files that serving does not need, so that a cache without them works offline."""
+        with suppress(LagunaError):
+            self.fetch(wanted)
 
     def has(self, pattern: str) -> bool:
         """Whether the commit has a file that matches, without fetching it."""

@@ -354,3 +354,13 @@ def test_shards_in_subfolders_are_fetched_and_previewed(hub, tmp_path):
     assert previewed_bytes() == open_checkpoint(tmp_path / "pack").expert_bytes()
     assert not list((tmp_path / "cache").rglob("*.safetensors"))
     assert error(pack, REPO) < 1e-5 and downloaded(hub, "original") == []
+
+
+def test_a_cache_without_the_optional_lists_works_offline(hub, tmp_path, monkeypatch):
+    optional = {"SHA256SUMS": b"", "quantization_config.json": b"{}"}
+    publish(hub, packs.experts_only(128).write(tmp_path / "pack"), **optional)
+    folder = open_checkpoint(REPO).model_dir
+    for name in optional:
+        (folder / name).unlink()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert open_checkpoint(REPO).layers == [0]

@@ -91,9 +91,10 @@ class Layout(ABC):
         """Those that hold weights, but for any that hold only other `layers`."""
         return self.shards
 
-    def homes(self) -> list[Path]:
-        """The folders whose records may hold those files' hashes."""
-        return [self.model_dir]
+    @property
+    def other_folders(self) -> list[Path]:
+        """Those that may record hashes of its files, as the model's folder may."""
+        return []
 
     def ignored_settings(self) -> list[str]:
         """A warning for each setting that asks for what such a checkpoint does not have."""

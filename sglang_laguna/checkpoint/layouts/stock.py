@@ -91,7 +91,7 @@ class StockLayout(Layout):
         return self.spec.family.may_divide_up(layer) and not self.is_ours
 
     def fetch(self, snapshot: Snapshot) -> None:
-        snapshot.fetch([STORAGE_FILE])
+        snapshot.fetch_if_possible([STORAGE_FILE])
         super().fetch(snapshot)
 
     def find(self, layer: int, expert: int) -> StoredExpert:

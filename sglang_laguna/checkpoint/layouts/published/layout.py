@@ -117,8 +117,9 @@ class PublishedLayout(Layout):
         recorded = read_checksums(self.model_dir).get(f"tail/{self.map_path.name}")
         return {"tail": self.tail_dir} if recorded in (None, file_digest(self.map_path)) else {}
 
-    def homes(self) -> list[Path]:
-        return list(dict.fromkeys([self.model_dir, self.tail_dir.parent, self.tail_dir]))
+    @property
+    def other_folders(self) -> list[Path]:
+        return [self.tail_dir.parent, self.tail_dir]
 
     def fetch(self, snapshot: Snapshot) -> None:
         snapshot.fetch_shards()
