@@ -9,7 +9,6 @@
 namespace laguna {
 namespace {
 
-using tvm::ffi::Tensor;
 using tvm::ffi::TensorView;
 
 Linear read_linear(const Fields& fields) {
@@ -29,8 +28,6 @@ Linear read_linear(const Fields& fields) {
   fields.point(linear.svh, "svh", {linear.blocks * kBlock});
   fields.point(linear.targets, "targets", {linear.blocks * kBlock});
   if (fields.size("bias", 0)) fields.point(linear.bias, "bias", {linear.blocks * kBlock});
-  const Tensor arrivals = fields.get<Tensor>("arrivals");
-  linear.arrivals = checked<uint32_t>("arrivals", arrivals, kInt32, {kFewTiles, linear.blocks, kDecodeWarps});
   return linear;
 }
 
@@ -62,8 +59,7 @@ struct Setup {
         schedule.get<tvm::ffi::String>("method"),
         {{"few_rows", LinearMethod::kFewRows}, {"tiled", LinearMethod::kTiled}, {"hopper", LinearMethod::kHopper}});
     TVM_FFI_ICHECK(0 < product.splits && product.splits <= product.linear.input_blocks);
-    if (method == LinearMethod::kFewRows)
-      TVM_FFI_ICHECK(product.tile_rows <= kDecodeRows && product.tiles() <= kFewTiles);
+    if (method == LinearMethod::kFewRows) TVM_FFI_ICHECK_LE(product.tile_rows, kDecodeRows);
     else TVM_FFI_ICHECK_LE(product.tile_rows, method == LinearMethod::kHopper ? kHopperTallRows : kLinearTallRows);
     TVM_FFI_ICHECK(!product.in_limbs || product.tile_rows <= kLimbRows);
     TVM_FFI_ICHECK(LAGUNA_ARCH == 90 || method != LinearMethod::kHopper);
@@ -113,8 +109,8 @@ int64_t scratch_bytes(Fields::Map linear, Fields::Map schedule, int rows) {
   return Setup(Fields(linear), Fields(schedule), rows).lay_out(nullptr);
 }
 
-void multiply(TensorView x, int first_input, TensorView out, TensorView scratch, Fields::Map linear,
-              Fields::Map schedule, int64_t stream) {
+void multiply(TensorView x, int first_input, TensorView out, TensorView scratch, TensorView arrivals,
+              Fields::Map linear, Fields::Map schedule, int64_t stream) {
   const Fields fields(linear);
   Setup setup(fields, Fields(schedule), x.size(0));
   Product& product = setup.product;
@@ -133,6 +129,9 @@ void multiply(TensorView x, int first_input, TensorView out, TensorView scratch,
   TVM_FFI_ICHECK(first_input % 4 == 0 && product.inputs % 4 == 0 &&
                  first_input + product.inputs <= product.linear.input_blocks * kBlock);
   TVM_FFI_ICHECK_LE(setup.lay_out(checked<uint8_t>("scratch", scratch, kUint8, {kAnySize})), scratch.numel());
+  product.arrivals = checked<uint32_t>("arrivals", arrivals, kInt32, {kAnySize, kDecodeWarps});
+  if (setup.method == LinearMethod::kFewRows && product.splits > 1)
+    TVM_FFI_ICHECK_LE(product.tiles() * product.linear.blocks, arrivals.size(0));
   if (setup.method == LinearMethod::kFewRows) multiply_few_rows(product, reinterpret_cast<cudaStream_t>(stream));
   else setup.multiply_tiles(reinterpret_cast<cudaStream_t>(stream));
 }

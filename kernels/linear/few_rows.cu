@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kDecodeWarps* kWarp, Multiplier::kRows <= kGro
     const int unit = blockIdx.z * linear.blocks + block;
     const SplitSums sums{
         reinterpret_cast<float4*>(product.partials) + unit * product.tile_rows * product.splits * kWarp,
-        linear.arrivals + unit * kDecodeWarps, split, product.splits};
+        product.arrivals + unit * kDecodeWarps, split, product.splits};
 #pragma unroll
     for (int turn = 0; turn < kGroups; ++turn) {
       if (row_at(turn) < rows) sums.leave(row_at(turn), totals[turn]);

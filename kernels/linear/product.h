@@ -22,7 +22,6 @@ struct Linear {
   const Half* suh;
   const float *svh, *bias;  // the latter may be null
   const int* targets;
-  uint32_t* arrivals;
 
   LAGUNA_INLINE int part_with(int LinearPart::* first, int index) const {
     int part = 0;
@@ -62,6 +61,7 @@ struct Product {
   Half* terms;           // [row][split][block][128]
   int* work_counter;
   float headroom;
+  uint32_t* arrivals;  // [tile][block][warp], of this stream; zero between launches
 
   LAGUNA_INLINE int split_start(int split) const { return linear.input_blocks * split / splits; }
   LAGUNA_INLINE int most_split_blocks() const { return ceil_div(linear.input_blocks, splits); }
@@ -79,7 +79,6 @@ struct Expansion {
   bool is_bfloat16;
 };
 
-constexpr int kFewTiles = 8;          // the most that one launch takes
 constexpr int kLinearTallRows = 128;  // of the portable tile, which then fits 100 KB at any rate
 
 void multiply_few_rows(const Product& product, cudaStream_t stream);

@@ -99,8 +99,7 @@ def packed_linear(
 ) -> torch.Tensor:
     """`x @ W` plus any bias, `[..., outputs]` in `x`'s dtype, or in float32 if `dtype` says so.
 
-    If `deterministic`, a row's bits do not depend on its batch. One linear serves one stream at a
-    time.
+    If `deterministic`, a row's bits do not depend on its batch.
     """
     _check_call(x, linear, dtype := dtype or x.dtype)
     weights = linear.weights

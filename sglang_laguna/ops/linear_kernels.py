@@ -12,12 +12,33 @@ import torch
 from sglang_laguna.formats.encodings import Encoding
 from sglang_laguna.formats.linear import as_slice
 from sglang_laguna.ops.cuda import Card, as_fields, current_stream, load_library
-from sglang_laguna.ops.linear_schedule import LinearSchedule, choose_linear_schedule
+from sglang_laguna.ops.linear_schedule import SPLIT_BLOCKS, LinearSchedule, choose_linear_schedule
 from sglang_laguna.ops.packed_parts import PackedParts
 from sglang_laguna.ops.packing import BLOCK
 from sglang_laguna.ops.settings import wants_portable
 
 _LANE_INPUTS = 4  # a lane loads this many at once
+_DECODE_WARPS = 8  # `kDecodeWarps`
+_STREAMS = 64
+
+
+class Arrivals:
+    """Counters of finished splits, which a launch leaves at zero. Each stream has its own.
+
+    They are made ahead, since a call may run in a graph's capture or on memory that a graph lends.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        shape = _STREAMS, SPLIT_BLOCKS, _DECODE_WARPS
+        self._spare = list(torch.zeros(shape, dtype=torch.int32, device=device))
+        self._like, self._by_stream = self._spare[0], dict[int, torch.Tensor]()
+
+    def of(self, stream: int) -> torch.Tensor:
+        if stream not in self._by_stream:
+            if not self._spare:
+                return torch.zeros_like(self._like)
+            self._by_stream[stream] = self._spare.pop()
+        return self._by_stream[stream]
 
 
 @dataclass(frozen=True)
@@ -27,6 +48,7 @@ class LinearKernels:
     module: Any
     card: Card
     encodings: frozenset[Encoding]
+    arrivals: Arrivals
 
     def schedule(
         self, parts: PackedParts, rows: int, deterministic: bool, may_expand: bool
@@ -49,10 +71,11 @@ class LinearKernels:
         x, first_input = _aligned(x, parts.first_input)
         fields = parts.kernel_fields, _schedule_fields(schedule, self.card)
         size = self.module.scratch_bytes(*fields, schedule.pass_rows)
-        scratch, stream = x.new_empty(size, dtype=torch.uint8), current_stream(x.device)
+        stream = current_stream(x.device)
+        scratch = x.new_empty(size, dtype=torch.uint8), self.arrivals.of(stream)
         for first in range(0, len(x), schedule.pass_rows):
             rows = slice(first, first + schedule.pass_rows)
-            self.module.multiply(x[rows], first_input, out[rows], scratch, *fields, stream)
+            self.module.multiply(x[rows], first_input, out[rows], *scratch, *fields, stream)
 
     def _multiply_expanded(
         self, x: torch.Tensor, parts: PackedParts, bias: torch.Tensor | None, out: torch.Tensor
@@ -90,7 +113,9 @@ def linear_kernels_for(device: torch.device, encodings: frozenset[Encoding]) -> 
 
 
 def _load(device: torch.device, encodings: frozenset[Encoding]) -> LinearKernels:
-    return LinearKernels(*load_library(device, encodings, linears=True), encodings)
+    return LinearKernels(
+        *load_library(device, encodings, linears=True), encodings, Arrivals(device)
+    )
 
 
 def _aligned(x: torch.Tensor, first_input: int) -> tuple[torch.Tensor, int]:

@@ -15,7 +15,8 @@ from sglang_laguna.ops.schedule import HOPPER_SHORT_ROWS, SHORT_ROWS
 SCRATCH_BYTES = 128 << 20
 # As in `kernels/call.h` and `kernels/linear/product.h`.
 _HEIGHTS = {"hopper": (32, HOPPER_SHORT_ROWS, 64, 128, 184), "tiled": (32, SHORT_ROWS, 128)}
-LIMB_ROWS, FEW_ROWS, FEW_TILES = 4, 16, 8
+LIMB_ROWS, FEW_ROWS = 4, 16
+SPLIT_BLOCKS = 2048  # the most blocks of outputs, times tiles, whose splits can be counted
 _MOST_SHARED_BYTES = 100 << 10  # of a thread block, on any card
 _MOST_SPLITS = 24
 
@@ -108,12 +109,10 @@ def _few_rows(shape: LinearShape, rows: int) -> Iterator[LinearSchedule]:
     tiles = _ceil_div(rows, FEW_ROWS)
     tile_rows = _ceil_div(rows, tiles)
     in_limbs = shape.all_linear and tile_rows <= LIMB_ROWS
-    for splits in _splits(shape) if tiles <= FEW_TILES else ():
+    for splits in _splits(shape) if tiles * shape.blocks <= SPLIT_BLOCKS else ():
         partials = 4 * BLOCK * tiles * tile_rows * splits * shape.blocks
-        if (
-            _few_rows_bytes(shape, tile_rows, splits) <= _MOST_SHARED_BYTES
-            and partials <= SCRATCH_BYTES
-        ):
+        shared = _few_rows_bytes(shape, tile_rows, splits)
+        if shared <= _MOST_SHARED_BYTES and partials <= SCRATCH_BYTES:
             yield LinearSchedule("few_rows", rows, splits, tile_rows, in_limbs)
 
 

@@ -12,12 +12,11 @@ import torch
 
 from sglang_laguna.formats.exl3 import TILE, Exl3Matrix
 from sglang_laguna.formats.linear import DROPPED, TrellisPart
-from sglang_laguna.ops.linear_schedule import FEW_TILES, SCRATCH_BYTES, LinearShape
+from sglang_laguna.ops.linear_schedule import SCRATCH_BYTES, LinearShape
 from sglang_laguna.ops.packing import BLOCK, STEP, pack_trellis, trellis_multiplier
 from sglang_laguna.ops.quant_info import CODEC_NUMBERS, is_linear
 
 MAX_PARTS = 8  # `Linear::kMaxParts`
-_ARRIVALS = 8  # `kDecodeWarps`
 # Packing copies its input twice, so a head is packed a few blocks at a time.
 _BLOCKS_AT_ONCE = 32
 
@@ -44,18 +43,17 @@ class PackedParts:
     svh: torch.Tensor  # float32 [out], through all parts, with their factors
     targets: torch.Tensor  # int32 [out]
     bias: torch.Tensor  # float32 [out], or empty
-    arrivals: torch.Tensor  # int32 [tile, block, warp]: zero between launches
 
     @property
     def nbytes(self) -> int:
-        vectors = (self.suh, self.svh, self.targets, self.bias, self.arrivals)
+        vectors = (self.suh, self.svh, self.targets, self.bias)
         return sum(tensor.nbytes for tensor in (*vectors, *(it["weights"] for it in self.parts)))
 
     @cached_property
     def kernel_fields(self) -> Any:
         import tvm_ffi  # here, so that the CPU path works without it
 
-        names = ("parts", "suh", "svh", "targets", "bias", "arrivals")
+        names = ("parts", "suh", "svh", "targets", "bias")
         fields = {name: getattr(self, name) for name in names}
         return tvm_ffi.convert(fields | {"end_target": self.bands[-1].targets.stop})
 
@@ -81,7 +79,6 @@ def pack_parts(
         svh,
         targets.to(device),
         by_output.to(device),
-        torch.zeros(FEW_TILES, sum(blocks), _ARRIVALS, dtype=torch.int32, device=device),
     )
 
 

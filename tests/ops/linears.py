@@ -65,7 +65,8 @@ class LinearPath:
 @cache
 def _load_emulated(folder, device, encodings):
     module = build_for_host(jit.Target(jit.HOPPER, encodings, linears=True), folder)
-    return linear_kernels.LinearKernels(module, cuda.Card(2, 228 << 10, is_hopper=True), encodings)
+    card = cuda.Card(2, 228 << 10, is_hopper=True)
+    return linear_kernels.LinearKernels(module, card, encodings, linear_kernels.Arrivals(device))
 
 
 def linear_path(name, request, monkeypatch):

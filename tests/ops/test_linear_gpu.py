@@ -94,6 +94,23 @@ def test_a_chain_beside_routed_experts_on_a_second_stream(rows):
     assert_close(steps[-1][2], reference_moe(x, router, ids, experts, dtype=torch.float64))
 
 
+def test_one_linear_on_two_streams_at_once():
+    linear, _ = full_size("shared_down")
+    rows = [random_rows(count, linear).cuda() for count in (2, 3)]
+    expected = [packed_linear(x, linear) for x in rows]
+    graph, side, outputs = torch.cuda.CUDAGraph(), torch.cuda.Stream(), []
+    with torch.cuda.graph(graph):
+        main = torch.cuda.current_stream()
+        side.wait_stream(main)
+        for x, stream in zip(rows, (main, side), strict=True):
+            with torch.cuda.stream(stream):
+                outputs.append([packed_linear(x, linear) for _ in range(100)])
+        main.wait_stream(side)
+    graph.replay()
+    for right, found in zip(expected, outputs, strict=True):
+        assert all(torch.equal(out, right) for out in found)
+
+
 def test_deterministic_bits_at_full_size():
     linear, weight = full_size("o")
     x = random_rows(3000, linear).cuda()
@@ -105,6 +122,7 @@ def test_deterministic_bits_at_full_size():
 
 def test_a_head_takes_its_stored_bytes_and_bounded_scratch():
     weights = random_linear(3072, 100352, device="cuda")
+    full_size("shared_down")  # the library has counters of its own
     before = torch.cuda.memory_allocated()
     linear = prepare_linear(weights, "cuda")
     assert torch.cuda.memory_allocated() - before <= 1.02 * weights.nbytes

@@ -5,9 +5,8 @@ import torch
 import tvm_ffi
 
 from sglang_laguna.ops.cuda import Card
-from sglang_laguna.ops.linear_kernels import _schedule_fields, linear_kernels_for
+from sglang_laguna.ops.linear_kernels import Arrivals, _schedule_fields, linear_kernels_for
 from sglang_laguna.ops.linear_schedule import (
-    FEW_TILES,
     SCRATCH_BYTES,
     LinearShape,
     choose_linear_schedule,
@@ -38,7 +37,6 @@ def fields_of(shape):
         "svh": torch.empty(outputs),
         "targets": torch.empty(outputs, dtype=torch.int32),
         "bias": torch.empty(0),
-        "arrivals": torch.empty(FEW_TILES, shape.blocks, 8, dtype=torch.int32),
     }
     return tvm_ffi.convert(fields)
 
@@ -66,3 +64,12 @@ def test_deterministic_mode_cuts_the_depth_alike_for_every_batch():
     for shape in SHAPES:
         schedules = [choose_linear_schedule(shape, rows, CARDS[0], True) for rows in ROWS]
         assert len({(it.method, it.splits) for it in schedules}) == 1
+
+
+def test_no_two_streams_count_splits_together():
+    arrivals = Arrivals(torch.device("cpu"))
+    for stream in range(100):
+        counters = arrivals.of(stream)
+        assert not counters.any()
+        counters.fill_(1)
+    assert arrivals.of(0).all()
