@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from sglang_laguna.cli.options import AsJson, Revision, check_revision, parse_archs
+from sglang_laguna.convert.options import COPIED
 from sglang_laguna.errors import LagunaError
 
 _MOST_GIB, _MOST_RANKS = 4096, 4096
@@ -60,6 +61,9 @@ def command(
     mem_fraction_static: Annotated[
         float | None, typer.Option(metavar="F", help="As for the server. Default: SGLang's own.")
     ] = None,
+    linear_bits: Annotated[
+        int | None, typer.Option(metavar="BITS", help="As for `convert`, and with its default.")
+    ] = None,
     revision: Revision = None,
     as_json: AsJson = False,
 ) -> None:
@@ -70,6 +74,8 @@ def command(
         raise LagunaError(
             "--arch and --unified-memory describe the card of --gpu-gib; give that too."
         )
+    if linear_bits not in (None, *range(1, 9), COPIED):
+        raise LagunaError(f"--linear-bits is {linear_bits}, but must be 1 to 8, or {COPIED}.")
     from sglang_laguna.fit.cards import described_card
     from sglang_laguna.fit.render import refusal, render
     from sglang_laguna.fit.report import Question, fit
@@ -77,7 +83,7 @@ def command(
     check_revision(model, revision)
     sm = parse_archs([arch])[0] if arch else None
     card = described_card(gpu_gib, sm, unified_memory) if gpu_gib else None
-    sizes = tp_size, ep_size, mem_fraction_static, context
+    sizes = tp_size, ep_size, mem_fraction_static, context, linear_bits
     result = fit(Question(model, revision, card, *sizes, flags or ()))
     typer.echo(json.dumps(asdict(result)) if as_json else render(result))
     if not result.fits:

@@ -10,6 +10,7 @@ from sglang_laguna.checkpoint.hybrid import Checkpoint, read_config
 from sglang_laguna.checkpoint.layouts import is_hybrid
 from sglang_laguna.checkpoint.placement import Placement
 from sglang_laguna.checkpoint.preview import Preview
+from sglang_laguna.convert.linears import find_linears, linear_of
 from sglang_laguna.convert.options import LEAST_BPW, MOST_BPW
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.errors import LagunaError
@@ -17,8 +18,10 @@ from sglang_laguna.fit import others
 from sglang_laguna.fit.workspace import workspace_bound
 from sglang_laguna.models.heads import attention_splits
 from sglang_laguna.models.spec import PROJECTIONS, ModelSpec
+from sglang_laguna.storage.tensor_folder import TensorFolder
 
 _STEPS_A_BIT = 20
+_FEWEST_CHANNELS = 64  # `convert` copies a narrower 16-bit matrix
 _CACHE_KEYS = ("kv_cache_scheme", "kv_cache_quant_algo")
 
 
@@ -29,6 +32,7 @@ class Model:
     others: list[others.Weight]
     checkpoint: Checkpoint | None  # `None` if it is not yet converted
     most_bpw: float = MOST_BPW  # converting makes no expert larger than it is
+    source: TensorFolder | None = None  # the headers of a model that is not yet converted
 
     @classmethod
     def of(cls, found: Preview) -> Model:
@@ -51,7 +55,7 @@ class Model:
         names = [name for name in source.base.names if source.expert_layer(name) is None]
         stored_bpw = 8 * sum(source.expert_bytes().values()) / _expert_weights(spec)
         weights = others.stored_weights(source.base, names)
-        return cls(config, source.spec, list(weights), None, min(stored_bpw, MOST_BPW))
+        return cls(config, source.spec, list(weights), None, min(stored_bpw, MOST_BPW), source.base)
 
     @property
     def rates(self) -> list[float]:
@@ -67,6 +71,22 @@ class Model:
             described = self.checkpoint.layout.other_quantization
         asks = isinstance(described, dict) and any(map(described.get, _CACHE_KEYS))
         return "fp8_e4m3" if asks else "auto"
+
+    def converted_others(self, linear_bits: int) -> list[others.Weight]:
+        """The other weights after `convert --linear-bits`."""
+        if self.source:
+            linears = find_linears(self.config, self.spec, self.source, linear_bits)
+            replaced = {name for linear in linears for name in linear.replaced(self.source)}
+        else:
+            found = (
+                linear_of(self.config, self.spec, name.removesuffix(".weight"), shape, linear_bits)
+                for name, _, shape, _ in self.others
+                if name.endswith(".weight") and len(shape) == 2 and min(shape) >= _FEWEST_CHANNELS
+            )
+            linears = list(filter(None, found))
+            replaced = {f"{linear.module}.weight" for linear in linears}
+        kept = (weight for weight in self.others if weight.name not in replaced)
+        return [*kept, *map(others.encoded_weight, linears)]
 
     def placement(self, tp_size: int, ep_size: int) -> Placement:
         """The first rank's. Sizes that the server would refuse are refused."""

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 
 from sglang_laguna.checkpoint.hybrid import Checkpoint
+from sglang_laguna.convert.linears import Linear
 from sglang_laguna.environment import wants_packed_linears
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.models.family import Config
-from sglang_laguna.models.packed_modules import must_decode
 from sglang_laguna.models.spec import ModelSpec
 from sglang_laguna.storage.tensor_folder import TensorFolder
 
@@ -32,7 +32,7 @@ _LAYER = re.compile(r"layers\.([0-9]+)\.")
 class Weight(NamedTuple):
     name: str
     nbytes: int
-    dimensions: int
+    shape: tuple[int, ...]
     decoding_adds: int = 0  # of `nbytes`
 
 
@@ -41,16 +41,24 @@ def stored_weights(tensors: TensorFolder, names: Iterable[str]) -> Iterator[Weig
         dtype, shape, nbytes, _ = tensors.info(name)
         if name.endswith(_WIDENED) or (dtype == torch.float32 and name.endswith(".weight")):
             nbytes = _HALF * prod(shape)
-        yield Weight(name, nbytes, len(shape))
+        yield Weight(name, nbytes, tuple(shape))
 
 
 def checkpoint_weights(checkpoint: Checkpoint) -> Iterator[Weight]:
     yield from stored_weights(checkpoint.tensors, checkpoint.layout.other_names)
+    packed = checkpoint.packed_linears
     for module, matrix in checkpoint.layout.dense.items():
-        if wants_packed_linears() and not must_decode(module):
-            yield Weight(f"{module}.weight", matrix.packed_bytes, 2)
+        if module in packed:
+            yield Weight(f"{module}.weight", matrix.packed_bytes, matrix.shape)
         else:
-            yield Weight(f"{module}.weight", matrix.decoded_bytes, 2, matrix.added_bytes)
+            yield Weight(f"{module}.weight", matrix.decoded_bytes, matrix.shape, matrix.added_bytes)
+
+
+def encoded_weight(linear: Linear) -> Weight:
+    name, decoded = f"{linear.module}.weight", _HALF * prod(linear.shape)
+    if wants_packed_linears():
+        return Weight(name, linear.nbytes, linear.shape)
+    return Weight(name, decoded, linear.shape, decoded - linear.nbytes)
 
 
 def described_weights(config: Config, spec: ModelSpec, hybrid: Collection[int]) -> Iterator[Weight]:
@@ -77,7 +85,7 @@ def described_weights(config: Config, spec: ModelSpec, hybrid: Collection[int]) 
     for name, parameter in model.named_parameters():
         is_experts = parameter.dim() == 3 and len(parameter) == spec.num_experts
         if not (is_experts and (layer := _LAYER.search(name)) and int(layer[1]) in hybrid):
-            yield Weight(name, _HALF * prod(parameter.shape), parameter.dim())
+            yield Weight(name, _HALF * prod(parameter.shape), tuple(parameter.shape))
 
 
 def rank_bytes(weights: Iterable[Weight], spec: ModelSpec, tp_size: int) -> int:
@@ -92,7 +100,7 @@ def _share(weight: Weight, spec: ModelSpec, tp_size: int) -> float:
     key_heads = spec.text_config.get("num_key_value_heads")
     if spec.is_draft(weight.name):  # only speculative decoding loads MTP layers
         return 0
-    if weight.dimensions < 2 or _REPLICATED.search(weight.name):
+    if len(weight.shape) < 2 or _REPLICATED.search(weight.name):
         return 1
     if _KEYS_AND_VALUES.search(weight.name) and isinstance(key_heads, int) and key_heads > 0:
         return 1 / min(tp_size, key_heads)

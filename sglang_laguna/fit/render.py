@@ -64,11 +64,13 @@ def _caches(fit: Fit) -> Iterator[str]:
         yield f"{'KV cache':12}{'Tokens':>21}"
         yield from (f"{cache.kv_cache_dtype:12}{tokens(cache):>21}" for cache in fit.caches)
         return
-    yield f"{'KV cache':12}{'Largest --bpw':>14}{'Experts, GiB':>15}{'Tokens':>14}"
+    rates = f"{'Largest --bpw':>14}{'--linear-bits':>15}"
+    yield f"{'KV cache':12}{rates}{'Experts, GiB':>15}{'Tokens':>14}"
     for cache in fit.caches:
         figures = f"{'not known' if cache.fits is None else 'none':>14}"
         if cache.fits:
-            figures = f"{cache.bpw:14g}{cache.expert_bytes / GIB:15.2f}{tokens(cache):>14}"
+            figures = f"{cache.bpw:14g}{cache.linear_bits:15}"
+            figures += f"{cache.expert_bytes / GIB:15.2f}{tokens(cache):>14}"
         yield f"{cache.kv_cache_dtype:12}{figures}"
     if fit.fits is not None:
         yield f"Each must leave {fit.context:,} tokens (--context)."
@@ -89,4 +91,4 @@ def _notes(fit: Fit) -> Iterator[str]:
         else:
             yield f"{tables}. If the card shares that, as a DGX Spark does, add --unified-memory."
     if fit.from_config:
-        yield "There are no shards, so the sizes come from the config, for a 16-bit source."
+        yield "There are no shards, so the sizes come from the config alone."

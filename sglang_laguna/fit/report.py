@@ -5,12 +5,13 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sglang_laguna.backend import MOST_PLANNED_ROWS
 from sglang_laguna.backend.cache_sizes import CacheSizer, Card, UnknownCache, cache_sizers
 from sglang_laguna.checkpoint.placement import Placement
 from sglang_laguna.checkpoint.preview import preview
+from sglang_laguna.convert.options import default_linear_bits
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.fit import others
 from sglang_laguna.fit.cards import cards_here, free_bytes
@@ -32,6 +33,7 @@ class Question:
     ep_size: int | None = None
     mem_fraction: float | None = None
     context: int | None = None
+    linear_bits: int | None = None
     flags: Sequence[str] = ()  # the server's
 
 
@@ -42,6 +44,7 @@ class Cache:
     expert_bytes: int
     other_bytes: int
     bpw: float | None  # for a model that is not yet converted: the largest that fits, or the least
+    linear_bits: int | None  # that go with `bpw`
     fits: bool | None  # `None` if that is not known; then no rate is either
 
 
@@ -78,11 +81,15 @@ def fit(question: Question) -> Fit:
         line = _launch_line(question)
         if line.fields.get("revision", question.revision) != question.revision and found.snapshot:
             raise LagunaError("Give --revision to fit itself, before the `--`.")
+        if question.linear_bits and model.checkpoint:
+            raise LagunaError(f"--linear-bits is for a source, but {question.model} is converted.")
         placement = _placement(model, line, None if question.card else cards)
         from_config = not found.has_shards
     card = min(cards[: placement.ranks], key=lambda card: card.total_bytes)
-    rank = _Rank(model, placement, card, line, question.context)
+    rank = _Rank(model, placement, card, line, question)
     caches = list(map(rank.cache, rank.sizers or ["any"]))
+    smallest = min(caches, key=lambda cache: cache.other_bytes)
+    held = rank.held_weights(smallest.linear_bits)
     verdicts = {cache.fits for cache in caches}
     return Fit(
         model_type=str(model.config["model_type"]),
@@ -94,11 +101,11 @@ def fit(question: Question) -> Fit:
         ep_size=placement.ep_size,
         mem_fraction_static=round(rank.mem_fraction, 3),
         usable_bytes=rank.usable,
-        other_bytes=min(cache.other_bytes for cache in caches),
-        decoding_adds_bytes=others.decoding_adds(model.others, model.spec, placement.ranks),
+        other_bytes=smallest.other_bytes,
+        decoding_adds_bytes=others.decoding_adds(held, model.spec, placement.ranks),
         workspace_bytes=rank.workspace,
         overhead_bytes=_OVERHEAD_BYTES,
-        host_bytes=sum(it.nbytes for it in model.others if rank.table_places(it) == ["host"]),
+        host_bytes=sum(it.nbytes for it in model.others if rank.place_of(it) == "host"),
         uncounted_flags=line.uncounted if line.is_given else _uncounted_flags(model, placement),
         given_uncounted_flags=line.uncounted,
         context=rank.context,
@@ -112,7 +119,7 @@ class _Rank:
     """The fullest rank, on the smallest card."""
 
     def __init__(
-        self, model: Model, placement: Placement, card: Card, line: LaunchLine, context: int | None
+        self, model: Model, placement: Placement, card: Card, line: LaunchLine, question: Question
     ) -> None:
         self._model, self._placement, self._card, self._line = model, placement, card, line
         fields = line.fields | {"tp_size": placement.ranks}
@@ -128,12 +135,14 @@ class _Rank:
         self.usable = int(self._free * self.mem_fraction)
         rows = first.prefill_rows if first and first.prefill_rows > 0 else MOST_PLANNED_ROWS
         self.workspace = model.workspace_bytes(placement, min(rows, MOST_PLANNED_ROWS))
-        self.context: int = context or fields.get("context_length") or _default_context(model)
+        context = question.context or fields.get("context_length")
+        self.context: int = context or _default_context(model)
+        self._linear_bits = question.linear_bits
+        self._held: dict[int | None, list[others.Weight]] = {}
 
-    def table_places(self, weight: others.Weight) -> list[str]:
-        """Where SGLang keeps a weight that is part of an n-gram table."""
+    def place_of(self, weight: others.Weight) -> str:
         places = self._sizer.table_places if self._sizer else {}
-        return [place for table, place in places.items() if table in weight.name]
+        return next((place for table, place in places.items() if table in weight.name), "card")
 
     def cache(self, label: str) -> Cache:
         if self._model.checkpoint:
@@ -141,28 +150,38 @@ class _Rank:
         else:
             found = self._at_largest_rate(label)
         if found.fits is None or (found.fits and self._line.uncounted):
-            return Cache(label, found.kv_tokens, found.expert_bytes, found.other_bytes, None, None)
+            return replace(found, bpw=None, fits=None)
         return found
 
     def _at_largest_rate(self, label: str) -> Cache:
         def at(bpw: float) -> Cache:
-            return self._beside(label, self._model.converted_bytes(self._placement, bpw), bpw)
+            experts = self._model.converted_bytes(self._placement, bpw)
+            return self._beside(label, experts, bpw, self._linear_bits or default_linear_bits(bpw))
 
         rates = self._model.rates
         fitting = bisect_left(rates, True, key=lambda bpw: not at(bpw).fits)
         return at(rates[max(0, fitting - 1)])
 
-    def _beside(self, label: str, experts: int, bpw: float | None = None) -> Cache:
-        elsewhere = {"file"} if self._card.unified else {"file", "host"}
-        held = (it for it in self._model.others if elsewhere.isdisjoint(self.table_places(it)))
-        other = others.rank_bytes(held, self._model.spec, self._placement.ranks)
+    def held_weights(self, linear_bits: int | None) -> list[others.Weight]:
+        """The other weights that take the card's memory."""
+        if linear_bits not in self._held:
+            model = self._model
+            weights = model.converted_others(linear_bits) if linear_bits else model.others
+            elsewhere = {"file"} if self._card.unified else {"file", "host"}
+            self._held[linear_bits] = [it for it in weights if self.place_of(it) not in elsewhere]
+        return self._held[linear_bits]
+
+    def _beside(
+        self, label: str, experts: int, bpw: float | None = None, bits: int | None = None
+    ) -> Cache:
+        other = others.rank_bytes(self.held_weights(bits), self._model.spec, self._placement.ranks)
         taken = experts + other + self.workspace + _OVERHEAD_BYTES
         if label not in self.sizers:
             # Where the tables lie is not known either.
             is_over = taken >= self.usable and not self._model.spec.tables
-            return Cache(label, None, experts, other, bpw, False if is_over else None)
+            return Cache(label, None, experts, other, bpw, bits, False if is_over else None)
         tokens = _tokens(self.sizers[label], self._free, taken) if taken < self.usable else 0
-        return Cache(label, tokens, experts, other, bpw, tokens >= self.context)
+        return Cache(label, tokens, experts, other, bpw, bits, tokens >= self.context)
 
 
 def _launch_line(question: Question) -> LaunchLine:

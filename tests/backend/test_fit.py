@@ -51,8 +51,8 @@ def cards_here(cards):
 
 
 def left(report, cache):
-    taken = sum(report[f"{part}_bytes"] for part in ("other", "workspace", "overhead"))
-    return report["usable_bytes"] - taken - report[cache]["expert_bytes"]
+    weights = report[cache]["expert_bytes"] + report[cache]["other_bytes"]
+    return report["usable_bytes"] - weights - report["workspace_bytes"] - report["overhead_bytes"]
 
 
 def test_laguna_s_gets_the_tokens_that_real_servers_reported(tmp_path):
@@ -81,7 +81,7 @@ def test_the_largest_bpw_leaves_the_context_and_the_next_would_not(tmp_path):
 
 def test_a_source_is_sized_by_its_headers_and_never_grows(tmp_path):
     write_stock(MODEL, tmp_path)
-    report = fit(tmp_path, "--gpu-gib 24")
+    report = fit(tmp_path, "--gpu-gib 24 --linear-bits 16")
     assert report["bfloat16"]["bpw"] == 4.5 and not report["from_config"]
     tensors = [it for path in tmp_path.glob("*.safetensors") for it in load_file(path).items()]
     others = sum(it.nbytes for name, it in tensors if not (".experts." in name and "_proj" in name))
@@ -210,6 +210,8 @@ def test_bad_input_is_refused_and_a_tiny_card_fits_nothing():
         "--gpu-gib 24 --tp-size 3": "attention heads",
         "--gpu-gib 24 --tp-size 2 --ep-size 4": "does not divide",
         "--gpu-gib 1": "no room",
+        "--gpu-gib 24 --linear-bits 9": "1 to 8",
+        "--gpu-gib 24 --linear-bits 4": "is converted",
         "--unified-memory": "give that too",
         "--gpu-gib 24 --arch 12": "compute capability",
         "--gpu-gib 24 -- --tp-size 0": "at least 1",
