@@ -49,12 +49,12 @@ class Handler(BaseHTTPRequestHandler):
                 data, status = data[: int(wanted.removeprefix("bytes=0-")) + 1], 206
             if self.command == "GET":
                 vars(hub).setdefault("sent", Counter())[rest[2]] += len(data)
-            if self.command == "GET" and wanted and hub.cuts:
+            if self.command == "GET" and wanted and getattr(hub, "cuts", None):
                 kept, is_announced = hub.cuts.pop()
                 headers |= {"Content-Length": len(data)} if is_announced else {}
                 data = data[:kept]
             return self.reply(data, status, headers)
-        if hub.busy[kind := "tree" if rest[:1] == ["tree"] else "info"] > 0:
+        if getattr(hub, "busy", {}).get(kind := "tree" if rest[:1] == ["tree"] else "info"):
             hub.busy[kind] -= 1
             return self.reply(b"{}", 429, {"Retry-After": 7})
         if rest[:1] == ["tree"]:
