@@ -130,7 +130,8 @@ def _wrong_size(weight: SymbolicWeight) -> str | None:
     for block in weight.blocks:
         areas[block.source].append(block.area)
     stored = [source for source in areas if isinstance(source, StoredLinear)]
-    is_filled = any(source is None or not source.weight.any() for source in areas.keys() - stored)
+    plain = (source.weight for source in areas if isinstance(source, PlainSource))
+    is_filled = None in areas or not all(tensor.any() for tensor in plain)
     # On a CPU, SGLang widens layers until the ranks divide them.
     if stored and is_filled and not (weight.is_cpu and ranks.tp_size > 1):
         return "smaller"
