@@ -15,6 +15,7 @@ from sglang_laguna.convert.options import LEAST_BPW, MOST_BPW
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.fit import others
+from sglang_laguna.fit.others import Weight
 from sglang_laguna.fit.workspace import workspace_bound
 from sglang_laguna.models.heads import attention_splits
 from sglang_laguna.models.spec import PROJECTIONS, ModelSpec
@@ -29,7 +30,7 @@ _CACHE_KEYS = ("kv_cache_scheme", "kv_cache_quant_algo")
 class Model:
     config: dict[str, object]
     spec: ModelSpec
-    others: list[others.Weight]
+    others: list[Weight]
     checkpoint: Checkpoint | None  # `None` if it is not yet converted
     most_bpw: float = MOST_BPW  # converting makes no expert larger than it is
     source: TensorFolder | None = None  # the headers of a model that is not yet converted
@@ -39,7 +40,7 @@ class Model:
         config, spec = read_config(found.folder, None)
         if is_hybrid(found.folder, config):
             checkpoint = found.checkpoint()
-            weights: Iterable[others.Weight] = (
+            weights: Iterable[Weight] = (
                 others.checkpoint_weights(checkpoint)
                 if found.has_shards
                 else others.described_weights(config, spec, checkpoint.layers)
@@ -72,7 +73,7 @@ class Model:
         asks = isinstance(described, dict) and any(map(described.get, _CACHE_KEYS))
         return "fp8_e4m3" if asks else "auto"
 
-    def converted_others(self, linear_bits: int) -> list[others.Weight]:
+    def converted_others(self, linear_bits: int) -> list[Weight]:
         """The other weights after `convert --linear-bits`."""
         if self.source:
             linears = find_linears(self.config, self.spec, self.source, linear_bits)
