@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from sglang_laguna.checkpoint.dense import replaced_names
 from sglang_laguna.checkpoint.hybrid import Checkpoint, open_checkpoint
 from sglang_laguna.checkpoint.layouts import is_hybrid
 from sglang_laguna.convert.devices import compute_device
@@ -51,12 +50,11 @@ class HybridSource(Source):
     def _held_in(self) -> dict[str, str]:
         """By the source's name of each tensor, the checkpoint's."""
         layout = self.checkpoint.layout
-        stored = set(replaced_names(layout.dense)) | {
-            n for n in self.base.names if ".shared_h." in n
-        }
+        left = set(layout.other_names)
         decoded = [f"{module}.weight" for module in layout.dense]
         decoded += [f"{module}.bias" for module, it in layout.dense.items() if it.parts[0].bias]
-        plain = (name for name in super().other_weights() if name not in stored)
+        # A 4-bit matrix goes by the name that it has unquantized.
+        plain = (it for it in super().other_weights() if it in left or f"{it}_packed" in left)
         names = [*plain, *(name for name in decoded if not self.spec.is_draft(name))]
         return {part: name for name in names for part in self.spec.source_names(name)}
 

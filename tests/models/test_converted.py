@@ -1,0 +1,81 @@
+"""A conversion of each family, with packed linears, in SGLang."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from sglang_laguna.checkpoint.hybrid import open_checkpoint
+from sglang_laguna.storage.files import save_tensors
+from sglang_laguna.testing.check import Reference, ask
+from sglang_laguna.testing.tolerance import LOGPROB_LIMIT
+from tests.convert.cases import convert
+from tests.convert.conftest import encoded_matrices, encoder, sources, text
+from tests.models import twins
+from tests.models.stand_ins import worker
+from tests.models.test_blocks import check_other_weights
+from tests.models.test_servers import ARGUMENTS, GPU_ARGUMENTS, ON_CPU, ON_GPU
+from tests.models.test_tools import IN_TRANSFORMERS, publish
+
+__all__ = ["encoded_matrices", "encoder", "sources", "text"]
+pytestmark = pytest.mark.thorough
+
+# Families without a recipe, by the kind of source that the converter's tests have for them.
+OTHERS = {"laguna": "bf16", "granitemoe": "granite", "qwen3_moe": "qwen"}
+NO_CPU_SERVER = [family for family in IN_TRANSFORMERS if family not in ON_CPU]
+
+
+@pytest.fixture
+def converted(request, encoder, sources, text, tmp_path, monkeypatch):
+    """The result, its source, and the source as transformers loads it."""
+    family, out = request.param, tmp_path / "out"
+    source = sources(OTHERS[family]) if family in OTHERS else publish(family, tmp_path)
+    with monkeypatch.context() as patch:  # a GPU would encode through exllamav3
+        patch.setattr(torch.cuda, "is_available", lambda: False)
+        convert(source, out, text, bpw=8.0, rates="8", linear_bits=8, accept_uncalibrated=True)
+    return family, out, source, source if family in OTHERS else tmp_path / "twin"
+
+
+def served(families, device, *marks):
+    convertible = (it for it in (*OTHERS, *families) if it in (*OTHERS, *IN_TRANSFORMERS))
+    return [pytest.param(family, device, marks=marks) for family in convertible]
+
+
+@pytest.mark.server
+@pytest.mark.parametrize(
+    ("converted", "device"),
+    [*served(ON_CPU, "cpu"), *served(ON_GPU, "cuda", pytest.mark.gpu)],
+    indirect=["converted"],
+)
+def test_a_server_agrees_with_the_source(converted, device, serve, probe, tmp_path):
+    family, out, _, twin = converted
+    env = {"HF_MODULES_CACHE": str(tmp_path), "LAGUNA_PROBE_CPU_ATTENTION": "1"}
+    server = serve(out, device, *ARGUMENTS, *GPU_ARGUMENTS.get(family, ()), path=[probe], env=env)
+    reference = Reference(twins.load(twin))
+    server.wait_for()
+    error = reference.median_error(ask(server))
+    print(f"SERVED converted {family} on {device}: {error:.4f}")
+    assert error < LOGPROB_LIMIT
+    count = len(open_checkpoint(out).layout.dense)
+    assert count > 0 and f"linears=packed packed_matrices={count} " in server.output()
+
+
+@pytest.fixture
+def with_decoded_twin(converted, tmp_path):
+    _, out, source, _ = converted
+    tensors = load_file(source / "model.safetensors")
+    for module, matrix in open_checkpoint(out).layout.dense.items():
+        weight, decoded = tensors[f"{module}.weight"], matrix.decode("cpu", torch.bfloat16)
+        assert (decoded - weight).float().norm() < 2**-6 * weight.float().norm()
+        tensors[f"{module}.weight"] = decoded
+    save_tensors(tmp_path / "decoded/model.safetensors", tensors)
+    return out, tmp_path / "decoded"
+
+
+@pytest.mark.in_sglang
+@pytest.mark.parametrize("converted", NO_CPU_SERVER, indirect=True)
+def test_where_no_cpu_server_runs_the_class_holds_the_sources_weights(with_decoded_twin):
+    out, decoded = with_decoded_twin
+    with worker(out, "cpu") as runner:
+        held = runner.model.stored_linears.values()
+        assert held and all(linear.is_packed for linear in held)
+        check_other_weights(runner.model, decoded)
