@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -103,7 +104,11 @@ class Estimate:
 
     def _unencoded(self) -> tuple[float, float]:
         """The experts that this run has to encode, and their bytes."""
-        run, spec, is_current = self._run, self._run.spec, self._run.work_has_plan
+        run, spec = self._run, self._run.spec
+        # The linears' rate has no bearing on the experts'.
+        is_current = run.work.plan_path.exists() and run.settings == replace(
+            run.work.plan(), linear_bits=run.settings.linear_bits
+        )
         experts = nbytes = 0.0
         for layer in run.recipe.split_layers:
             if is_current and run.work.layer(layer).split_path.exists():

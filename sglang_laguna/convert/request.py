@@ -82,7 +82,8 @@ class Conversion:
             return None
         provenance = read_provenance(self.work)
         begun_at = provenance.revision if provenance.name.lower() == name.lower() else None
-        revision = self.request.revision or begun_at or (self.begun and self.begun.revision)
+        finished_at = self.begun.revision if self.begun else None
+        revision = self.request.revision or begun_at or finished_at
         return Snapshot.open(name, revision, None, ["config.json", MODELOPT_FILE])
 
     @cached_property
@@ -196,7 +197,8 @@ class Conversion:
     def linears(self) -> list[Linear]:
         """Those of the whole model that are encoded."""
         files, settings = self.recipe.output.linear_files, self.settings
-        if not self.needs_source or (self.work_has_plan and files.is_planned):
+        has_our_plan = self.work.plan_path.exists() and self.work.plan() == settings
+        if not self.needs_source or (has_our_plan and files.is_planned):
             return files.planned()
         source = self.source
         found = find_linears(source.config, source.spec, source.base, settings.linear_bits)
@@ -206,8 +208,3 @@ class Conversion:
     def chosen_linears(self) -> list[Linear]:
         chosen = self.recipe.chosen
         return [it for it in self.linears if nearest_sparse_layer(self.spec, it.layer) in chosen]
-
-    @property
-    def work_has_plan(self) -> bool:
-        """Whether the scratch folder is set up for this run's plan."""
-        return self.work.plan_path.exists() and self.work.plan() == self.settings

@@ -1,6 +1,7 @@
 """What goes into a result, and that it arrives whole."""
 
 import shutil
+import subprocess
 
 import pytest
 import torch
@@ -88,6 +89,13 @@ def test_only_what_a_model_needs_goes_with_it(tmp_path):
         (tmp_path / name).write_text(content)
     found = find_companions(tmp_path, tmp_path / "licence_questions.txt")
     assert set(map(str, found)) == needed.keys()
+
+
+def test_a_scratch_folder_that_is_kept_in_the_result_is_not_uploaded(sources, text, out):
+    convert(sources("qwen"), out, text, hot_layers="all", keep_work=True)
+    subprocess.run(["git", "init", "-q", out], check=True)
+    added = subprocess.check_output(["git", "add", "--dry-run", "."], cwd=out, text=True)
+    assert (out / "work").exists() and "config.json" in added and "work/" not in added
 
 
 @RECIPES

@@ -151,7 +151,7 @@ class StockOutput(Output):
                     )
 
     def _tensors(self, source: Source, job: Job) -> Tensors:
-        projections, tensors = _PROJECTIONS[job.sides[0]], {}
+        projections, tensors = _PROJECTIONS[job.sides[0]], Tensors()
         matrices = cut_outputs(self._read(job), len(projections))
         for number, projection in enumerate(projections):
             prefix = source.spec.matrix_name(job.layer, job.expert, projection)

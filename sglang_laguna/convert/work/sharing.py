@@ -11,6 +11,7 @@ from sglang_laguna.convert.work.begun import finished_id
 from sglang_laguna.convert.work.folder import Work
 from sglang_laguna.convert.work.lock import unless_claimed
 from sglang_laguna.convert.work.records import read_record, write_record
+from sglang_laguna.storage.files import write_bytes
 
 _UNKNOWN = "unknown"
 
@@ -53,13 +54,22 @@ def release(work: Work, out: Path, identity: str, keep_work: bool) -> list[str]:
     if keep_work or use.keep_work:
         if own.exists():
             record_use(work, replace(use, keep_work=True, is_finished=True))
+        _keep_out_of_uploads(work, out)
         return []
     with unless_claimed(work.folder) as is_free:
         if waiting := _unfinished(work):
             own.unlink(missing_ok=True)
+            _keep_out_of_uploads(work, out)
         elif is_free:  # or else the run that ends last does it
             work.remove()
     return waiting
+
+
+def _keep_out_of_uploads(work: Work, out: Path) -> None:
+    """It holds the calibration's tokens. git and the hub's client both obey this file."""
+    folder, ignored = work.folder.resolve(), out / ".gitignore"
+    if folder.is_relative_to(out.resolve()) and not ignored.exists():
+        write_bytes(ignored, os.fsencode(f"/{folder.relative_to(out.resolve())}/\n"))
 
 
 def _is_left_over(work: Work, identity: str) -> bool:
