@@ -31,8 +31,8 @@ _PRESET = (
 _HEAD = re.compile(r"(^|\.)(lm_)?head\.")
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed|tok_emb)\.")
 _TOWER = re.compile(
-    r"^(model\.)?(visual|vision\w*|aligner|multi_modal_projector|patch_merge_mlp|audio\w*"
-    r"|speech_embeddings|input_local_transformer|projection)\.|^image_\w+$"
+    r"^(model\.)?(visual|vision\w*|aligner|\w+_projector|patch_merge_mlp|audio\w*"
+    r"|speech_embeddings|input_local_transformer|projection)\.|^image_\w+$|_bias_vl$"
 )
 _LAYER = re.compile(r"(^|\.)layers\.\d+\.")
 

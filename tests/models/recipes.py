@@ -1,6 +1,7 @@
 """The config of a small model of each family, for transformers and as it is published."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from importlib.metadata import version
 
 HIDDEN, WIDTH, EXPERTS, VOCAB = 256, 384, 8, 500
 SIZES = {
@@ -83,6 +84,8 @@ class Recipe:
     # `None` takes a key away.
     published: dict = field(default_factory=dict)
     published_names: dict = field(default_factory=dict)
+    misnamed: dict = field(default_factory=dict)  # what transformers saves, but cannot load
+    architecture: str | None = None  # where the published one is not transformers'
     model_class: str | None = None  # where transformers has only a sibling's
     siblings_only: tuple[str, ...] = ()  # how the names of tensors that only the sibling has begin
 
@@ -208,7 +211,7 @@ RECIPES = {
             "num_attention_heads": 16,
             "num_key_value_heads": 1,
             "dense_intermediate_size": 320,
-            "shared_intermediate_size": 256,
+            "shared_intermediate_size": WIDTH,
             "partial_rotary_factor": 0.5,
             "moe_layer_freq": [0, 1],
         },
@@ -248,7 +251,35 @@ RECIPES = {
     "mixtral": Recipe(MIXTRAL),
     "olmoe": Recipe({"num_experts": EXPERTS, "intermediate_size": WIDTH}),
     "qwen3_5_moe_text": Recipe(QWEN, published={"full_attention_interval": 2}),
+    "deepseek_v32": Recipe(LATENT),
+    "glm4_moe_lite": Recipe(LATENT | {"mlp_layer_types": ["dense", "sparse"]}),
+    "kimi_k2": Recipe(LATENT, model_class="deepseek_v3"),
+    "kimi_k25": Recipe(
+        LATENT,
+        {
+            "vision_config": {
+                "hidden_size": 128,
+                "intermediate_size": 256,
+                "num_hidden_layers": 1,
+                "num_attention_heads": 2,
+                "text_hidden_size": HIDDEN,
+                "vt_hidden_size": 128,
+            },
+            "projection_hidden_size": 128,
+            "tie_word_embeddings": False,
+        },
+        architecture="KimiK25ForConditionalGeneration",
+        misnamed={
+            r"\.model\.blocks\.": ".model.layers.",
+            r"^model\.mm_projector": "mm_projector",
+            r"encoder\.patch_embed": "patch_embed",
+        },
+    ),
 }
+RECIPES["qwen4_moe"] = replace(RECIPES["qwen4_exp"], model_class="qwen4_exp")
+# Those that the installed SGLang has no class for.
+TOO_NEW = {"qwen4_moe"} if version("sglang").startswith("0.") else set()
+SERVED = [family for family in RECIPES if family not in TOO_NEW]
 WITH_MTP = (
     "glm5_next",
     "deepseek_v4",
@@ -259,4 +290,6 @@ WITH_MTP = (
     "deepseek_v3",
     "qwen4_exp",
     "deepseek_v41",
+    "glm4_moe_lite",
+    "deepseek_v32",
 )

@@ -56,7 +56,11 @@ def model(request, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "model",
     [
-        *(case(name) for name, family in FAMILIES.items() if family.all_to_all),
+        *(
+            case(name)
+            for name, family in FAMILIES.items()
+            if family.all_to_all and name not in recipes.TOO_NEW
+        ),
         case("glm4_moe", REPLICAS, usual=True),
         case("deepseek_v3", FP8, mtp=True, usual=True),
     ],

@@ -48,7 +48,13 @@ def transformers_block(model, x=X):
 
 
 def require_kernels(family, device):
-    if device == "cuda" and family in ("glm5_next", "glm_moe_dsa", "deepseek_v4", "deepseek_v41"):
+    if device == "cuda" and family in (
+        "glm5_next",
+        "glm_moe_dsa",
+        "deepseek_v32",
+        "deepseek_v4",
+        "deepseek_v41",
+    ):
         pytest.importorskip("deep_gemm", reason="SGLang's class needs it on CUDA")
 
 
@@ -67,7 +73,7 @@ def draft(request, device, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "target", cases(recipes.RECIPES, lambda at: writers.LAYOUTS[at % 3]), indirect=True
+    "target", cases(recipes.SERVED, lambda at: writers.LAYOUTS[at % 3]), indirect=True
 )
 def test_the_block_matches_transformers(target, device):
     pack, published, expected = target

@@ -42,7 +42,7 @@ def model(request, tmp_path, monkeypatch):
     "model",
     [
         # Its dense MLP is cut inside a run of 128, and it fuses trellises with 16-bit matrices.
-        *(case(family, usual=family == "glm5_next") for family in recipes.RECIPES),
+        *(case(family, usual=family == "glm5_next") for family in recipes.SERVED),
         case("glm4_moe", DP_ATTENTION, usual=True),
         case("deepseek_v3", DP_ATTENTION),
     ],

@@ -62,7 +62,7 @@ def write_family(family, layout, root, mtp=False, **changes):
     )
     write_source(family, twin, **changes)
     plain = {name: it.clone() for name, it in load_file(twin / "model.safetensors").items()}
-    config = read_json(twin / "config.json")
+    plain, config = _renamed(plain, recipe.misnamed), read_json(twin / "config.json")
     if mtp:
         add_mtp_layer(family, plain, config)
     spec, rng = model_spec(config).named_as(plain), torch.Generator().manual_seed(0)
@@ -99,6 +99,7 @@ def write_family(family, layout, root, mtp=False, **changes):
         if value is None:
             del text[key]
     config["model_type"] = family
+    config["architectures"] = [recipe.architecture or config["architectures"][0]]
     left = {
         n: it for n, it in plain.items() if n not in replaced and not _is_split_bias(n, quantized)
     }
@@ -106,14 +107,19 @@ def write_family(family, layout, root, mtp=False, **changes):
         (pack, left | quantized, DESCRIPTIONS[layout]),
         (published, source, {}),
     ]:
-        for pattern, replacement in recipe.published_names.items():
-            tensors = {re.sub(pattern, replacement, name): it for name, it in tensors.items()}
+        tensors = _renamed(tensors, recipe.published_names)
         tensors = {n: it for n, it in tensors.items() if not n.startswith(recipe.siblings_only)}
         save_tensors(folder / "model.safetensors", tensors)
         write_json(folder / "config.json", config | extras)
         if "auto_map" in config:
             (folder / "configuration_mimo.py").write_text(MIMO_CODE)
     return pack, twin, published
+
+
+def _renamed(tensors, replacements):
+    for pattern, replacement in replacements.items():
+        tensors = {re.sub(pattern, replacement, name): it for name, it in tensors.items()}
+    return tensors
 
 
 def _join_linear_attention(plain):

@@ -1,4 +1,4 @@
-"""GLM-5 to 5.3, which differ from DeepSeek-V3 only in attention."""
+"""GLM-5 to 5.3 and DeepSeek-V3.2, which differ from DeepSeek-V3 only in attention."""
 
 from dataclasses import replace
 

@@ -24,3 +24,7 @@ QWEN4_EXP = replace(
     # Statistics from training, and a cache of hashes.
     needless=lambda config: (r"\.ple_embedding\.(\w+\.)?(hashstats_\w+|token_lookup)$",),
 )
+# The same model under its release name.
+QWEN4_MOE = replace(
+    QWEN4_EXP, transformers_gap=lambda config: "transformers knows Qwen4's class only as qwen4_exp"
+)
