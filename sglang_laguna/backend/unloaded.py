@@ -58,6 +58,8 @@ def requiring_every_weight(
             if name.endswith(spec.family.router_biases):
                 bias.data.zero_()
 
+    if not any(name.endswith("input_scale") for name in known):  # Qwen3-Next's loader would raise
+        weights = (item for item in weights if not item[0].endswith(".input_scale"))
     reading = Reading(weights, spec, mtp)
     with _naming_the_tensor(reading, checkpoint):
         yield reading
@@ -80,7 +82,7 @@ def _loadable(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
         module = model.get_submodule(path)
         if type(values) is not torch.Tensor or values.is_meta or not values.numel():
             continue  # a packed linear checks its own parts
-        if leaf.endswith("input_scale") and hasattr(module, leaf[:-11] + "weight_scale_2"):
+        if "input_scale" in leaf and hasattr(module, leaf.replace("input_scale", "weight_scale_2")):
             continue  # ModelOpt's NVFP4 has none where only the weights are quantized
         if isinstance(module, FusedMoE):
             if not hasattr(parameter, "weight_loader"):
@@ -111,10 +113,9 @@ def _naming_the_tensor(reading: Reading, checkpoint: Checkpoint) -> Iterator[Non
     except _STUMBLES as error:
         # A loader that copies on other threads raises only at the end.
         suspects = [reading.in_hand] if reading.in_hand else reading.unexplained()
-        if not suspects:
-            raise
+        what = listed(suspects) or "its tensors"
         raise LagunaError(
-            f"{checkpoint.model_dir}: SGLang's model could not take {listed(suspects)} "
+            f"{checkpoint.model_dir}: SGLang's model could not take {what} "
             f"({error!r}): check that config.json belongs to these weights."
         ) from error
 

@@ -61,7 +61,7 @@ def check_inventory(spec: ModelSpec, names: Collection[str]) -> list[str]:
     # A file of matrices alone is not a model, and has no more to show.
     has_norms = any("norm" in name for found in others.values() for name in found)
     if any(map(is_embedding, outside)) or (has_norms and any(map(is_head, outside))):
-        missing = _missing_outside(spec, outside)
+        missing = _missing_outside(spec, outside) + _missing_biases(spec, names)
         for layer in range(spec.num_layers):
             missing += _missing_in(spec, layer, others.get(layer, []), zero_bias)
         if missing:
@@ -100,6 +100,19 @@ def _routes_with_bias(spec: ModelSpec) -> bool:
 def _missing_outside(spec: ModelSpec, names: list[str]) -> list[str]:
     missing = [] if any(map(is_embedding, names)) else ["the token embedding (embed_tokens)"]
     return missing if spec.ties_head or any(map(is_head, names)) else [*missing, "lm_head"]
+
+
+def _missing_biases(spec: ModelSpec, names: Collection[str]) -> list[str]:
+    """The parts of a tower's fused projection have one bias between them, or none."""
+    biases = {name for name in names if name.endswith(".bias") and is_in_tower(name)}
+    wanted = {
+        f"{block}.{part}.bias"
+        for block, _, leaf in (name.removesuffix(".bias").rpartition(".") for name in biases)
+        for _, parts in spec.family.vision_parts
+        if leaf in parts and f"{block}.{leaf}.trellis" in names
+        for part in parts
+    }
+    return sorted(wanted - biases)
 
 
 def _missing_in(spec: ModelSpec, layer: int, names: list[str], zero_bias: bool) -> list[str]:
