@@ -82,6 +82,7 @@ def _resolve_hybrid(original: Callable[[Any], None], server_args: Any) -> None:
         logging.getLogger(__name__).warning("%s: %s", NAME, warning)
     _check_plain_json(checkpoint.model_dir / "config.json")
     _check_libraries(arguments, checkpoint)
+    _avoid_fp8_attention_inputs(server_args, checkpoint)
     if checkpoint.snapshot:
         _pin_commit(server_args, checkpoint.snapshot.commit)
 
@@ -110,6 +111,19 @@ def _resolve_hybrid(original: Callable[[Any], None], server_args: Any) -> None:
         if choose_draft_runner:
             runner = compat.stock_runner(draft.quantization)
             declare_resolution(server_args, NAME, speculative_moe_runner_backend=runner)
+
+
+def _avoid_fp8_attention_inputs(server_args: Any, checkpoint: Any) -> None:
+    """On sm_100, SGLang hands DeepSeek-V4.1's projections inputs that only FP8 layers can take."""
+    layout, chosen = checkpoint.layout, resolving_view(server_args).dsv4_attn_backend
+    has_trellis = any(module.endswith((".wq_a", ".wkv", ".wo_b")) for module in layout.dense)
+    is_fp8 = layout.other_quantization and not has_trellis
+    if checkpoint.config["model_type"] != "deepseek_v41" or is_fp8:
+        return
+    if chosen == "flashmla_mega":
+        raise refusal(f"{chosen} where attention is not FP8", "use --dsv4-attn-backend flashmla")
+    if chosen == "auto":
+        declare_resolution(server_args, NAME, dsv4_attn_backend="flashmla")
 
 
 def _is_same_folder(first: str | None, second: str) -> bool:

@@ -23,6 +23,8 @@ from tests.backend.in_process import load_model, publish, resolve, start_worker
 from tests.backend.models import edited_tensors
 from tests.backend.test_pack_start import RUNNER, change_config
 from tests.checkpoint.packs import GOLDEN
+from tests.models import writers
+from tests.models.stand_ins import ARGUMENTS
 
 pytestmark = pytest.mark.in_sglang
 
@@ -273,7 +275,6 @@ def test_a_missing_or_misshapen_vector_stops_the_launch(tmp_path):
 @pytest.mark.parametrize(
     ("module", "shape", "message"),
     [
-        ("k_proj", None, "lacks a tensor of .*1.self_attn.qkv_proj"),
         ("k_proj", (256, 256), "1.self_attn.qkv_proj is larger than config.json"),
         ("o_proj", (256, 128), "1.self_attn.o_proj is smaller than config.json"),
         ("g_proj", (256, 256), "no use for .*1.self_attn.g_proj"),
@@ -281,10 +282,25 @@ def test_a_missing_or_misshapen_vector_stops_the_launch(tmp_path):
 )
 def test_a_trellis_that_does_not_fit_the_model_stops_the_worker(pack, module, shape, message):
     with edited_tensors(pack) as tensors:
-        put(tensors, f"{ATTENTION}.{module}", {})
-        if shape:
-            put_trellis(tensors, f"{ATTENTION}.{module}", *shape)
+        put_trellis(tensors, f"{ATTENTION}.{module}", *shape)
     with pytest.raises(LagunaError, match=message):
+        start_worker(pack)
+
+
+@pytest.mark.parametrize("fault", ["dropped", "NaN"])
+def test_a_fused_module_without_one_of_its_parts_stops_the_worker(pack, fault):
+    from sglang.srt.layers.linear import QKVParallelLinear
+
+    def load_all_but_keys(layer, *given, load=QKVParallelLinear.weight_loader):
+        return None if given[-1] == "k" else load(layer, *given)
+
+    if fault == "dropped":
+        QKVParallelLinear.weight_loader = load_all_but_keys
+    else:
+        with edited_tensors(pack) as tensors:
+            module = f"{ATTENTION}.k_proj"
+            put(tensors, module, {f"{module}.weight": torch.full((128, 256), torch.nan)})
+    with pytest.raises(LagunaError, match=r"lacks a tensor of .*self_attn.qkv_proj"):
         start_worker(pack)
 
 
@@ -317,3 +333,18 @@ def test_granite_keeps_its_tied_head(granite, device):
     fused = decoded(granite, *(f"{ATTENTION}.{part}_proj" for part in "qkv"))
     assert_near(model.get_submodule(f"{ATTENTION}.qkv_proj")(X.to(device))[0], X.float() @ fused.T)
     assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
+@pytest.fixture
+def deepseek(tmp_path):
+    return writers.write_family("deepseek_v41", "stock", tmp_path)[0]
+
+
+def test_deepseek_v41_gets_an_attention_backend_that_feeds_packed_linears(deepseek):
+    from sglang.srt.arg_groups.overrides import resolving_view
+
+    with pytest.raises(LagunaError, match="use --dsv4-attn-backend flashmla"):
+        resolve(deepseek, f"{ARGUMENTS} --dsv4-attn-backend flashmla_mega")
+    on_sm100 = "sglang.srt.arg_groups.deepseek_v4_hook._default_dsv4_attention_backend"
+    with mock.patch(on_sm100, return_value="flashmla_mega"):
+        assert resolving_view(resolve(deepseek, ARGUMENTS)).dsv4_attn_backend == "flashmla"
