@@ -115,7 +115,9 @@ def plot(results: dict[str, Any], picture: Path) -> None:
 
     figure = Figure(figsize=(6.4, 4), layout="constrained")
     axes = figure.subplots()
-    for row in (row for row in results["rows"] if not row["name"].endswith(("-int8", "-linears"))):
+    for row in (
+        row for row in results["rows"] if not row["name"].endswith(("-int8", "-linears", "-fp32"))
+    ):
         place = row["bits"], row["kl"]
         color = "#0072B2" if row["name"].startswith("bpw") else "#777777"
         axes.errorbar(*place, row["kl_standard_error"], fmt="o", color=color, capsize=3)
