@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -13,7 +13,7 @@ from pydantic import AliasChoices, BaseModel, Field
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.storage.checksums import CHECKSUMS_NAME
 from sglang_laguna.storage.fields import as_model
-from sglang_laguna.storage.files import read_bytes, read_json
+from sglang_laguna.storage.files import read_bytes, read_json_value
 
 _JSON_LISTS = ("checksums.json", "exl3[-_]manifest.json")
 _TEXT_LISTS = ("sha256sums", "sha256sum*.txt", "checksums.txt", "*.sha256")
@@ -72,9 +72,11 @@ def _hub_records(folder: Path, files: Mapping[str, Path]) -> Iterator[Record]:
 
 
 def _json_list(path: Path) -> Iterator[tuple[str, str | None]]:
-    document = read_json(path)
+    document = read_json_value(path)
+    # Scripts also write what SGLang has under `files` as the whole document.
+    is_bare = not isinstance(document, dict) or document.keys().isdisjoint(_Listing.model_fields)
     try:
-        listing = as_model(_Listing, document)
+        listing = as_model(_Listing, {"files": document} if is_bare else document)
     except LagunaError:  # other tools give other files these names
         return
     yield from listing.checksums.items()
@@ -95,8 +97,7 @@ def _text_list(path: Path) -> Iterator[tuple[str, str | None]]:
 
 def _lines(path: Path) -> list[str]:
     data = read_bytes(path)
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell saves
-    text = data.decode("utf-16" if is_wide else "utf-8-sig", "replace")
+    text = data.decode(json.detect_encoding(data), "replace")  # PowerShell saves UTF-16
     return [line.strip() for line in text.splitlines()]
 
 

@@ -73,19 +73,29 @@ def read_json(path: Path, limits: JsonLimits = DESCRIPTION_LIMITS) -> dict[str, 
         return parse_json(data, limits)
 
 
+def read_json_value(path: Path) -> Any:
+    """Like `read_json`, for a file that need not hold an object."""
+    data = read_bytes(path)
+    with errors_at(path):
+        return _parse_value(data, DESCRIPTION_LIMITS)
+
+
 def parse_json(data: bytes, limits: JsonLimits = DESCRIPTION_LIMITS) -> dict[str, Any]:
-    """Parse one object, in UTF-8, -16 or -32, refusing what would take long or much memory."""
+    if not isinstance(value := _parse_value(data, limits), dict):
+        raise LagunaError("the JSON must be an object.")
+    return value
+
+
+def _parse_value(data: bytes, limits: JsonLimits) -> Any:
+    """In UTF-8, -16 or -32, refusing what would take long or much memory."""
     if sum(map(data.count, (b",", b"[", b"{"))) > limits.values:
         raise LagunaError(f"the JSON holds more than {limits.values:,} values.")
     try:
-        value = json.loads(data, object_pairs_hook=_unique_keys)
+        return json.loads(data, object_pairs_hook=_unique_keys)
     except RecursionError:
         raise LagunaError("the JSON is nested too deeply.") from None
     except ValueError as error:
         raise LagunaError(f"this is not valid JSON ({error}).") from None
-    if not isinstance(value, dict):
-        raise LagunaError("the JSON must be an object.")
-    return value
 
 
 def write_bytes(path: Path, data: bytes) -> str:

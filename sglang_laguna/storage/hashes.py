@@ -26,13 +26,22 @@ def check_hashes(
     also: Iterable[Path] = (),
 ) -> None:
     for path, record in compare_hashes(folder, files, moved, also).changed.items():
-        excuse = "it is another model's" if record.may_be_copied else "you changed the file"
-        remedy = (
-            "delete the file that it links to, and start again"
-            if record.path.parent.name == "blobs"
-            else f"fetch the file again, or delete that record if {excuse}"
+        raise LagunaError(
+            f"{path}: its SHA-256 differs from that in {record.path}; {_remedy(path, record)}."
         )
-        raise LagunaError(f"{path}: its SHA-256 differs from that in {record.path}; {remedy}.")
+
+
+def _remedy(path: Path, record: Record) -> str:
+    """The hub's client brings back whatever is deleted from its cache."""
+    if record.path.parent.name in ("blobs", "trees"):
+        return f"delete {path.resolve()}, and start again"
+    if record.path.match("snapshots/*/*"):
+        return (
+            "the repository itself is inconsistent. If that record is out of date, "
+            "download with --local-dir, and delete it there"
+        )
+    excuse = "it is another model's" if record.may_be_copied else "you changed the file"
+    return f"fetch the file again, or delete that record if {excuse}"
 
 
 def compare_hashes(

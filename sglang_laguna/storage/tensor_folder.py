@@ -21,6 +21,8 @@ _ONE_OF_A_SET = re.compile(r"-[0-9]+-of-[0-9]+\.safetensors$")
 _PART = re.compile(r"\.(rank|slice\.)[0-9]+$")
 # What packs leave out, and users add from the source: n-gram tables, MTP layers and towers.
 _SEPARABLE = re.compile(r"\.engram\.embed\.|\.ngram_embedding\.|(^|\.)(mtp|visual|vision\w*)\.")
+# What lies outside a model's layers, and so may share no root with the rest of its tensors.
+_OUTLYING = re.compile("mtp|vis|image|audio|speech|proj|align|merge|local|head|embed|norm")
 _MAX_DEPTH = 3  # of subfolders
 _SAMPLE_BYTES = 4096
 
@@ -37,7 +39,7 @@ class TensorFolder:
         self.listed = read_index(model_dir) if use_index else {}
         self.shards: list[Path] = []
         self.metadata: dict[Path, dict[str, object]] = {}
-        self.skipped: list[str] = []  # why each unlisted file could not be read
+        self.skipped: list[str] = []  # why each unlisted file is left out
         self._tensors: dict[str, StoredTensor] = {}
         # The index only chooses among the files that are here: its strings never become paths.
         self._present = present = _shards_in(model_dir, wanted := set(self.listed.values()))
@@ -50,14 +52,14 @@ class TensorFolder:
                     "it is left from other weights."
                 )
             self.listed, wanted = {}, set()
+        own = wanted or ({_UNSHARDED_NAME} if _UNSHARDED_NAME in present else present.keys())
         for shard, path in present.items():
-            if shard in wanted or not wanted:
-                is_extra = not wanted and _UNSHARDED_NAME in present and shard != _UNSHARDED_NAME
-                self._add(shard, self._header(path, is_extra))
+            if shard in own or not (wanted or unlisted):
+                self._add(shard, self._header(path, is_extra=shard not in own))
         # What the index promises in vain, each with its shard's name.
         self.absent = {name: it for name, it in self.listed.items() if name not in self._tensors}
-        if unlisted and wanted:
-            self._add_unlisted([shard for shard in present if shard not in wanted])
+        if unlisted and (extras := [shard for shard in present if shard not in own]):
+            self._add_unlisted(extras)
         if not self._tensors:
             raise LagunaError(f"{model_dir}: the folder holds no safetensors weights.")
 
@@ -122,14 +124,23 @@ class TensorFolder:
         return self[name].read_bytes(0, min(self.info(name).nbytes, _SAMPLE_BYTES)).tobytes()
 
     def _add_unlisted(self, shards: list[str]) -> None:
-        taken = {_module(name) for name in (*self.names, *self.absent)} if shards else set()
-        for shard in shards:
-            header = self._header(self._present[shard], is_extra=True)
+        taken = {_module(name) for name in (*self.names, *self.absent)} if self.listed else set()
+        for shard, header in self._extra_headers(shards):
             new = {name: info for name, info in header.items() if _module(name) not in taken}
             # A shard of another revision, or of the source, must not complete these weights.
             if len(new) < len(header) and _ONE_OF_A_SET.search(shard):
                 new = {name: info for name, info in new.items() if _SEPARABLE.search(name)}
             self._add(shard, new)
+
+    def _extra_headers(self, shards: list[str]) -> Iterator[tuple[str, dict[str, TensorInfo]]]:
+        """Less the files that hold something else, such as calibration tokens or an adapter."""
+        roots = set(map(_root, (*self.names, *self.absent)))
+        for shard in shards:
+            header = self._header(path := self._present[shard], is_extra=True)
+            if any(root in roots or _OUTLYING.search(root) for root in map(_root, header)):
+                yield shard, header
+            elif header:
+                self.skipped.append(f"{path}: none of its tensors is named like this model's.")
 
     def _header(self, path: Path, is_extra: bool) -> dict[str, TensorInfo]:
         try:
@@ -192,6 +203,10 @@ def _shards_in(model_dir: Path, wanted: set[str]) -> dict[str, Path]:
         for path in model_dir.glob("[!.]*/" * depth + "[!.]*.safetensors")
     }
     return {name: found[name] for name in sorted(found) if "/" not in name or name in wanted}
+
+
+def _root(name: str) -> str:
+    return name.partition(".")[0]
 
 
 def _module(name: str) -> str:

@@ -32,6 +32,8 @@ LISTS = [
     ("laguna-checksums.json", lambda sums: {"algorithm": "sha256", "files": sums}),
     ("checksums.json", lambda sums: {"files": {n: {"sha256": it} for n, it in sums.items()}}),
     ("checksums.json", lambda sums: {"checksums": sums}),
+    ("checksums.json", lambda sums: sums),
+    ("checksums.json", lambda sums: [{"file": n, "sha256": it} for n, it in sums.items()]),
     ("exl3-manifest.json", lambda sums: {"quantized_shards": bare(sums), "retained_shards": []}),
     ("EXL3_MANIFEST.json", lambda s: {"files": [{"path": n, "sha256": s[n].upper()} for n in s]}),
     ("SHA256SUMS", lines("{sum}  ./{name}\n")),
@@ -169,6 +171,7 @@ def test_edited_descriptions_added_files_and_the_sources_lists_stop_nothing(pack
     write_checksums(pack, {it: file_digest(it) for it in pack.rglob("*") if it.is_file()})
     write_list(pack, "SHA256SUMS", lines("{sum}  {name}\n"), salt=b"the source")
     (pack / "checksums.json").write_text('{"files": 3}')
+    (pack / "exl3_manifest.json").write_text("[1, 2]")
     (pack / "config.json").write_text((pack / "config.json").read_text() + "\n")
     save_file({"mtp.norm.weight": packs.rotation(128)[0]}, pack / "mtp.safetensors")
     assert "mtp.norm.weight" in open_checkpoint(pack).layout.other_names

@@ -20,6 +20,7 @@ from sglang_laguna.checkpoint.hybrid import open_checkpoint
 from sglang_laguna.checkpoint.layouts.published.settings import TAIL_DIR, TIER
 from sglang_laguna.checkpoint.preview import preview
 from sglang_laguna.cli import inspect, verify
+from sglang_laguna.storage.checksums import file_digest
 from sglang_laguna.storage.hub import fetch_model
 from sglang_laguna.testing.writers import write_hybrid
 from tests.checkpoint import packs
@@ -346,6 +347,21 @@ def test_a_download_is_held_against_the_hubs_hashes(hub, tmp_path, monkeypatch, 
     shard = packs.zero(open_checkpoint(model).tensors["model.norm.weight"])
     with refused(shard, "SHA-256 differs"):
         open_checkpoint(model)
+
+
+def test_a_remedy_for_the_hubs_cache_can_be_followed(hub, tmp_path, refused):
+    folder = packs.experts_only(128).write(tmp_path / "pack")
+    publish(hub, folder)
+    shard = packs.zero(open_checkpoint(REPO).tensors["model.norm.weight"])
+    with refused(f"delete {shard.resolve()},"):
+        open_checkpoint(REPO)
+    shard.resolve().unlink()
+    shards = open_checkpoint(REPO).layout.shards
+    sums = [file_digest(it) for it in shards[:-1]] + ["0" * 64]
+    stale = "".join(f"{digest}  {it.name}\n" for digest, it in zip(sums, shards, strict=True))
+    (shard.parent / "SHA256SUMS").write_text(stale)
+    with refused("--local-dir"):
+        open_checkpoint(REPO)
 
 
 def test_shards_in_subfolders_are_fetched_and_previewed(hub, tmp_path):

@@ -74,6 +74,23 @@ def test_a_whole_pack_loads_beside_files_that_cannot_be_read(tmp_path, indexed):
     assert "cut.safetensors: the file is truncated" in notes and "a Git LFS pointer" in notes
 
 
+@pytest.mark.parametrize("indexed", [True, False])
+def test_files_of_other_tensors_are_no_part_of_a_pack(tmp_path, indexed):
+    pack = packs.experts_only(128)
+    pack.shards = pack.shards if indexed else ["model.safetensors"]
+    pack.write(tmp_path)
+    if not indexed:
+        (tmp_path / INDEX_NAME).unlink()
+    before = set(TensorFolder(tmp_path).names)
+    others = {"cal_trace": "input_ids", "adapter_model": "base_model.model.lm_head.lora_A.weight"}
+    parts = {"head": "lm_head.weight", "more": "model.sinks", "tower": "visual.norm.weight"}
+    for file, name in (others | parts).items():
+        save_file({name: torch.ones(2)}, tmp_path / f"{file}.safetensors")
+    tensors = TensorFolder(tmp_path, unlisted=True)
+    assert set(tensors.names) == before | set(parts.values())
+    assert all(f"{file}.safetensors" in " ".join(tensors.skipped) for file in others)
+
+
 @pytest.mark.parametrize(
     ("start", "size", "cause"),
     [
@@ -95,10 +112,12 @@ def test_opening_takes_time_in_proportion_to_the_shards(tmp_path):
     def seconds(count):
         (folder := tmp_path / str(count)).mkdir()
         for at in range(count):
-            header = json.dumps({f"t{at}": {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]}})
+            header = json.dumps(
+                {f"m.{at}.w": {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]}}
+            )
             data = len(header).to_bytes(8, "little") + header.encode() + b"x"
             (folder / f"{at}.safetensors").write_bytes(data)
-        index = {"weight_map": {f"t{at}": f"{at}.safetensors" for at in range(0, count, 2)}}
+        index = {"weight_map": {f"m.{at}.w": f"{at}.safetensors" for at in range(0, count, 2)}}
         (folder / INDEX_NAME).write_text(json.dumps(index))
         start = time.thread_time()
         assert len(TensorFolder(folder, unlisted=True).shards) == count
