@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from sglang_laguna.errors import LagunaError
 
 _PREFIX = "LAGUNA_HYBRID_"
-LINEARS_SETTING = f"{_PREFIX}LINEARS"
+LINEARS_SETTING = "LAGUNA_HYBRID_LINEARS"
 KNOWN_SETTINGS = (
     "ACTIVATIONS",
     "CACHE_DIR",

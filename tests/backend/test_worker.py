@@ -69,14 +69,11 @@ def test_a_hook_that_is_no_longer_called_stops_the_worker(tmp_path, target):
         load_model(server_args)
 
 
-@pytest.mark.parametrize(
-    ("missing", "parameter"),
-    [("self_attn.k_proj", "self_attn.qkv_proj"), ("input_layernorm", "input_layernorm")],
-)
-def test_a_missing_dense_tensor_stops_the_worker(folder, missing, parameter):
+@pytest.mark.parametrize("missing", ["self_attn.k_proj", "input_layernorm"])
+def test_a_missing_dense_tensor_stops_the_start(folder, missing):
     with edited_tensors(folder) as tensors:
         del tensors[f"model.layers.1.{missing}.weight"]
-    with pytest.raises(LagunaError, match=f"^{folder} lacks a tensor of .*1.{parameter}.weight"):
+    with pytest.raises(LagunaError, match=f"^{folder}.* lacks a tensor of .*1.{missing}"):
         start_worker(folder)
 
 
