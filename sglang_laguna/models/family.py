@@ -74,6 +74,11 @@ def by_layer_flags(config: Config, count: int) -> list[int]:
     return [layer for layer, flag in enumerate(flags) if flag]
 
 
+def hashed_layers(config: Config) -> int:
+    """So many of the first layers choose their experts by the token alone."""
+    return as_integer(config.get("num_hash_layers") or 0, "num_hash_layers", 0, MAX_LAYERS)
+
+
 def clamped_swiglu(config: Config) -> Activation:
     return Activation(None if config.get("swiglu_limit") is None else swiglu_limit(config))
 

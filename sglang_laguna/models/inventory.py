@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.models.family import hashed_layers
 from sglang_laguna.models.needless import is_embedding, is_head, is_in_tower
 from sglang_laguna.models.spec import ModelSpec
 
@@ -131,7 +132,9 @@ def _missing_in(spec: ModelSpec, layer: int, names: list[str], zero_bias: bool) 
         block = spec.block_module(layer)
         wanted.add(spec.router_name(layer).removesuffix(".weight"))
         biases = [f"{block}.{name}" for name in spec.family.router_biases]
-        routes_by_token = f"{block}.gate.tid2eid" in present
-        if _routes_with_bias(spec) and not (zero_bias or routes_by_token):
+        table = f"{block}.gate.tid2eid"
+        if table in present or layer < hashed_layers(spec.text_config):
+            wanted.add(table)
+        elif _routes_with_bias(spec) and not zero_bias:
             wanted.update(biases[:1] if present.isdisjoint(biases) else ())
     return sorted(wanted - present)

@@ -38,7 +38,8 @@ PARAMETERS = {
     r"^(wk|weights_proj)$": "wk_weights_proj",
     r"^(attn|ffn)_norm$|^norm$": "norm",
     r"^(embed|head)$": "embed_tokens|lm_head",
-    r"^out_proj$": "proj",
+    r"^(out_proj|wo)$": r"\.proj",
+    r"^wqkv$": "qkv_proj",
     r"^(input|output)_linear$": "experts",
 }
 

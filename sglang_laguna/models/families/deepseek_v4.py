@@ -5,8 +5,13 @@ from dataclasses import replace
 import torch
 
 from sglang_laguna.models.families.deepseek_v3 import DEEPSEEK_V3, without_zero_limit
-from sglang_laguna.models.family import MAX_LAYERS, QKV, Config, every_layer, layer_numbers
-from sglang_laguna.storage.fields import as_integer
+from sglang_laguna.models.family import (
+    QKV,
+    Config,
+    every_layer,
+    hashed_layers,
+    layer_numbers,
+)
 
 _ENGRAM: dict[str, torch.dtype | None] = {
     "engram.embed.weight": torch.float8_e4m3fn,
@@ -15,10 +20,9 @@ _ENGRAM: dict[str, torch.dtype | None] = {
 
 
 def _needless(config: Config) -> tuple[str, ...]:
-    hashed = as_integer(config.get("num_hash_layers") or 0, "num_hash_layers", 0, MAX_LAYERS)
     return (
-        # These layers choose their experts by the token alone.
-        *(rf"^layers\.{layer}\.ffn\.gate\.bias$" for layer in range(hashed)),
+        # These layers do not choose by scores.
+        *(rf"^layers\.{layer}\.ffn\.gate\.bias$" for layer in range(hashed_layers(config))),
         # It routes image tokens, and a server of text has none.
         r"\.gate\.bias_vl$",
         # SGLang lays images out without padding tokens.
