@@ -35,7 +35,8 @@ class Arrivals:
 
     def of(self, stream: int) -> torch.Tensor:
         if stream not in self._by_stream:
-            if not self._spare:
+            # torch captures all graphs on one idle stream, though they may be replayed at once.
+            if not self._spare or (self._like.is_cuda and torch.cuda.is_current_stream_capturing()):
                 return torch.zeros_like(self._like)
             self._by_stream[stream] = self._spare.pop()
         return self._by_stream[stream]

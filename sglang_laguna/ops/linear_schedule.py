@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import product
 from typing import Literal
 
 from sglang_laguna.ops.cuda import Card
@@ -61,11 +60,11 @@ def choose_linear_schedule(
 
     # A row's bits depend on the kernel and the splits, so one size of batch chooses for all.
     if deterministic:
-        chosen = fastest(_tiled(shape, SHORT_ROWS, "tiled", _HEIGHTS["tiled"]), SHORT_ROWS)
+        chosen = fastest(_tiled(shape, SHORT_ROWS, "tiled", card), SHORT_ROWS)
         return _in_passes("tiled", shape, rows, chosen.splits, min(rows, chosen.tile_rows))
     method: LinearMethod = "hopper" if card.is_hopper else "tiled"
     expanded = [LinearSchedule("expanded", rows)] if may_expand else []
-    tiled = _tiled(shape, rows, method, _HEIGHTS[method])
+    tiled = _tiled(shape, rows, method, card)
     return fastest([*_few_rows(shape, rows), *tiled, *expanded], rows)
 
 
@@ -123,12 +122,15 @@ def _few_rows_bytes(shape: LinearShape, tile_rows: int, splits: int) -> int:
 
 
 def _tiled(
-    shape: LinearShape, rows: int, method: LinearMethod, heights: Iterable[int]
+    shape: LinearShape, rows: int, method: LinearMethod, card: Card
 ) -> Iterator[LinearSchedule]:
-    for height, splits in product(heights, _splits(shape)):
-        tile_rows = _ceil_div(rows, _ceil_div(rows, height))
-        if tile_rows * _row_bytes(shape, splits) <= SCRATCH_BYTES:
-            yield _in_passes(method, shape, rows, splits, tile_rows)
+    for height in _HEIGHTS[method]:
+        tiles = _ceil_div(rows, height)
+        tile_rows = _ceil_div(rows, tiles)
+        # More would only add terms, and a server chooses anew for each length of prompt.
+        for splits in _splits(shape)[: _ceil_div(3 * card.multiprocessors, tiles * shape.pairs)]:
+            if tile_rows * _row_bytes(shape, splits) <= SCRATCH_BYTES:
+                yield _in_passes(method, shape, rows, splits, tile_rows)
 
 
 def _splits(shape: LinearShape) -> range:

@@ -94,13 +94,21 @@ def test_a_chain_beside_routed_experts_on_a_second_stream(rows):
     assert_close(steps[-1][2], reference_moe(x, router, ids, experts, dtype=torch.float64))
 
 
-def test_one_linear_on_two_streams_at_once():
+@pytest.mark.parametrize("warmed", [False, True])
+def test_one_linear_on_two_streams_at_once(warmed):
     linear, _ = full_size("shared_down")
     rows = [random_rows(count, linear).cuda() for count in (2, 3)]
     expected = [packed_linear(x, linear) for x in rows]
-    graph, side, outputs = torch.cuda.CUDAGraph(), torch.cuda.Stream(), []
-    with torch.cuda.graph(graph):
-        main = torch.cuda.current_stream()
+    graph, main, side, outputs = (
+        torch.cuda.CUDAGraph(),
+        torch.cuda.Stream(),
+        torch.cuda.Stream(),
+        [],
+    )
+    for stream in (main, side) * warmed:
+        with torch.cuda.stream(stream):
+            packed_linear(rows[0], linear)
+    with torch.cuda.graph(graph, stream=main):
         side.wait_stream(main)
         for x, stream in zip(rows, (main, side), strict=True):
             with torch.cuda.stream(stream):
