@@ -5,7 +5,19 @@ from __future__ import annotations
 from typing import Any
 
 from sglang_laguna.checkpoint.hybrid import Checkpoint
+from sglang_laguna.formats.exl3 import ROTATION
 from sglang_laguna.models.packed_modules import HEAD, STORED_IN, last_word
+
+_CUT_BY_INPUTS = (
+    "o_proj",
+    "out_proj",
+    "index_o_proj",
+    "wo_b",
+    "down_proj",
+    "w2",
+    "proj",
+    "linear_fc2",
+)
 
 
 def packed_modules(checkpoint: Checkpoint, arguments: Any) -> list[str]:
@@ -14,7 +26,16 @@ def packed_modules(checkpoint: Checkpoint, arguments: Any) -> list[str]:
     read = set(STORED_IN[HEAD] if modules and _reads_head(arguments) else ())
     if arguments.enable_cp_decode_attn_tp:  # it cuts these anew at every step
         read |= {"q_b_proj", "o_proj", "wq_b", "wo_b"}
-    return [module for module in modules if last_word(module) not in read]
+    packed = [module for module in modules if last_word(module) not in read]
+    if not arguments.enable_symm_mem:
+        return packed
+    # All ranks must then allocate alike, but a cut inside a run gives some ranks more scratch.
+    whole_runs, dense = ROTATION * arguments.tp_size, checkpoint.layout.dense
+    return [
+        module
+        for module in packed
+        if last_word(module) not in _CUT_BY_INPUTS or dense[module].shape[1] % whole_runs == 0
+    ]
 
 
 def _reads_head(arguments: Any) -> bool:

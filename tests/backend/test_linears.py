@@ -159,6 +159,8 @@ def test_features_that_read_a_matrix_get_it_decoded(tmp_path):
         f"{dflash}/plain --tp-size 2": {"lm_head"},
         f"{dflash}/domino": {"lm_head"},
         "--enable-cp-decode-attn-tp": {"o_proj"},
+        "--enable-symm-mem --tp-size 2": set(),
+        "--enable-symm-mem --tp-size 4": {"o_proj"},
     }.items():
         arguments = resolving_view(prepare_server_args(["--model-path", str(QWEN), *line.split()]))
         left = checkpoint.layout.dense.keys() - packed_modules(checkpoint, arguments)
