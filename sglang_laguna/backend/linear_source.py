@@ -24,7 +24,14 @@ from sglang_laguna.checkpoint.hybrid import Checkpoint
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.linear import LinearWeights
 from sglang_laguna.models.dense_sizes import is_in_vision_tower
-from sglang_laguna.models.packed_modules import HEAD, STORED_IN, kind_of, may_hold
+from sglang_laguna.models.packed_modules import (
+    HEAD,
+    STORED_IN,
+    kind_of,
+    may_hold,
+    places_in,
+    stored_place,
+)
 from sglang_laguna.models.spec import padded
 from sglang_laguna.ops.linear import prepare_linear
 
@@ -51,19 +58,27 @@ class LinearSource:
 
     SGLang builds a module before it says what goes into it. So each that may get a trellis is
     built packed, and one that gets only 16-bit weights becomes an ordinary module again.
+    A draft from another checkpoint is not ours, and has no trellis.
     """
 
-    def __init__(self, checkpoint: Checkpoint, packed: Collection[str], mtp: bool) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, packed: Collection[str], mtp: bool, is_ours: bool
+    ) -> None:
         self._checkpoint, self._packed, self._mtp = checkpoint, frozenset(packed), mtp
         own = (module for module in packed if checkpoint.spec.is_draft(module) == mtp)
         self._kinds = set(map(kind_of, own))
         self._packs_head = not set(STORED_IN[HEAD]).isdisjoint(map(kind_of, packed))
+        trellises = checkpoint.layout.dense if is_ours else {}
+        self._places = {stored_place(checkpoint.spec, module) for module in trellises}
         self.stored: dict[str, StoredLinear] = {}  # those that SGLang's loader was given
 
     def build_linear(self, original: Original, layer: Any, *args: Any, **kwargs: Any) -> None:
-        original(layer, *args, **kwargs)
-        given = inspect.signature(original).bind(layer, *args, **kwargs).arguments
-        prefix = given.get("prefix", "")
+        call = inspect.signature(original).bind(layer, *args, **kwargs)
+        prefix = call.arguments.get("prefix", "")
+        # The description of the other weights, such as FP8, does not hold for a trellis.
+        if not self._places.isdisjoint(places_in(prefix, self._mtp)):
+            call.arguments["quant_config"] = None
+        original(*call.args, **call.kwargs)
         is_plain = type(layer.quant_method) is UnquantizedLinearMethod
         if is_plain and not self._kinds.isdisjoint(may_hold(prefix)):
             layer.quant_method = PackedLinearMethod(prefix)

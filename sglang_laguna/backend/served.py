@@ -14,6 +14,7 @@ from sglang_laguna.backend import compat
 from sglang_laguna.checkpoint.description import quantization_config
 from sglang_laguna.checkpoint.hybrid import Checkpoint, open_checkpoint
 from sglang_laguna.checkpoint.nvfp4_layouts import MODELOPT_FILE
+from sglang_laguna.models.packed_modules import stored_place
 
 _UNQUANTIZED = "laguna_unquantized"  # on a config that has had its description taken away
 _served: dict[str, Callable[[], Checkpoint]] = {}  # by `--model-path`
@@ -77,9 +78,12 @@ def _find_quantization(original: compat.Original, model_config: Any) -> Any:
 
 
 def _description_for_sglang(checkpoint: Checkpoint) -> dict[str, Any] | None:
-    description, plain = checkpoint.layout.other_quantization, checkpoint.layout.unquantized_modules
-    if not description:
+    layout = checkpoint.layout
+    if not (description := layout.other_quantization):
         return description
+    # `LinearSource` sees to these. SGLang would take their names for an MTP layer's as well.
+    placed = {module for module in layout.dense if stored_place(checkpoint.spec, module)}
+    plain = [module for module in layout.unquantized_modules if module not in placed]
     if isinstance(layers := description.get("quantized_layers"), dict):
         description = description | {"quantized_layers": _without_runner_needs(layers, checkpoint)}
     if "quantized_layers" in description and not (checkpoint.model_dir / MODELOPT_FILE).exists():

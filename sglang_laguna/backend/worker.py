@@ -117,7 +117,8 @@ class Worker:
         is_ours = not runner.is_draft_worker or runner.model_config.model_path == self.model_path
         source = ExpertSource(self.checkpoint, self.dummy) if is_ours else None
         mtp = architectures != self._architectures
-        linears = LinearSource(self.checkpoint, self.packed if is_ours else (), mtp)
+        packed = self.packed if is_ours else ()
+        linears = LinearSource(self.checkpoint, packed, mtp, is_ours)
         build = self.build = Build(runner, source, linears, mtp)
         try:
             original(runner, *args, **kwargs)

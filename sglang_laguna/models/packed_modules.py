@@ -9,8 +9,10 @@ its `.weight` in SGLang has been read.
 from __future__ import annotations
 
 import re
+from itertools import product
 
 from sglang_laguna.models.family import QKV
+from sglang_laguna.models.spec import ModelSpec
 
 HEAD = "lm_head"
 _OWN_NAMES = (
@@ -41,6 +43,12 @@ _STORED = frozenset().union(*STORED_IN.values())
 _TOWER = re.compile(r"\bvisual\.(blocks\.|.*linear_fc)")
 # MiMo-V2's audio encoder names each of its attention modules just `attn`.
 _READ_INSIDE = re.compile(r"compressor|vis(ual|ion)|audio|speech|projector|merge|aligner|^attn\.")
+_LAYER = re.compile(r"(?:^|\.)layers\.([0-9]{1,9})\.")
+# A layer's attention has matrices of these names too.
+_NAMESAKE = re.compile(r"\b(indexer\.wq_b|engram\.wkv)$")
+
+Place = tuple[int, str]  # a layer's number, and which of its matrices
+_ANY_MTP_LAYER = -1  # each class numbers them in its own way
 
 
 def last_word(module: str) -> str:
@@ -62,3 +70,18 @@ def must_decode(module: str) -> bool:
 def may_hold(module: str) -> tuple[str, ...]:
     """The kinds of packed matrices that SGLang's module of this name could be given."""
     return STORED_IN.get(kind_of(module) or "", ())
+
+
+def stored_place(spec: ModelSpec, module: str) -> Place | None:
+    """Of a matrix in a layer, if it may stay packed."""
+    layer = _ANY_MTP_LAYER if spec.is_draft(module) else spec.layer_of(module)
+    if layer is None or must_decode(module) or last_word(module) in STORED_IN[HEAD]:
+        return None
+    return layer, match[1] if (match := _NAMESAKE.search(module)) else last_word(module)
+
+
+def places_in(module: str, mtp: bool = False) -> set[Place]:
+    """Those that SGLang's module could hold, whatever its class calls the blocks in between."""
+    names = match.groups() if (match := _NAMESAKE.search(module)) else may_hold(module)
+    layers = [_ANY_MTP_LAYER] if mtp else map(int, _LAYER.findall(module))
+    return set(product(layers, names))
