@@ -53,8 +53,8 @@ def _reads_head(arguments: Any) -> bool:
 
 
 def _is_domino(arguments: Any) -> bool:
+    from sglang.srt.configs.model_config import get_config  # its own module differs by version
     from sglang.srt.speculative.dflash_utils import parse_dflash_draft_config
-    from sglang.srt.utils.hf_transformers_utils import get_config
 
     config = get_config(
         arguments.speculative_draft_model_path,
