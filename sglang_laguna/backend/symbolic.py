@@ -105,7 +105,7 @@ class SymbolicWeight(torch.Tensor):
         self.__dict__.update(label=label, window=window, _blocks=blocks, is_parameter=is_parameter)
         return self
 
-    def __repr__(self, **options: Any) -> str:
+    def __repr__(self, **options: Any) -> str:  # type: ignore[override, unused-ignore]
         return f"SymbolicWeight({self.label}, {list(self.shape)})"
 
     @property
@@ -148,7 +148,7 @@ class SymbolicWeight(torch.Tensor):
         return LinearWeights(self.shape[0], self.shape[1], _with_plain_parts_joined(parts))
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
