@@ -11,6 +11,7 @@ from sglang_laguna.testing.tolerance import LOGPROB_LIMIT
 from tests.convert.cases import convert
 from tests.convert.conftest import encoded_matrices, encoder, sources, text
 from tests.models import twins
+from tests.models.recipes import TOO_NEW
 from tests.models.stand_ins import worker
 from tests.models.test_blocks import check_other_weights
 from tests.models.test_servers import ARGUMENTS, GPU_ARGUMENTS, ON_CPU, ON_GPU
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.thorough
 
 # Families without a recipe, by the kind of source that the converter's tests have for them.
 OTHERS = {"laguna": "bf16", "granitemoe": "granite", "qwen3_moe": "qwen"}
-NO_CPU_SERVER = [family for family in IN_TRANSFORMERS if family not in ON_CPU]
+NO_CPU_SERVER = [family for family in IN_TRANSFORMERS if family not in {*ON_CPU, *TOO_NEW}]
 
 
 @pytest.fixture

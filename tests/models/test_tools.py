@@ -73,21 +73,22 @@ def publish(family, root):
 
 
 @pytest.mark.parametrize(
-    "family",
+    ("family", "bits"),
     [
-        pytest.param(it, marks=() if it in ("glm5_next", "deepseek_v4") else pytest.mark.thorough)
-        for it in IN_TRANSFORMERS
+        *((family, 16) for family in ("glm5_next", "deepseek_v4")),
+        *(pytest.param(family, 6, marks=pytest.mark.thorough) for family in IN_TRANSFORMERS),
     ],
 )
-def test_a_conversion_is_close_and_passes_the_rest_through(family, encoder, text, tmp_path):
+def test_a_conversion_is_close_and_passes_the_rest_through(family, bits, encoder, text, tmp_path):
     source, out = publish(family, tmp_path), tmp_path / "out"
-    assert convert(source, out, text, bpw=4.0, accept_uncalibrated=True)
+    assert convert(source, out, text, bpw=4.0, linear_bits=bits, accept_uncalibrated=True)
     result = compare(*(predict(open_source(str(it)), ROWS, family) for it in (out, source)), ROWS)
     checkpoint = open_checkpoint(out)
     print(f"CONVERTED {family}: {result.kl_divergence:.4f}")
     assert 0 < result.kl_divergence < 0.03
     dense = checkpoint.layout.dense
-    assert any(map(checkpoint.spec.layer_of, dense)) and not any(map(must_decode, dense))
+    assert any(map(checkpoint.spec.layer_of, dense)) == (bits == 6)
+    assert not any(map(must_decode, dense))
     assert checkpoint.layers == list(checkpoint.spec.sparse_layers)
     for name, tensor in load_file(source / "model.safetensors").items():
         if name.removesuffix(".weight") in dense:
