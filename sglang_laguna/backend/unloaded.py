@@ -75,6 +75,32 @@ def requiring_every_weight(
         reading.check()
 
 
+@contextmanager
+def requiring_draft_matrices(model: torch.nn.Module, draft_path: str) -> Iterator[None]:
+    """For a draft from another checkpoint, of whose class no family's rules speak.
+
+    Its vectors may have defaults, but no class has one for a matrix.
+    """
+    matrices = {
+        name
+        for name, parameter in model.named_parameters()
+        if name.endswith((".weight", "_weight")) and parameter.dim() > 1
+        if not (is_borrowed(name) or is_in_tower(name))
+    }
+
+    def watched() -> Iterator[tuple[str, torch.Tensor]]:
+        return (it for it in _loadable(model) if it[0] in matrices and it[1].is_floating_point())
+
+    for _, values in watched():
+        values.fill_(_mark(values))
+    yield
+    if unfilled := [name for name, values in watched() if _is_marked(values)]:
+        raise LagunaError(
+            f"the draft {draft_path} lacks a tensor of {listed(unfilled)}, or holds NaN in it: "
+            "download it again, and check that --speculative-algorithm suits it."
+        )
+
+
 def _loadable(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     """Of each parameter that a checkpoint can fill, the values that it must fill."""
     for name, parameter in model.named_parameters():
