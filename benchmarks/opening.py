@@ -11,7 +11,7 @@ import argparse
 import json
 import math
 import multiprocessing
-import resource
+import re
 import tempfile
 import time
 from collections.abc import Iterator
@@ -86,8 +86,14 @@ def time_opening(folder: Path) -> dict[str, float]:
         "tensors": len(checkpoint.tensors.names),
         "wall_seconds": round(time.perf_counter() - wall, 1),
         "cpu_seconds": round(time.process_time() - cpu, 1),
-        "peak_gb": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, 2),
+        "peak_gb": round(peak_bytes() / 1e9, 2),
     }
+
+
+def peak_bytes() -> int:
+    """Not `getrusage`, whose peak a process inherits from the one that started it."""
+    (kib,) = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
+    return int(kib) * 1024
 
 
 def measure(layers: int) -> dict[str, float]:

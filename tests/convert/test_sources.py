@@ -135,6 +135,8 @@ def test_cache_scales_rotary_tables_and_mtp_layers_pass_through(
 ):
     extras = {f"model.layers.1.self_attn.{name}_scale": torch.tensor(2.0) for name in "qkv"}
     extras["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(32)
+    # Without a module of its own, an MTP layer looks like a last layer that config.json left out.
+    extras["model.layers.2.enorm.weight"] = torch.ones(256)
 
     def add(tensors):
         for name in [name for name in tensors if name.startswith("model.layers.1.")]:

@@ -12,7 +12,7 @@ from sglang_laguna.models.needless import is_in_tower
 from sglang_laguna.models.spec import PROJECTIONS, model_spec, padded
 from sglang_laguna.storage.files import write_json
 from sglang_laguna.testing.random_model import LAGUNA_S
-from tests.models.published import PUBLISHED, local, qwen, sizes
+from tests.models.published import PUBLISHED, local, qwen, routed, sizes
 from tests.models.recipes import RECIPES, Recipe
 from tests.models.writers import DESCRIPTIONS
 
@@ -27,6 +27,7 @@ QWEN_3_8 = {"linear_num_value_heads": 48, "partial_rotary_factor": 0.25}
 # transformers has these built in. Its full layers are the first and every sixth.
 MIMO = {"swa_num_key_value_heads": 8}
 MIMO["hybrid_layer_pattern"] = [int(layer > 0 and layer % 6 != 5) for layer in range(70)]
+KIMI = sizes(61, 7168, 8) | routed(384, 2048) | heads(64, 64) | {"first_k_dense_replace": 1}
 # Where the published sizes are neither transformers' defaults nor in `PUBLISHED`.
 SIZES = {
     "laguna": LAGUNA_S.config(),
@@ -37,7 +38,12 @@ SIZES = {
     "mimo_v2": MIMO,
     "mimo_v2_flash": MIMO | {"hybrid_layer_pattern": MIMO["hybrid_layer_pattern"][:48]},
     "deepseek_v41": {"q_lora_rank": 1280},
+    "deepseek_v32": PUBLISHED["deepseek_v3"][0],
+    "glm4_moe_lite": sizes(47, 2048, 4) | routed(64, 1536),
+    "kimi_k2": KIMI,
+    "kimi_k25": KIMI,
 }
+SIZES["qwen4_moe"] = SIZES["qwen4_exp"]
 # The matrices that exllamav3 1.7.4 leaves in 16 bits.
 UNQUANTIZED = re.compile(
     r"embed|\.(gate|router\.layer|shared_expert_gate|kv_b_proj|wk|weights_proj|b_proj"
@@ -47,7 +53,7 @@ BYTES = {"BF16": 2, "F16": 2, "I16": 2, "I32": 4, "F8_E4M3": 1, "F8_E8M0": 1}
 
 
 def full_config(family):
-    published = PUBLISHED.get(family, [{}])[0]
+    published = PUBLISHED.get("qwen4_exp" if family == "qwen4_moe" else family, [{}])[0]
     text = published.get("text_config", published) | SIZES.get(family, {})
     return {key: it for key, it in text.items() if key != "model_type"}
 
