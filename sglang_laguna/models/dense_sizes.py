@@ -71,7 +71,9 @@ _TEXT: dict[str, tuple[_Size, _Size]] = {
 }
 _WIDTH = _key("intermediate_size")
 _VISION: dict[str, tuple[_Size, _Size]] = {
-    **dict.fromkeys(("mlp.linear_fc1", "mlp.fc1"), (_WIDTH, None)),
+    **dict.fromkeys(("mlp.linear_fc1", "mlp.fc0"), (_WIDTH, None)),
+    # The first of two, or in Kimi the second. Only a side that was padded to the width is trimmed.
+    "mlp.fc1": (_WIDTH, _WIDTH),
     **dict.fromkeys(("mlp.linear_fc2", "mlp.fc2"), (None, _WIDTH)),
     **_mlp_sizes("mlp", _WIDTH),
     "patch_embed.proj": (None, lambda c: 3 * c["patch_size"] ** 2),

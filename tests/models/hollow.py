@@ -76,7 +76,7 @@ def write_hollow_pack(family, folder, experts=None, bits=3):
     config |= {"architectures": [type(model).__name__], "dtype": "bfloat16"}
     tensors = {}
     for name, tensor in revert_weight_conversion(model, state).items():
-        for pattern, replacement in recipe.published_names.items():
+        for pattern, replacement in (recipe.misnamed | recipe.published_names).items():
             name = re.sub(pattern, replacement, name)
         module = name.removesuffix(".weight")
         if tensor.dim() == 2 and module != name and not UNQUANTIZED.search(module):
