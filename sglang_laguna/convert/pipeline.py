@@ -94,8 +94,8 @@ def _set_up_work(run: Conversion) -> None:
     work = run.work
     guards.check_settings(run.out, work, run.calibration, run.settings)
     own_plans = run.settings, run.begun and run.begun.plan
-    if work.plan_path.exists() and work.plan() not in own_plans:
-        sharing.record_unknown_use(work)
+    if work.plan_path.exists():
+        sharing.record_unknown_use(work, work.plan() in own_plans)
     if not work.calibration_path.exists():
         write_json(work.config_path, run.source.config)
         write_record(work.calibration_path, run.calibration)

@@ -88,3 +88,11 @@ def test_another_output_adds_linears_and_leaves_the_half_done_one_its_work(encod
     assert later(None, source, work.parent)
     assert record(work.parent)["format_version"] == 2 and len(encoder.tasks) == 4
     assert not work.exists()
+
+
+def test_an_earlier_releases_shared_scratch_is_left_to_the_user(encoder, format_2, out, capsys):
+    """It does not say which other outputs have encoded work in it."""
+    work = (format_2 / "half-done/work").rename(format_2 / "shared")
+    options = {"tokens": 96, "bpw": 3.0, "linear_bits": 16, "work": work}
+    assert convert(format_2 / "source", out, format_2 / "text.jsonl", **options)
+    assert Work(work).plan_path.exists() and "is not deleted" in capsys.readouterr().out

@@ -7,6 +7,7 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from sglang_laguna.checkpoint.markers import UNFINISHED_MARKER
 from sglang_laguna.convert.work.begun import finished_id
 from sglang_laguna.convert.work.folder import Work
 from sglang_laguna.convert.work.lock import unless_claimed
@@ -36,9 +37,13 @@ def record_use(work: Work, use: Use) -> None:
         write_record(path, use)
 
 
-def record_unknown_use(work: Work) -> None:
-    """Earlier releases recorded no outputs, so whoever made the present plan may still need it."""
-    if not _uses(work):
+def record_unknown_use(work: Work, is_own_plan: bool) -> None:
+    """Earlier releases recorded no outputs, so others than this run's may still need the folder."""
+    if _uses(work):
+        return
+    if not _is_in_an_output(work):  # any number may have named it
+        record_use(work, Use(_UNKNOWN))
+    elif not is_own_plan:
         record_use(work, Use(f"{_UNKNOWN} {work.conversion_id()}"))
 
 
@@ -73,8 +78,17 @@ def _keep_out_of_uploads(work: Work, out: Path) -> None:
 
 
 def _is_left_over(work: Work, identity: str) -> bool:
-    """Whether it is half removed, or an earlier release made this conversion in it."""
-    return not _uses(work) and (not work.plan_path.exists() or work.conversion_id() == identity)
+    """Whether it is half removed, or an earlier release made it for this conversion alone."""
+    if _uses(work):
+        return False
+    return not work.plan_path.exists() or (
+        _is_in_an_output(work) and work.conversion_id() == identity
+    )
+
+
+def _is_in_an_output(work: Work) -> bool:
+    parent = work.folder.resolve().parent
+    return (parent / UNFINISHED_MARKER).exists() or bool(finished_id(parent))
 
 
 def _uses(work: Work) -> list[Use]:
