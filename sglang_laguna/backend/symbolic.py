@@ -109,6 +109,11 @@ class SymbolicWeight(torch.Tensor):
         return f"SymbolicWeight({self.label}, {list(self.shape)})"
 
     @property
+    def identity(self) -> int:
+        """Its views have the same."""
+        return id(self._blocks)
+
+    @property
     def blocks(self) -> list[Block]:
         """Those in the window, counted from its corner."""
         rows, columns = self.window

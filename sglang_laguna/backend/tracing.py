@@ -8,22 +8,43 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+
+from sglang_laguna.backend.symbolic import SymbolicWeight
 
 # These write their later arguments into the first.
 _WRITES = {"copy_", "fill_", "__setitem__"}
 _READS = {"item", "tolist", "__float__", "__int__"}
 _CODES = (torch.float8_e4m3fn, torch.float8_e5m2)
 
+Place = tuple[torch.device | None, int]
+
+
+def place_of(tensor: torch.Tensor) -> Place:
+    """Equal for a tensor and its views, for as long as it lives."""
+    if isinstance(tensor, SymbolicWeight):
+        return None, tensor.identity
+    return tensor.device, tensor.untyped_storage().data_ptr()
+
+
+class Write(NamedTuple):
+    """One copy into a tensor. The same cut, copied there again, is the same write."""
+
+    place: Place
+    traces: frozenset[Trace]
+    start: int  # of the cut
+    nbytes: int
+
 
 class Trace:
     """What became of one stored tensor. It does not keep the tensor alive."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self.shape = tensor.shape
+        self.shape, self.dtype = tensor.shape, tensor.dtype
         self.is_used = False
+        self.writes: list[Write] = []
         # By axis, the channels of the cuts that were used.
         self.taken: Counter[int] = Counter()
         # Its 8-bit codes were copied into a wider type, without any scale.
@@ -73,6 +94,12 @@ class Traced(torch.Tensor):
             for source in sources:
                 for trace in source.traces:
                     trace.record(source.plain, args[0] if name in _WRITES else None)
+            if name == "copy_":
+                start = int(sources[0].plain.storage_offset())
+                size = args[0].numel() * args[0].element_size()
+                write = Write(place_of(args[0]), traces, start, size)
+                for trace in traces:
+                    trace.writes.append(write)
             return result
         return _mapped(result, torch.Tensor, lambda tensor: cls.of(tensor, traces))
 

@@ -11,6 +11,7 @@ import torch
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 
 from sglang_laguna.backend import NAME
+from sglang_laguna.backend.misfilled import Filling
 from sglang_laguna.backend.unread import NamedTensor, Reading, is_on_other_stage
 from sglang_laguna.checkpoint.hybrid import Checkpoint
 from sglang_laguna.errors import LagunaError
@@ -60,7 +61,7 @@ def requiring_every_weight(
 
     if not any(name.endswith("input_scale") for name in known):  # Qwen3-Next's loader would raise
         weights = (item for item in weights if not item[0].endswith(".input_scale"))
-    reading = Reading(weights, spec, mtp)
+    reading, filling = Reading(weights, spec, mtp), Filling(model, spec)
     with _naming_the_tensor(reading, checkpoint):
         yield reading
     # A loader may join parameters into a new one, and the marks with them.
@@ -73,6 +74,7 @@ def requiring_every_weight(
         raise _lacking(checkpoint, unfilled, reading.unexplained())
     with errors_at(checkpoint.model_dir):
         reading.check()
+        filling.check(reading.traces)
 
 
 @contextmanager

@@ -35,7 +35,7 @@ class Reading:
 
     def __init__(self, weights: Iterable[NamedTensor], spec: ModelSpec, mtp: bool) -> None:
         self._weights, self._spec, self._mtp = weights, spec, mtp
-        self._traces: dict[str, Trace] = {}
+        self.traces: dict[str, Trace] = {}
         self._unread: list[str] = []
         self.in_hand: str | None = None  # the tensor that the loader is working on
 
@@ -44,7 +44,7 @@ class Reading:
             if is_never_needed(name):  # some loaders would stumble over it
                 continue
             if type(tensor) is torch.Tensor and tensor.numel():
-                trace = self._traces[name] = Trace(tensor)
+                trace = self.traces[name] = Trace(tensor)
                 tensor = Traced.of(tensor, frozenset([trace]))
             self.in_hand = name
             yield name, tensor
@@ -56,8 +56,8 @@ class Reading:
 
     def unexplained(self) -> list[str]:
         """The tensors that were not used, though no rule makes them needless."""
-        used = {self._kin(name) for name, trace in self._traces.items() if trace.is_used}
-        unread = [name for name, trace in self._traces.items() if not trace.is_used]
+        used = {self._kin(name) for name, trace in self.traces.items() if trace.is_used}
+        unread = [name for name, trace in self.traces.items() if not trace.is_used]
         used_layers = {self._spec.any_layer_of(name) for name, _ in used}
         used_modules = {optional_module(self._spec, name) for name, _ in used}
 
@@ -78,7 +78,7 @@ class Reading:
                 f"the model that config.json describes has no use for {listed(names)}, and might "
                 "answer wrongly without: use the config.json that belongs to these weights."
             )
-        for name, trace in self._traces.items():
+        for name, trace in self.traces.items():
             if trace.is_widened and name.endswith(".weight"):
                 raise LagunaError(
                     f"{name} holds 8-bit codes, but SGLang reads that layer as unquantized: "

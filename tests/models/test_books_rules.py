@@ -75,6 +75,20 @@ def test_a_tensor_of_the_wrong_size_or_with_nan_is_refused(pack):
                 loader.load(loader.tensors | {name: tensor})
 
 
+@of("glm4_moe")
+def test_a_matrix_that_sglang_would_pad_is_refused_but_not_one_with_zeros(pack):
+    """SGLang pads in one way on a CPU, and in another on a GPU."""
+    output, up = "model.layers.1.self_attn.o_proj.weight", "model.layers.0.mlp.up_proj.weight"
+    with reloading(pack) as loader:
+        tensors = loader.tensors
+        for is_cpu in (True, False):
+            with mock.patch("sglang.srt.layers.linear._is_cpu", is_cpu):
+                loader.load(tensors | {name: tensors[name] * 0 for name in (output, up)})
+                for name, cut in (output, tensors[output][:, :-8]), (up, tensors[up][:-8]):
+                    with pytest.raises(LagunaError, match=f"{name}.* filled up with zeros"):
+                        loader.load(tensors | {name: cut.contiguous()})
+
+
 @of("glm5_next")
 def test_a_pack_without_its_tower_is_refused_with_the_remedy(pack):
     with edited_tensors(pack) as tensors:
