@@ -35,6 +35,12 @@ class Filling:
             place = place_of(self._symbolic.get(name, parameter))
             if place != self._places.get(name) or not (stored := sources.get(place)):
                 continue
+            if rivals := self._rivals(name, parameter, stored):
+                trellis = " and a trellis" if self._trellis_bytes(name) else ""
+                raise LagunaError(
+                    f"{name} is stored twice over, in {listed(rivals)}{trellis}: "
+                    "remove the stale tensors, or download or convert the checkpoint again."
+                )
             if self._is_padded(name, parameter, stored):
                 raise LagunaError(
                     f"{name} is larger than its stored {listed(list(stored))}, and would be filled "
@@ -53,6 +59,25 @@ class Filling:
             return 0
         blocks = (it for it in weight.blocks if not isinstance(it.source, PlainSource | None))
         return sum(block.area.size for block in blocks) * weight.element_size()
+
+    def _rivals(self, name: str, parameter: torch.Tensor, stored: Mapping[str, Trace]) -> list[str]:
+        """The stored tensors, if together they wrote more than the parameter holds."""
+        weight = self._symbolic.get(name, parameter)
+        place, trellis = self._places[name], self._trellis_bytes(name)
+        if isinstance(weight, SymbolicWeight):
+            room = weight.numel() * weight.element_size() - trellis
+        else:
+            room = weight.untyped_storage().nbytes()
+        # A draft is also offered tensors of its target and of other MTP layers.
+        layers = defaultdict(list)
+        for source in stored:
+            layers[self._spec.is_draft(source), self._spec.any_layer_of(source)].append(source)
+        for names in layers.values():
+            writes = {it for n in names for it in stored[n].writes if it.place == place}
+            origins = len({write.traces for write in writes}) + bool(trellis)
+            if origins > 1 and sum(write.nbytes for write in writes) > room:
+                return names
+        return []
 
     def _is_padded(self, name: str, weight: torch.Tensor, stored: Mapping[str, Trace]) -> bool:
         layer = self._model.get_submodule(name.rpartition(".")[0])

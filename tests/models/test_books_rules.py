@@ -89,6 +89,17 @@ def test_a_matrix_that_sglang_would_pad_is_refused_but_not_one_with_zeros(pack):
                         loader.load(tensors | {name: cut.contiguous()})
 
 
+@pytest.mark.parametrize("layout", ["experts-only", "stock"])
+def test_a_matrix_that_is_stored_both_fused_and_in_parts_is_refused(layout, tmp_path):
+    """In the second layout, the parts are trellises."""
+    module = "layers.0.linear_attn.in_proj_qkvz"
+    with reloading(writers.write_family("qwen3_5_moe", layout, tmp_path)[0]) as loader:
+        layer = loader.target.model.get_submodule(f"model.{module}")
+        fused = torch.ones(layer.output_size, layer.input_size).bfloat16()
+        with pytest.raises(LagunaError, match=f"{module}.weight is stored twice over, in "):
+            loader.load(loader.tensors | {f"model.language_model.{module}.weight": fused})
+
+
 @of("glm5_next")
 def test_a_pack_without_its_tower_is_refused_with_the_remedy(pack):
     with edited_tensors(pack) as tensors:
