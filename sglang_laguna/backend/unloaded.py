@@ -16,7 +16,7 @@ from sglang_laguna.backend.unread import NamedTensor, Reading, is_on_other_stage
 from sglang_laguna.checkpoint.hybrid import Checkpoint
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.models.inventory import ZERO_BIAS_NOTE, has_zero_router_bias, listed
-from sglang_laguna.models.needless import is_borrowed, is_in_tower, is_preset
+from sglang_laguna.models.needless import is_borrowed, is_draft_vector, is_in_tower, is_preset
 from sglang_laguna.storage.files import errors_at
 
 logger = logging.getLogger(__name__)
@@ -78,20 +78,20 @@ def requiring_every_weight(
 
 
 @contextmanager
-def requiring_draft_matrices(model: torch.nn.Module, draft_path: str) -> Iterator[None]:
+def requiring_draft_weights(model: torch.nn.Module, draft_path: str) -> Iterator[None]:
     """For a draft from another checkpoint, of whose class no family's rules speak.
 
-    Its vectors may have defaults, but no class has one for a matrix.
+    Some of its vectors may have defaults, but no class has one for a matrix.
     """
-    matrices = {
+    needed = {
         name
         for name, parameter in model.named_parameters()
-        if name.endswith((".weight", "_weight")) and parameter.dim() > 1
+        if is_draft_vector(name) or (name.endswith((".weight", "_weight")) and parameter.dim() > 1)
         if not (is_borrowed(name) or is_in_tower(name))
     }
 
     def watched() -> Iterator[tuple[str, torch.Tensor]]:
-        return (it for it in _loadable(model) if it[0] in matrices and it[1].is_floating_point())
+        return (it for it in _loadable(model) if it[0] in needed and it[1].is_floating_point())
 
     for _, values in watched():
         values.fill_(_mark(values))

@@ -35,7 +35,7 @@ from sglang_laguna.backend.runner import register_runner
 from sglang_laguna.backend.served import open_served_checkpoint
 from sglang_laguna.backend.source import ExpertSource
 from sglang_laguna.backend.summary import export_fields, linear_fields, log_fields, uses_int8
-from sglang_laguna.backend.unloaded import requiring_draft_matrices, requiring_every_weight
+from sglang_laguna.backend.unloaded import requiring_draft_weights, requiring_every_weight
 from sglang_laguna.backend.warmup import planned_rows, warm_up, warm_up_linears
 from sglang_laguna.backend.weights import NamedTensor, sglang_share
 from sglang_laguna.checkpoint.hybrid import Checkpoint
@@ -196,7 +196,7 @@ class Worker:
         if not self.build:
             return original(model, weights, *args, **kwargs)
         if not self.build.source:
-            with requiring_draft_matrices(model, self.build.runner.model_config.model_path):
+            with requiring_draft_weights(model, self.build.runner.model_config.model_path):
                 return original(model, weights, *args, **kwargs)
         runner, linears, mtp = self.build.runner, self.build.linears, self.build.mtp
         with requiring_every_weight(model, weights, self.checkpoint, runner, mtp) as reading:

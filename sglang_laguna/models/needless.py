@@ -28,6 +28,13 @@ _PRESET = (
     # N-gram tables, whose memory may be shared or a file. They are checked by name.
     r"\.engram\.embed\.|\.ngram_embedding\.",
 )
+# Of a draft's other vectors, some are built in vain: EAGLE's `fc.bias`, and EAGLE3's
+# `hidden_norm` after the first layer.
+_DRAFT_VECTORS = (
+    r"\.(input|post_attention)_layernorm\.weight$",
+    r"^(model\.)?((layers\.0|midlayer)\.)?(hidden_)?norm\.weight$",
+    r"\.attention_sink_bias$",
+)
 _HEAD = re.compile(r"(^|\.)(lm_)?head\.")
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed|tok_emb)\.")
 _TOWER = re.compile(
@@ -53,6 +60,11 @@ def is_embedding(name: str) -> bool:
 def is_borrowed(name: str) -> bool:
     """An MTP model gets these from its target."""
     return is_head(name) or is_embedding(name)
+
+
+def is_draft_vector(parameter: str) -> bool:
+    """Whether any draft whose class builds this vector must also store it."""
+    return _matches(_DRAFT_VECTORS, parameter)
 
 
 def stage_of(name: str) -> Literal["first", "last"] | None:

@@ -11,7 +11,15 @@ from tests.backend.test_speculative import TWIN, draft_is_the_twin
 
 
 @pytest.mark.in_sglang
-def test_a_draft_that_lacks_a_matrix_is_refused(tmp_path):
+@pytest.mark.parametrize(
+    ("stored", "parameter"),
+    [
+        ("layers.1.self_attn.k_proj", "layers.1.self_attn.qkv_proj"),
+        ("layers.1.input_layernorm", "layers.1.input_layernorm"),
+        ("norm", "norm"),
+    ],
+)
+def test_a_draft_that_lacks_a_matrix_or_a_norm_is_refused(tmp_path, stored, parameter):
     from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.server_args import PortArgs
 
@@ -19,8 +27,8 @@ def test_a_draft_that_lacks_a_matrix_is_refused(tmp_path):
     flags = draft_is_the_twin(tmp_path / "draft")
     for shard in (tmp_path / "draft").glob("*.safetensors"):
         tensors = load_file(shard)
-        tensors.pop("model.layers.1.self_attn.k_proj.weight", None)
+        tensors.pop(f"model.{stored}.weight", None)
         save_tensors(shard, tensors)
     publish(server_args := resolve(tmp_path / "target", flags))
-    with pytest.raises(LagunaError, match=r"tensor of model.layers.1.self_attn.qkv_proj.weight,"):
+    with pytest.raises(LagunaError, match=f"tensor of model.{parameter}.weight,"):
         Scheduler(server_args, PortArgs.init_new(server_args))
