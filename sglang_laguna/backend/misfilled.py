@@ -50,6 +50,8 @@ class Filling:
     def _parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
         """SGLang pads towers and vocabularies on purpose, and may tie the latter."""
         for name, parameter in self._model.named_parameters():
+            if parameter.is_meta:  # all of these have the same place
+                continue
             if name.endswith(("weight", "bias")) and not (is_in_tower(name) or is_borrowed(name)):
                 yield name, parameter
 
