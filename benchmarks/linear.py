@@ -15,15 +15,15 @@ from unittest.mock import patch
 
 import torch
 
+from benchmarks.cases import ALL_TOKENS
 from benchmarks.provenance import RESULTS, commit_to_record, file_stem
 from sglang_laguna.bench import accuracy
 from sglang_laguna.bench.gpu import Gpu
-from sglang_laguna.bench.linear import LAGUNA_S_LINEARS, calls_a_graph, copy_count
+from sglang_laguna.bench.linear import LAGUNA_S_LINEARS, calls_a_graph, copy_count, fused
 from sglang_laguna.bench.versions import versions
 from sglang_laguna.formats.codebooks import MUL1
 from sglang_laguna.formats.encodings import Trellis
 from sglang_laguna.formats.exl3 import Exl3Matrix
-from sglang_laguna.formats.linear import LinearWeights, join_outputs, trellis_linear
 from sglang_laguna.formats.synthetic import random_exl3
 from sglang_laguna.ops.linear import (
     KernelWeights,
@@ -36,7 +36,6 @@ from sglang_laguna.ops.settings import PORTABLE_SETTING
 from sglang_laguna.storage.files import write_json
 from sglang_laguna.testing.tolerance import OVERALL_LIMIT
 
-TOKENS = tuple(1 << power for power in range(14))
 CASES = (*((name, bits) for bits in (4, 6) for name in list(LAGUNA_S_LINEARS)[:4]), ("head", 6))
 # exllamav3 runs large batches in int8.
 _EXLLAMAV3_LIMIT = 5e-2
@@ -52,7 +51,7 @@ class Runner(NamedTuple):
 
 def ours(matrices: Sequence[Exl3Matrix], gpu: Gpu) -> dict[str, Runner]:
     """As a server has it: each stored matrix has its own input vector."""
-    weights = _fused(matrices)
+    weights = fused(matrices)
     linears = [prepare_linear(weights, gpu.device) for _ in range(copy_count(weights.nbytes, gpu))]
 
     def run(linear: PackedLinear, portable: bool, x: torch.Tensor) -> torch.Tensor:
@@ -100,13 +99,13 @@ def measure(
     inputs, outputs = LAGUNA_S_LINEARS[name]
     rng, encoding = torch.Generator(gpu.device).manual_seed(0), Trellis(bits, MUL1)
     matrices = [random_exl3((), inputs, size, encoding, rng) for size in outputs]
-    weight = _fused(matrices).dequantize(device=gpu.device)
+    weight = fused(matrices).dequantize(device=gpu.device)
     runners = ours(matrices, gpu) | {"bf16": bf16(weight, gpu)}
     weights = dict.fromkeys(runners, weight)
     if with_exllamav3:
         whole = random_exl3((), inputs, sum(outputs), encoding, rng)
         runners["exllamav3"] = exllamav3(whole, gpu)
-        weights["exllamav3"] = _fused([whole]).dequantize(device=gpu.device)
+        weights["exllamav3"] = fused([whole]).dequantize(device=gpu.device)
     for tokens in counts:
         x = torch.randn(tokens, inputs, generator=rng, device=gpu.device, dtype=torch.bfloat16)
         us = {key: _time(runner, x, weights[key], gpu) for key, runner in runners.items()}
@@ -122,10 +121,6 @@ def _time(runner: Runner, x: torch.Tensor, weight: torch.Tensor, gpu: Gpu) -> fl
     return round(gpu.time(), 2)
 
 
-def _fused(matrices: Sequence[Exl3Matrix]) -> LinearWeights:
-    return join_outputs([trellis_linear(it, len(it.svh), len(it.suh)) for it in matrices])
-
-
 def _on_small_card(linear: PackedLinear) -> PackedLinear:
     weights = linear.weights
     assert isinstance(weights, KernelWeights) and weights.kernels
@@ -136,7 +131,7 @@ def _on_small_card(linear: PackedLinear) -> PackedLinear:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.linear", description=__doc__)
     add = parser.add_argument
-    add("--tokens", nargs="+", type=int, default=TOKENS)
+    add("--tokens", nargs="+", type=int, default=ALL_TOKENS)
     add("--no-exllamav3", action="store_true", help="leave that peer out")
     add("--out", type=Path, default=RESULTS, help="the folder for <card>-linear.json")
     add("--commit", help="the code's commit, where git cannot tell")

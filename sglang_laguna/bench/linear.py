@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import cycle, islice
 
@@ -16,6 +16,7 @@ from sglang_laguna.checkpoint.hybrid import Checkpoint
 from sglang_laguna.environment import wants_packed_linears
 from sglang_laguna.formats.codebooks import MUL1
 from sglang_laguna.formats.encodings import Trellis
+from sglang_laguna.formats.exl3 import Exl3Matrix
 from sglang_laguna.formats.linear import LinearWeights, join_outputs, trellis_linear
 from sglang_laguna.formats.synthetic import random_exl3
 from sglang_laguna.ops.linear import packed_linear, prepare_linear
@@ -53,7 +54,11 @@ def linear_with(encodings: Collection[Trellis], hidden: int, device: torch.devic
     """A fused module with a square matrix in each encoding."""
     rng = torch.Generator(device).manual_seed(0)
     matrices = (random_exl3((), hidden, hidden, it, rng) for it in sorted(encodings, key=str))
-    return join_outputs([trellis_linear(matrix, hidden, hidden) for matrix in matrices])
+    return fused(matrices)
+
+
+def fused(matrices: Iterable[Exl3Matrix]) -> LinearWeights:
+    return join_outputs([trellis_linear(it, len(it.svh), len(it.suh)) for it in matrices])
 
 
 def measure(weights: LinearWeights, gpu: Gpu, counts: Sequence[int]) -> Iterator[Timing]:

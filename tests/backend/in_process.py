@@ -1,5 +1,7 @@
 """SGLang's own start-up, step by step and without a server. For `in_sglang` tests only."""
 
+import multiprocessing.connection
+
 from sglang_laguna.backend import FLAG
 
 ARGUMENTS = {
@@ -57,3 +59,17 @@ def start_worker(folder, arguments="", device="cpu"):
     server_args = resolve(folder, arguments, device=device)
     publish(server_args)
     return load_model(server_args)
+
+
+def run_two_ranks(run):
+    """Call `run(rank)` in two forks of this process. Both must succeed."""
+    context = multiprocessing.get_context("fork")
+    ranks = [context.Process(target=run, args=(rank,)) for rank in range(2)]
+    for rank in ranks:
+        rank.start()
+    # A rank whose peer has failed would wait for it.
+    multiprocessing.connection.wait([rank.sentinel for rank in ranks])
+    for rank in ranks:
+        rank.join(60)
+        rank.kill()
+    assert [rank.exitcode for rank in ranks] == [0, 0]

@@ -1,7 +1,6 @@
 """Each family's all-to-all branch, under SGLang's real dispatcher and a stand-in for DeepEP."""
 
 import json
-import multiprocessing
 import os
 import re
 from functools import partial
@@ -19,7 +18,7 @@ from sglang_laguna.testing.dispatch import lossless_rows
 from sglang_laguna.testing.network import free_port
 from sglang_laguna.testing.tolerance import LOGPROB_LIMIT, ROW_LIMIT
 from tests.backend import deepep
-from tests.backend.in_process import resolve
+from tests.backend.in_process import resolve, run_two_ranks
 from tests.backend.models import edited_tensors
 from tests.backend.test_parallel import serve_two_ranks
 from tests.models import recipes, test_blocks, twins, writers
@@ -71,16 +70,7 @@ def test_two_ranks_give_the_block_of_transformers(model):
     os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = f"{cores[0]}|{cores[-1]}"
     os.environ["SGLANG_NCCL_SO_PATH"] = "/nonexistent"
     port = free_port()
-    context = multiprocessing.get_context("fork")
-    ranks = [context.Process(target=check_rank, args=(*model, "cpu", at, 2, port)) for at in (0, 1)]
-    for rank in ranks:
-        rank.start()
-    # A rank whose peer has failed would wait for it.
-    multiprocessing.connection.wait([rank.sentinel for rank in ranks])
-    for rank in ranks:
-        rank.join(60)
-        rank.kill()
-    assert [rank.exitcode for rank in ranks] == [0, 0]
+    run_two_ranks(lambda rank: check_rank(*model, "cpu", rank, 2, port))
 
 
 @pytest.mark.gpu

@@ -15,6 +15,7 @@ from sglang_laguna.errors import LagunaError
 from sglang_laguna.storage.files import read_json, write_json
 from sglang_laguna.testing.network import free_port
 from sglang_laguna.testing.packs import write_experts_only
+from tests.backend.in_process import run_two_ranks
 from tests.backend.models import edited_tensors
 from tests.backend.test_pack_start import make_block_fp8
 from tests.checkpoint.packs import GOLDEN
@@ -198,12 +199,5 @@ def test_ranks_leave_each_other_their_shares_and_nothing_else(tmp_path, argument
                     refused[2 * at + rank] = name in str(error)
             barrier.wait()
 
-    ranks = [context.Process(target=run, args=(rank,)) for rank in range(2)]
-    for rank in ranks:
-        rank.start()
-    multiprocessing.connection.wait([rank.sentinel for rank in ranks])
-    for rank in ranks:
-        rank.join(60)
-        rank.kill()
-    assert [rank.exitcode for rank in ranks] == [0, 0]
+    run_two_ranks(run)
     assert list(refused) == [rank in refusing for rank in range(2)] * 2

@@ -1,6 +1,5 @@
 """Each rank's packed linears, against the share that SGLang's loader takes of the decoded twin."""
 
-import multiprocessing
 import os
 import re
 from unittest import mock
@@ -8,6 +7,7 @@ from unittest import mock
 import pytest
 
 from sglang_laguna.testing.network import free_port
+from tests.backend.in_process import run_two_ranks
 from tests.models import recipes, writers
 from tests.models.stand_ins import load_draft, worker
 from tests.models.test_all_to_all import PAD_HEADS
@@ -52,16 +52,8 @@ def test_two_ranks_hold_their_shares(model):
     cores = sorted(os.sched_getaffinity(0))
     os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = f"{cores[0]}|{cores[-1]}"
     os.environ["SGLANG_NCCL_SO_PATH"] = "/nonexistent"
-    port, context = free_port(), multiprocessing.get_context("fork")
-    ranks = [context.Process(target=check_rank, args=(*model, rank, port)) for rank in (0, 1)]
-    for rank in ranks:
-        rank.start()
-    # A rank whose peer has failed would wait for it.
-    multiprocessing.connection.wait([rank.sentinel for rank in ranks])
-    for rank in ranks:
-        rank.join(60)
-        rank.kill()
-    assert [rank.exitcode for rank in ranks] == [0, 0]
+    port = free_port()
+    run_two_ranks(lambda rank: check_rank(*model, rank, port))
 
 
 def check_rank(pack, published, arguments, mtp, rank, port):
