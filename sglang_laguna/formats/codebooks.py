@@ -1,16 +1,20 @@
-"""EXL3's codebooks, each a function from a 16-bit trellis state to an fp16 value."""
+"""Codebooks, which turn a 16-bit trellis state into fp16 weights: three from EXL3, and ours."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
+from typing import TypeAlias
 
 import torch
 
 STATE_BITS = 16
 _WHOLE_RATES = (1, 2, 3, 4, 5, 6, 7, 8)
 _ALL_RATES = tuple(sorted((*_WHOLE_RATES, 1.5, 2.5, 3.5)))
+
+# What each of a word's four bytes is multiplied by, from the low one.
+ByteForm: TypeAlias = tuple[int, int, int, int]
 
 
 @dataclass(frozen=True, order=True)
@@ -20,11 +24,17 @@ class Codebook:
     addend: int = field(repr=False)
     value_of: Callable[[torch.Tensor], torch.Tensor] = field(repr=False, compare=False)
     rates: tuple[float, ...] = field(repr=False)  # bits a weight
-    # Set if a value is linear in `byte_sums` of its word, which integer tensor cores can use.
+    # Set if each weight is linear in its word's bytes, which integer tensor cores can use.
     slope: float | None = field(default=None, repr=False)
+    forms: tuple[ByteForm, ...] = field(default=(), repr=False)
+
+    @property
+    def weights_a_state(self) -> int:
+        """With two, a ring has states only at odd positions, and each gives the one before too."""
+        return len(self.forms) or 1
 
     def values(self, device: torch.device | str = "cpu") -> torch.Tensor:
-        """float16 `[65536]`, by state."""
+        """float16 `[65536]`, by state; `[65536, 2]` if a state gives two weights."""
         return _values(self, torch.device(device))
 
 
@@ -39,8 +49,8 @@ def _sum_of_halves(words: torch.Tensor) -> torch.Tensor:
     return halves[:, 0] + halves[:, 1]
 
 
-def byte_sums(words: torch.Tensor) -> torch.Tensor:
-    return words.to(torch.int32).view(torch.uint8).view(-1, 4).sum(1)
+def byte_sums(words: torch.Tensor, form: ByteForm = (1, 1, 1, 1)) -> torch.Tensor:
+    return (words.to(torch.int32).view(torch.uint8).view(-1, 4) * words.new_tensor(form)).sum(1)
 
 
 def _sum_of_bytes(words: torch.Tensor) -> torch.Tensor:
@@ -48,11 +58,21 @@ def _sum_of_bytes(words: torch.Tensor) -> torch.Tensor:
     return ((1024 + byte_sums(words)).float() * MUL1_SLOPE + MUL1_INTERCEPT).half()
 
 
+def _two_forms(words: torch.Tensor) -> torch.Tensor:
+    # Halves below 1024 times a power of two, so fp16 holds them exactly.
+    centred = [byte_sums(words, form) - 127.5 * sum(form) for form in PAIR_FORMS]
+    return (torch.stack(centred, 1) * PAIR_SLOPE).half()
+
+
+PAIR_FORMS: tuple[ByteForm, ...] = ((2, 3, 0, 2), (2, 0, 3, -2))
+PAIR_SLOPE = 2.0**-9
 # The fp16 numbers with bits 0x1EEE and 0xC931.
 MUL1_SLOPE, MUL1_INTERCEPT = 1774 * 2.0**-18, -1329 * 2.0**-7
 
 MCG = Codebook("mcg", 0xCBAC1FED, 0, _sum_of_halves, _WHOLE_RATES)
 THREE_INST = Codebook("3inst", 89226354, 64248484, _sum_of_halves, _WHOLE_RATES)
-MUL1 = Codebook("mul1", 0x83DCD12D, 0, _sum_of_bytes, _ALL_RATES, MUL1_SLOPE)
+MUL1 = Codebook("mul1", 0x83DCD12D, 0, _sum_of_bytes, _ALL_RATES, MUL1_SLOPE, ((1, 1, 1, 1),))
+PAIR = Codebook("pair", 0x245B3BF9, 0, _two_forms, (1.5, 2, 2.5, 3, 3.5, 4), PAIR_SLOPE, PAIR_FORMS)
 
-CODEBOOKS = {codebook.name: codebook for codebook in (MCG, THREE_INST, MUL1)}
+EXL3_CODEBOOKS = (MCG, THREE_INST, MUL1)  # those that other engines read
+CODEBOOKS = {codebook.name: codebook for codebook in (*EXL3_CODEBOOKS, PAIR)}

@@ -33,6 +33,11 @@ class Trellis:
     def exists(self) -> bool:
         return self.bits in self.codebook.rates
 
+    @property
+    def step_bits(self) -> float:
+        """The new bits of each state that counts; their mean, at mul1's half rates."""
+        return self.bits * self.codebook.weights_a_state
+
     def __str__(self) -> str:
         return f"K{self.bits:g}-{self.codebook.name}"
 

@@ -59,20 +59,25 @@ def rotate(x: torch.Tensor) -> torch.Tensor:
 def decode_inner(trellis: torch.Tensor, codebook: Codebook = MCG) -> torch.Tensor:
     """The inner matrix `Q`, float16 `[..., in, out]`, exact to the bit."""
     *stack, tile_rows, tile_columns, size = trellis.shape
-    first, second, shift = _windows(size, trellis.device)
+    first, second, shift = _windows(size, codebook.weights_a_state, trellis.device)
     halves = trellis.int()
     spans = (halves[..., first] << 16) | (halves[..., second] & 0xFFFF)
     tiles = codebook.values(trellis.device)[(spans >> shift) & 0xFFFF]
-    tiles = tiles.unflatten(-1, (TILE, TILE)).transpose(-3, -2)
+    if codebook.weights_a_state > 1:  # a state's weights lie one above the other
+        tiles = tiles.unflatten(-2, (-1, TILE)).mT
+    tiles = tiles.reshape(*stack, tile_rows, tile_columns, TILE, TILE).transpose(-3, -2)
     return tiles.reshape(*stack, tile_rows * TILE, tile_columns * TILE)
 
 
 @cache
-def _windows(size: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """For each tile cell, row-major: the two int16 that hold its state, and its shift in them."""
+def _windows(
+    size: int, weights_a_state: int, device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """For each cell with a state, row-major: the two int16 that hold it, and its shift in them."""
     cell = torch.arange(TILE * TILE, dtype=torch.int32, device=device)
     row, column = cell // TILE, cell % TILE
     position = 32 * (column % 8) + 8 * (row % 8 // 2) + 4 * (column // 8) + 2 * (row // 8) + row % 2
+    position = position[(position + 1) % weights_a_state == 0]
     # At a half rate, odd positions own one bit more than even ones.
     start = ((position + 1) * size // TILE - STATE_BITS) % (TILE * size)
     half = start // 16

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from sglang_laguna.formats.codebooks import CODEBOOKS
+from sglang_laguna.formats.codebooks import EXL3_CODEBOOKS
 from sglang_laguna.formats.exl3 import Exl3Matrix, decode_inner, rotate
 from sglang_laguna.formats.experts import Experts, LayerWeights
 from sglang_laguna.ops.reference import reference_moe
@@ -20,7 +20,7 @@ def relative_error(out, expected):
 
 def test_every_codebook_and_rate_decodes_to_the_bit():
     golden = load_file(GOLDEN / "tiles.safetensors")
-    pairs = {f"{book.name}/{rate:g}": book for book in CODEBOOKS.values() for rate in book.rates}
+    pairs = {f"{book.name}/{rate:g}": book for book in EXL3_CODEBOOKS for rate in book.rates}
     assert len(pairs) == 27 and set(pairs) == {name.rsplit("/", 1)[0] for name in golden}
     for pair, codebook in pairs.items():
         inner = decode_inner(golden[f"{pair}/trellis"], codebook)
