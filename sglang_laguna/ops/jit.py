@@ -27,6 +27,8 @@ from sglang_laguna.storage.caches import CACHE_SETTING, cache_folder
 
 HOPPER = 90
 CODECS_HEADER = "built_codecs.cuh"
+# Each is a library of its own, which is the same for every checkpoint.
+LONE_FOLDERS = ("offload", "search", "tables")
 _MOST_SHOWN = 8  # libraries, in a message
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds the sources inside the package; a checkout, beside it.
@@ -39,10 +41,11 @@ class Target:
     encodings: frozenset[Encoding]
     int8: bool = False
     linears: bool = False  # the linear layers' kernels, in place of the experts'
+    alone: str | None = None  # or those of this folder, one of `LONE_FOLDERS`
 
     def __str__(self) -> str:
         contents = ", ".join([*sorted(map(str, self.encodings)), *["int8"] * self.int8])
-        contents = f"linears: {contents}" if self.linears else contents
+        contents = f"linears: {contents}" if self.linears else self.alone or contents
         return f"sm_{self.arch} ({contents})" if contents else f"sm_{self.arch}"
 
     @property
@@ -60,7 +63,10 @@ class Target:
     def sources(self) -> list[Path]:
         """Those that take longest come first."""
         paths = sorted([*SOURCES.glob("*/*.cu"), *SOURCES.glob("*/*.cc")])
-        paths = [path for path in paths if (path.parent.name == "linear") == self.linears]
+        if folder := "linear" if self.linears else self.alone:
+            paths = [path for path in paths if path.parent.name == folder]
+        else:
+            paths = [path for path in paths if path.parent.name not in ("linear", *LONE_FOLDERS)]
         paths.sort(key=lambda path: ("tall" not in path.name, path.parent.name != "gemm"))
         absent = ["hopper"] * (self.arch != HOPPER) + ["int8"] * (not self.int8)
         return [path for path in paths if not any(word in path.name for word in absent)]
@@ -98,6 +104,10 @@ def linear_targets(arch: int, encodings: Iterable[Encoding]) -> list[Target]:
     """The same for packed linears of these encodings."""
     found = frozenset(encodings)
     return [Target(arch, found, linears=True)] if found else []
+
+
+def lone_target(arch: int, folder: str) -> Target:
+    return Target(arch, frozenset(), alone=folder)
 
 
 def library_for(target: Target) -> Path:
@@ -171,7 +181,7 @@ def _faults(library: Path, wanted: Target) -> list[str]:
     faults = manifest.differences(_manifest(wanted))
     # The digest decides. The manifest's versions only explain it.
     known = frozenset(ENCODINGS[name] for name in manifest.encodings if name in ENCODINGS)
-    held = Target(manifest.arch, known, manifest.int8, manifest.linears)
+    held = Target(manifest.arch, known, manifest.int8, manifest.linears, manifest.alone)
     if not library.name.startswith(_stem(held)):
         faults += manifest.other_tools(_manifest(wanted))
     return faults
@@ -204,9 +214,8 @@ def _cannot_write(error: OSError) -> str:
 
 
 def _manifest(target: Target) -> Manifest:
-    return Manifest.here(
-        target.arch, sorted(map(str, target.encodings)), target.int8, target.linears
-    )
+    encodings = sorted(map(str, target.encodings))
+    return Manifest.here(target.arch, encodings, target.int8, target.linears, target.alone)
 
 
 def _stem(target: Target) -> str:
@@ -251,7 +260,7 @@ def _build(nvcc: Path, target: Target, library: Path) -> None:
 
 def _digest(target: Target) -> str:
     tools = tvm_ffi.__version__, os.uname().machine
-    facts = target.flags, target.codecs_header, target.linears, tools
+    facts = target.flags, target.codecs_header, target.linears, target.alone, tools
     digest = hashlib.sha256(repr(facts).encode())
     for path in sorted(SOURCES.rglob("*.*")):
         if path.suffix in (".cu", ".cuh", ".cc", ".h"):

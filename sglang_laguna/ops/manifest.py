@@ -19,10 +19,13 @@ class Manifest(BaseModel):
     tvm_ffi: str
     machine: str
     linears: bool = False
+    alone: str | None = None  # a folder of the kernels that is a library of its own
     sha256: str | None = None  # of the library
 
     @classmethod
-    def here(cls, arch: int, encodings: list[str], int8: bool, linears: bool) -> Manifest:
+    def here(
+        cls, arch: int, encodings: list[str], int8: bool, linears: bool, alone: str | None
+    ) -> Manifest:
         # A checkout on the path need not be installed.
         releases = (found.version for found in metadata.distributions(name="sglang-laguna"))
         return cls(
@@ -30,6 +33,7 @@ class Manifest(BaseModel):
             encodings=encodings,
             int8=int8,
             linears=linears,
+            alone=alone,
             release=next(releases, "unknown"),
             tvm_ffi=tvm_ffi.__version__,
             machine=os.uname().machine,
@@ -47,13 +51,17 @@ class Manifest(BaseModel):
         signed = self.model_copy(update={"sha256": _digest(contents)})
         library.with_suffix(".json").write_text(signed.model_dump_json() + "\n")
 
+    @property
+    def purpose(self) -> str:
+        return self.alone or ("linears" if self.linears else "experts")
+
     def differences(self, wanted: Manifest) -> list[str]:
         """What its library lacks of the `wanted` one."""
         found = []
         if self.arch != wanted.arch:
             found.append(f"it is for sm_{self.arch}")
-        if self.linears != wanted.linears:
-            found.append(f"it is for {'linears' if self.linears else 'experts'}")
+        if self.purpose != wanted.purpose:
+            found.append(f"it is for {self.purpose}")
         elif missing := [name for name in wanted.encodings if name not in self.encodings]:
             found.append(f"it has {', '.join(self.encodings)}, but not {', '.join(missing)}")
         if wanted.int8 and not self.int8:
