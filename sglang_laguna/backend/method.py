@@ -22,7 +22,6 @@ from sglang_laguna.backend.runner import BACKEND, HybridQuantInfo
 from sglang_laguna.backend.source import ExpertSource
 from sglang_laguna.backend.weights import PLACEHOLDER
 from sglang_laguna.checkpoint.placement import Placement
-from sglang_laguna.ops.layer import prepare_layer
 from sglang_laguna.ops.moe import build_kernels
 
 
@@ -59,10 +58,9 @@ class HybridMoeMethod(FusedMoEMethodBase):
         self.runner = MoeRunner(BACKEND, moe_runner_config)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        weights = self.source.read(self.index, self.device)
         family = self.source.checkpoint.spec.family
         self.quant_info = HybridQuantInfo(
-            prepare_layer(weights, self.device),
+            *self.source.load(self.index, self.device),
             deterministic=get_exec().deterministic.enable_deterministic_inference,
             ep_size=self.placement.ep_size,
             model_applies_scale=family.scales_off_cuda and not is_cuda(),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -33,6 +34,7 @@ BACKEND = RegisteredMoeRunnerBackend(NAME)
 @dataclass
 class HybridQuantInfo(MoeQuantInfo):
     layer: HybridLayer  # holds the hot and the tail quant-info; either may be empty
+    compute: Callable[..., torch.Tensor] = fused_moe  # or a wrapper that finds the experts first
     deterministic: bool = False
     ep_size: int = 1
     model_applies_scale: bool = False  # though it hands the routed scale to the runner too
@@ -75,7 +77,8 @@ class HybridRunnerCore(MoeRunnerCore):
         x, padding = runner_input.hidden_states, runner_input.padding
         routes = runner_input.topk_weights, runner_input.topk_ids
         workspace = quant_info.workspace if padding is None else quant_info.padded_workspace
-        total = fused_moe(x, *routes, runner_input.layer, workspace, runner_input.options, padding)
+        layer, options = runner_input.layer, runner_input.options
+        total = quant_info.compute(x, *routes, layer, workspace, options, padding)
         return HybridRunnerOutput(total, x.dtype)
 
     @property

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from tqdm import tqdm
 
@@ -9,6 +11,8 @@ from sglang_laguna.checkpoint.dummy import DummyLayers
 from sglang_laguna.checkpoint.hybrid import Checkpoint
 from sglang_laguna.checkpoint.placement import Placement
 from sglang_laguna.formats.experts import LayerWeights
+from sglang_laguna.ops.layer import HybridLayer, prepare_layer
+from sglang_laguna.ops.moe import fused_moe
 from sglang_laguna.progress import progress
 
 
@@ -18,6 +22,12 @@ class ExpertSource:
         self.placements: dict[int, Placement] = {}  # of the layers built here, such as a stage's
         self._dummy = DummyLayers(checkpoint) if dummy else None
         self._progress: tqdm | None = None
+
+    def load(
+        self, index: int, device: torch.device
+    ) -> tuple[HybridLayer, Callable[..., torch.Tensor]]:
+        """A layer, and the function that computes it."""
+        return prepare_layer(self.read(index, device), device), fused_moe
 
     def read(self, index: int, device: torch.device) -> LayerWeights:
         placement = self.placements[index]

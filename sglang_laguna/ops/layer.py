@@ -71,10 +71,14 @@ def prepare_layer(weights: LayerWeights, device: torch.device | str) -> HybridLa
     return _layer(weights, device, weights.hot, weights.tail)
 
 
-def pack_layer(weights: LayerWeights, device: torch.device) -> HybridLayer:
+def pack_layer(
+    weights: LayerWeights, device: torch.device, store: torch.device | None = None
+) -> HybridLayer:
+    """With a `store`, the matrices' bytes go there, and the caller must place them."""
     check_weights(weights)
-    hot = pack_hot(weights, device) if weights.hot else ()
-    return _layer(weights, device, hot, pack_tail(weights, device) if weights.tail else ())
+    places = device, store or device
+    hot = pack_hot(weights, *places) if weights.hot else ()
+    return _layer(weights, device, hot, pack_tail(weights, *places) if weights.tail else ())
 
 
 def _layer(

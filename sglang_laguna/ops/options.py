@@ -23,7 +23,7 @@ class MoeOptions:
     # mul1 experts may run in int8. The kernels do so for large batches, and the reference always.
     int8: bool = False
     # About one route in this many is for an expert of this rank. It only guides the schedule.
-    ep_size: int = 1
+    ep_size: float = 1
 
     @classmethod
     def for_activation(cls, limit: float | None, sharpness: float, offset: float) -> "MoeOptions":

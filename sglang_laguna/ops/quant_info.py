@@ -52,12 +52,12 @@ class PackedTail(PackedTier):
     any_linear: bool
 
 
-def pack_hot(weights: LayerWeights, device: torch.device) -> PackedTier:
+def pack_hot(weights: LayerWeights, device: torch.device, store: torch.device) -> PackedTier:
     table = SliceTable(weights.hot)
-    return PackedTier(**_pack_matrices(table, weights, device, paired=True))
+    return PackedTier(**_pack_matrices(table, weights, device, store, paired=True))
 
 
-def pack_tail(weights: LayerWeights, device: torch.device) -> PackedTail:
+def pack_tail(weights: LayerWeights, device: torch.device, store: torch.device) -> PackedTail:
     table = SliceTable([join_slices(group) for group in weights.tail])
     slices, hidden = (table.slot_count, table.most_slices), weights.hidden
     half: dict[str, Any] = {"dtype": torch.float16, "device": device}
@@ -89,7 +89,7 @@ def pack_tail(weights: LayerWeights, device: torch.device) -> PackedTail:
     paired = torch.equal(*input_vectors[present].unbind(-1)) and all(
         group.gate.encoding == group.up.encoding for group in table.groups
     )
-    matrices = _pack_matrices(table, weights, device, paired)
+    matrices = _pack_matrices(table, weights, device, store, paired)
     matrices["multipliers"] *= gains
     return PackedTail(
         **matrices,
@@ -129,7 +129,7 @@ def _share(vectors: torch.Tensor, present: torch.Tensor) -> tuple[torch.Tensor, 
 
 
 def _pack_matrices(
-    table: SliceTable, layer: LayerWeights, device: torch.device, paired: bool
+    table: SliceTable, layer: LayerWeights, device: torch.device, store: torch.device, paired: bool
 ) -> dict[str, Any]:
     shape = (table.slot_count, table.most_slices, 3)
     offsets = torch.zeros(shape, dtype=torch.int64, device=device)
@@ -139,7 +139,7 @@ def _pack_matrices(
     totals = [
         len(g.ids) * g.slices * sum(size) for g, size in zip(table.groups, sizes, strict=True)
     ]
-    weights = torch.empty(sum(totals), dtype=torch.uint8, device=device)
+    weights = torch.empty(sum(totals), dtype=torch.uint8, device=store)
 
     regions = weights.split(totals)
     for (group, place), size, region in zip(table.places(device), sizes, regions, strict=True):
@@ -153,7 +153,7 @@ def _pack_matrices(
             packed = [pack_matrix(matrix[some].to(device)) for matrix in group.matrices]
             (gate, up, down), factors = zip(*packed, strict=True)
             parts = [torch.cat([gate, up], dim=-1), down] if paired else [gate, up, down]
-            torch.cat([part.flatten(2) for part in parts], dim=2, out=region.view(*stack, -1)[some])
+            region.view(*stack, -1)[some] = torch.cat([part.flatten(2) for part in parts], dim=2)
             multipliers[place.slots[some], place.slices[some]] = torch.stack(factors, dim=-1)
 
     return {

@@ -40,11 +40,11 @@ class Problem:
     experts: int  # this rank's
     shared_inputs: bool
     any_linear: bool
-    ep_size: int = 1
+    ep_size: float = 1
     several_rates: bool = False
 
     @classmethod
-    def of(cls, layer: HybridLayer, rows: int, top_k: int, ep_size: int = 1) -> Problem:
+    def of(cls, layer: HybridLayer, rows: int, top_k: int, ep_size: float = 1) -> Problem:
         tail = layer.tail
         shared = tail.shared_inputs if isinstance(tail, PackedTail) else not tail
         return cls(
