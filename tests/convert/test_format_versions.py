@@ -81,6 +81,19 @@ def test_a_half_done_calibration_goes_on_with_its_own_tokens(encoder, format_2, 
     assert (files.inputs().x - before).norm() < 0.05 * before.norm()
 
 
+def test_an_array_that_only_python_reads_resumes_as_it_stands(encoder, format_2):
+    lines = (format_2 / "text.jsonl").read_text().splitlines()
+    (text := format_2 / "text.json").write_text(
+        "[" + "".join(f'{line[:-1]}, "score": NaN}},' for line in lines) + "]"
+    )
+    Work(format_2 / "half-done/work").layer(1).gradients_path.unlink()
+    assert convert(format_2 / "source", format_2 / "half-done", text, tokens=96)
+    assert (
+        record(format_2 / "half-done")["calibration"]
+        == record(format_2 / "finished")["calibration"]
+    )
+
+
 def test_another_output_adds_linears_and_leaves_the_half_done_one_its_work(encoder, format_2, out):
     source, work = format_2 / "source", format_2 / "half-done/work"
     assert convert(source, out, format_2 / "text.jsonl", tokens=96, bpw=3.0, work=work)

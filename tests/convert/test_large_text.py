@@ -101,6 +101,14 @@ def test_a_record_past_the_limit_is_refused(tmp_path, name, monkeypatch):
         read_documents(write(tmp_path / name, ["x" * 2 * MB]))
 
 
+@pytest.mark.parametrize("piece", range(1, 40, 3))
+def test_records_do_not_depend_on_where_the_file_is_cut_into_pieces(tmp_path, piece, monkeypatch):
+    records = [{"text": "a \U0001f642" * n, "n": [-1.5e-7, float("-inf"), None]} for n in range(9)]
+    (path := tmp_path / "a.json").write_text(json.dumps(records, indent=piece % 2 or None))
+    monkeypatch.setattr(files, "_PIECE", piece)
+    assert [record for record, _ in files.records(path, path)] == records
+
+
 def test_numbers_in_an_array_are_read_as_in_json_lines(tmp_path):
     tools = [{"default": 0.1, "most": 2**70}]
     record = {"messages": [{"role": "user", "content": "hi"}], "tools": tools}

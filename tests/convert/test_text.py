@@ -55,8 +55,9 @@ def test_plain_text_reads_the_same_however_it_was_saved(read, save):
         json.dumps(RECORDS, indent=2),
         "\n".join(json.dumps(record, indent=2) for record in RECORDS),
         JSON_LINES + '\n{"text": ""}',
+        json.dumps([record | {"score": float("nan")} for record in RECORDS])[:-1] + ",]",
     ],
-    ids=["lines", "array", "indented array", "indented objects", "empty record"],
+    ids=["lines", "array", "indented array", "indented objects", "empty record", "sloppy array"],
 )
 def test_json_reads_the_same_however_it_was_saved(read, content, name, save):
     assert read(SAVES[save](content), name) == LINES
@@ -80,7 +81,7 @@ def test_long_plain_text_is_cut_without_loss(read):
         (JSON_LINES + "\n{'text': 'python'}", "line 4: not valid JSON"),
         (JSON_LINES + '\n{"prompt": "p"}', "line 4: .* but has 'prompt'"),
         ('[\n{"text": "a"},\n{"text": 7}\n]', "line 3: the text must be a string, not 7"),
-        ('[{"text": "a"},\n', r"line 2: not valid JSON \(premature EOF"),
+        ('[{"text": "a"},\n', "line 2: the JSON array is not closed"),
         ('{"messages": "hello"}', "line 1: 'messages' must be a list"),
         ('\n{"messages": [{"from": "human"}]}', "line 2, message 1: .* 'role'"),
         ('{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "must be text"),
@@ -90,7 +91,9 @@ def test_long_plain_text_is_cut_without_loss(read):
         ('{"text": "a"}\0', "line 1: a zero byte"),
         (gzip.compress(b"text", mtime=0), "uncompressed UTF-8"),
         ("[" * 100_000, "line 1: not valid JSON"),
-        ('[{"text": "a"}]\n{"text": "b"}', "line 2: not valid JSON"),
+        ('[{"text": "a"},\n{"text": "\\ud83d"}]', "line 2: .* surrogate"),
+        ('{\n"text": "\\ude00"\n}', "line 1: .* surrogate"),
+        ('[{"text": "a"},\n{"text":\n"b",}]', "line 2: not valid JSON .* on line 3"),
         ('[{"text": "a"},\n{"text": "caf\xe9"}]'.encode("cp1252"), "line 2: not valid UTF-8"),
         ('[{"text": "a", "id": 1' + "0" * 9000 + "}]", "line 1: not valid JSON"),
         (" \n", "holds no text"),

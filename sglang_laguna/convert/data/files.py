@@ -5,9 +5,8 @@ from __future__ import annotations
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from decimal import Decimal
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,11 +21,11 @@ from sglang_laguna.errors import LagunaError
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _JSON_START = re.compile(r'\s*(\[\s*\{?|\{)\s*"')
-_SEVERAL_LINES_START = re.compile(r"\s*(\[|\{\s*\n)")
 _MARK = "\ufeff"  # joined files keep their byte-order marks
+_BETWEEN_RECORDS = re.compile(rf"[\s,{_MARK}]*")
+_LONGEST_TOKEN = 16  # an error nearer than this to the end of a piece may only be where it was cut
 _PIECE = 1 << 18  # characters or bytes
 _ROWS_AT_ONCE = 32
-_MOST_DEPTH = 100
 _REMEDY = "save it as uncompressed UTF-8 text, or give it the suffix of its format"
 
 Records = Iterator[tuple[Any, str]]  # each with where it stands
@@ -47,10 +46,8 @@ def records(path: Path, shown: Path) -> Records:
             if suffix not in _JSON_SUFFIXES and not _JSON_START.match(start):
                 pieces = iter(partial(text.read, _PIECE), "")
                 yield from ((passage, "") for passage in plain_passages(pieces, str(shown)))
-            elif _SEVERAL_LINES_START.match(start):
-                yield from _json_values(text, "item" if start.lstrip()[0] == "[" else "")
             else:
-                yield from _json_lines(text)
+                yield from _json_values(text)
     except (OSError, pyarrow.ArrowException, UnicodeError, OverflowError) as error:
         cause = getattr(error, "strerror", None) or error
         raise LagunaError(f"cannot read {shown}: {cause}") from error
@@ -100,52 +97,49 @@ class _Text:
         return line
 
 
-def _json_lines(text: _Text) -> Records:
-    while line := text.read_line(MOST_RECORD_CHARACTERS + 1):
-        if len(line) > MOST_RECORD_CHARACTERS:
-            raise too_long(text.where)
-        if not (line := line.strip().strip(f"{_MARK},")):
-            continue
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", "too large or too deeply nested").removesuffix(" at")
-            raise LagunaError(f"{text.where}: not valid JSON ({cause})") from error
-        yield record, text.where
+def _json_values(text: _Text) -> Records:
+    """Values that follow one another, perhaps in an array. `json` parses each, in every layout."""
+    decoder, held, at, line = json.JSONDecoder(), "", 0, 1
+    bracket, is_whole = (
+        "[",
+        False,
+    )  # the one that may come next; only the first value may be an array
 
+    def move_to(end: int) -> None:
+        nonlocal at, line
+        at, line = end, line + held.count("\n", at, end)
 
-def _json_values(text: _Text, prefix: str) -> Records:
-    """The items of an array, or indented objects that follow one another."""
-    import ijson
-
-    pending = 0  # characters since the last record
-
-    def pieces() -> Iterator[bytes]:
-        nonlocal pending
-        while piece := text.read_line(_PIECE):
-            if (pending := pending + len(piece)) > MOST_RECORD_CHARACTERS + _PIECE:
-                raise too_long(text.where)
-            yield piece.encode()
-
-    source = ijson.from_iter(pieces())
-    events = ijson.basic_parse(source, multiple_values=not prefix, buf_size=4 * _PIECE)
-    try:
-        for number, record in enumerate(ijson.items(ijson.parse(_plain(events)), prefix), 1):
-            pending = 0
-            yield record, f"{text.shown}, record {number}, line {text.line}"
-    except (ijson.JSONError, ValueError, ArithmeticError, SystemError) as error:
-        cause = str(error).partition("\n")[0].rpartition("error: ")[2].rstrip(".")
-        raise LagunaError(f"{text.where}: not valid JSON ({cause})") from error
-
-
-def _plain(events: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    """With floats, as `json` gives them. ijson's memory grows with the square of the depth."""
-    depth = 0
-    for event, value in events:
-        depth += event.startswith("start") - event.startswith("end")
-        if depth > _MOST_DEPTH:
-            raise ValueError("too deeply nested")
-        yield event, float(value) if isinstance(value, Decimal) else value
+    while True:
+        move_to(_BETWEEN_RECORDS.match(held, at).end())  # type: ignore[union-attr]
+        where = f"{text.shown}, line {line}"
+        if at < len(held):
+            if held[at] == bracket:
+                at, bracket = at + 1, "]" if bracket == "[" else ""
+                continue
+            bracket = bracket.replace("[", "")
+            try:
+                record, end = decoder.raw_decode(held, at)
+            except json.JSONDecodeError as error:
+                may_be_cut = error.pos > len(held) - _LONGEST_TOKEN or "Unterminated" in error.msg
+                if is_whole or not may_be_cut:
+                    found = line + held.count("\n", at, error.pos)
+                    cause = error.msg.removesuffix(" at") + f", on line {found}" * (found != line)
+                    raise LagunaError(f"{where}: not valid JSON ({cause})") from error
+            except (ValueError, RecursionError) as error:
+                cause = "too large or too deeply nested"
+                raise LagunaError(f"{where}: not valid JSON ({cause})") from error
+            else:
+                yield record, where
+                move_to(end)
+                continue
+        elif is_whole:
+            if bracket == "]":
+                raise LagunaError(f"{where}: the JSON array is not closed")
+            return
+        if (begun := len(held) - at) > MOST_RECORD_CHARACTERS:
+            raise too_long(where)
+        more = text.read(min(max(_PIECE, begun), MOST_RECORD_CHARACTERS + 1 - begun))
+        held, at, is_whole = held[at:] + more, 0, not more
 
 
 def _parquet(path: Path, shown: Path) -> Records:
