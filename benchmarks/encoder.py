@@ -65,13 +65,14 @@ def seconds_an_expert(work: Work, ids: list[int], bits: int, as_bpw: bool) -> fl
     hot = [expert for expert in range(spec.num_experts) if expert not in ids]
     work.layer(1).write_split(LayerSplit(hot, ids, [], {side: [bits] * len(ids) for side in Side}))
     shapes = {name: spec.matrix_shape(name)[::-1] for name in ("gate", "up", "down")}
-    experts: dict[int, SourceExpert] = {
+    experts: dict[int | None, SourceExpert] = {
         expert: {name: random_nvfp4((), *shape, rng).to("cpu") for name, shape in shapes.items()}
         for expert in ids
     }
     output = (StockOutput if as_bpw else PublishedOutput)(work.folder, work, spec, settings)
     start = time.perf_counter()
-    encode_layer(work, output.jobs(1), experts.__getitem__, output.write, lambda done: None)
+    jobs = output.expert_jobs(1)
+    encode_layer(work, jobs, lambda job: experts[job.expert], output.write, lambda done: None)
     return (time.perf_counter() - start) / len(ids)
 
 

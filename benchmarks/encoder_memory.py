@@ -24,11 +24,12 @@ import transformers
 
 from sglang_laguna.bench.versions import versions
 from sglang_laguna.convert.devices import compute_device
+from sglang_laguna.convert.jobs import Job
 from sglang_laguna.convert.options import Stage
 from sglang_laguna.convert.pipeline import convert
 from sglang_laguna.convert.request import Request
 from sglang_laguna.convert.settings import CalibrationOptions, PlanOptions
-from sglang_laguna.convert.stages.encode import Job, LayerEncoder
+from sglang_laguna.convert.stages.encode import LayerEncoder
 from sglang_laguna.testing.random_model import RandomLaguna
 from sglang_laguna.testing.writers import write_dequantized
 

@@ -26,13 +26,14 @@ from sglang_laguna.bench.versions import versions
 from sglang_laguna.convert.data.text import default_documents
 from sglang_laguna.convert.data.tokens import token_rows, tokens_digest
 from sglang_laguna.convert.devices import fast_type
+from sglang_laguna.convert.jobs import expert_job
 from sglang_laguna.convert.quantizers.allocation import allocate
 from sglang_laguna.convert.quantizers.hessian import Hessians
 from sglang_laguna.convert.sources.expert import DenseExpert, Side
 from sglang_laguna.convert.sources.routed import RoutedExperts
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.sources.stream import StreamedModel
-from sglang_laguna.convert.stages.encode import Job, LayerEncoder
+from sglang_laguna.convert.stages.encode import LayerEncoder
 from sglang_laguna.convert.stages.plan_rates import (
     budget_of,
     pair_distortion,
@@ -187,14 +188,20 @@ def _modelled_layer(
     plans: Mapping[str, Mapping[int, list[tuple[float, ...]]]],
     sequential_inputs: RoutedInputs | None,
 ) -> dict[str, RoutedExperts]:
-    read = cache(lambda expert: source.read_expert(layer, expert))
+    stored = cache(lambda expert: source.read_expert(layer, expert))
     encoders = {
-        sequential: LayerEncoder(work, layer, read, True, sequential_inputs if sequential else None)
+        sequential: LayerEncoder(
+            work,
+            layer,
+            lambda job: stored(job.expert),
+            True,
+            sequential_inputs if sequential else None,
+        )
         for sequential in {recipe.sequential for recipe in recipes.values()}
     }
     matrices: dict[str, list[torch.Tensor]] = {name: [] for name in recipes}
     for expert, (number, side) in product(range(source.spec.num_experts), enumerate(Side)):
-        job, done = Job(layer, expert, (side,), Trellis(0), calibrated=True), {}
+        job, done = expert_job(source.spec, layer, expert, (side,), Trellis(0)), {}
         tasks = {kind: encoder.task(job, side, CPU) for kind, encoder in encoders.items()}
         for name, recipe in recipes.items():
             task, bits = tasks[recipe.sequential], plans[recipe.rates][layer][expert][number]

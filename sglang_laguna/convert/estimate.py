@@ -10,6 +10,7 @@ import torch
 
 from sglang_laguna.checkpoint.layouts.published.budget import hot_expert_bytes
 from sglang_laguna.convert.devices import compute_devices
+from sglang_laguna.convert.jobs import Job
 from sglang_laguna.convert.linears import Linear
 from sglang_laguna.convert.options import COPIED, Stage
 from sglang_laguna.convert.request import Conversion
@@ -80,7 +81,7 @@ class Estimate:
         if run.request.stage == Stage.PLAN:
             copied = (n for n in recipe.split_layers if not run.work.layer(n).weights_path.exists())
             scratch += int(self._tail_share() * sum(map(self._stored.__getitem__, copied)))
-            scratch += sum(2 * linear.weights for linear in self._chosen)
+            scratch += sum(2 * linear.job.weights for linear in self._chosen)
         needs = [(run.work.folder, scratch + _encoded_bytes(self._unencoded_linears()))]
         if Stage.ENCODE in run.stages:
             needs.append((recipe.output.encoded_folder, int(self._unencoded()[1])))
@@ -112,17 +113,17 @@ class Estimate:
         experts = nbytes = 0.0
         for layer in run.recipe.split_layers:
             if is_current and run.work.layer(layer).split_path.exists():
-                jobs = run.recipe.output.pending(layer)
-                experts += sum(job.matrices for job in jobs) / len(PROJECTIONS)
-                nbytes += sum(job.nbytes(spec) for job in jobs)
+                jobs = run.recipe.output.pending(run.recipe.output.expert_jobs(layer))
+                experts += sum(len(job.matrices) for job in jobs) / len(PROJECTIONS)
+                nbytes += sum(job.nbytes for job in jobs)
             else:
                 experts += spec.num_experts * self._tail_share()
                 nbytes += self._split_bytes()[1] / len(run.settings.split_layers(spec))
         return experts, nbytes
 
-    def _unencoded_linears(self) -> list[Linear]:
-        files = self._run.recipe.output.linear_files
-        return files.pending(self._chosen) if Stage.ENCODE in self._run.stages else []
+    def _unencoded_linears(self) -> list[Job]:
+        chosen = self._chosen if Stage.ENCODE in self._run.stages else []
+        return self._run.recipe.output.pending(linear.job for linear in chosen)
 
     def _uncalibrated(self) -> list[int]:
         return self._run.recipe.uncalibrated() if Stage.CALIBRATE in self._run.stages else []
@@ -150,7 +151,7 @@ class Estimate:
         return (calibrating + weights * _SECONDS_A_WEIGHT[form]) / torch.get_num_threads()
 
 
-def _encoded_bytes(linears: Iterable[Linear]) -> int:
+def _encoded_bytes(linears: Iterable[Linear | Job]) -> int:
     return sum(linear.nbytes for linear in linears)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from sglang_laguna.convert.jobs import Job, Matrix
 from sglang_laguna.convert.options import COPIED, LEAST_HEAD_BITS
 from sglang_laguna.formats.codebooks import MUL1
 from sglang_laguna.formats.encodings import Trellis
@@ -36,17 +37,13 @@ class Linear:
         return self.outputs, self.inputs
 
     @property
-    def encoding(self) -> Trellis:
-        return Trellis(self.bits, MUL1)
-
-    @property
-    def weights(self) -> int:
-        """With padding."""
-        return padded(self.outputs) * padded(self.inputs)
+    def job(self) -> Job:
+        matrix = Matrix(self.module, self.outputs, self.inputs)
+        return Job(self.layer, (matrix,), Trellis(self.bits, MUL1))
 
     @property
     def nbytes(self) -> int:
-        return self.weights * self.bits // 8 + 2 * sum(map(padded, self.shape))
+        return self.job.nbytes
 
     def replaced(self, tensors: TensorFolder) -> list[str]:
         """The source's tensors that it takes the place of."""

@@ -3,34 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from itertools import groupby
 
 import torch
 
 from sglang_laguna.convert.data.tokens import prefix_digests
 from sglang_laguna.convert.devices import compute_device
+from sglang_laguna.convert.jobs import Job
 from sglang_laguna.convert.linears import Linear
 from sglang_laguna.convert.options import Stage
 from sglang_laguna.convert.outputs.companions import find_companions
 from sglang_laguna.convert.quantizers.search import prepare_search
 from sglang_laguna.convert.request import Conversion
-from sglang_laguna.convert.sources.expert import SourceExpert, SourceMatrix
+from sglang_laguna.convert.sources.expert import SourceMatrix
 from sglang_laguna.convert.sources.matrices import read_matrix
 from sglang_laguna.convert.stages.calibrate import pending_layers
-from sglang_laguna.convert.stages.encode import encode_layer
-from sglang_laguna.convert.stages.linears import encode_linears
+from sglang_laguna.convert.stages.encode import Reader, encode_layer
 from sglang_laguna.convert.stages.pack import pack
 from sglang_laguna.convert.stages.plan import export_tail
 from sglang_laguna.convert.work.begun import finished_id
 from sglang_laguna.convert.work.lock import share_out, turn
 from sglang_laguna.convert.work.provenance import check_source, record_text
 from sglang_laguna.errors import LagunaError
-from sglang_laguna.models.spec import PROJECTIONS
 from sglang_laguna.progress import progress
 
 _MILLION = 10**6
-OnProgress = Callable[[int], object]
 
 
 def run_stages(run: Conversion, accept_uncalibrated: bool) -> None:
@@ -74,7 +72,7 @@ def _plan(run: Conversion, accept_uncalibrated: bool) -> None:
     recipe.plan(run.source, accept_uncalibrated)
     if not files.is_planned:
         files.write_plan(run.linears)
-    if recipe.split_layers and not any(map(recipe.output.jobs, recipe.split_layers)):
+    if recipe.split_layers and not any(map(recipe.output.expert_jobs, recipe.split_layers)):
         coded = "nothing is trellis-coded" + " but the linear layers" * bool(run.linears)
         run.say(f"The budget keeps every expert of these layers hot, so {coded}.")
     if run.request.stage == Stage.PLAN:
@@ -87,53 +85,47 @@ def _plan(run: Conversion, accept_uncalibrated: bool) -> None:
 
 
 def _encode(run: Conversion) -> None:
-    recipe, output, linears = run.recipe, run.recipe.output, run.chosen_linears
-    for layer in recipe.chosen:
+    output, layers = run.recipe.output, run.recipe.chosen
+    for layer in layers:
         output.check_written(layer)
-    jobs = [job for layer in recipe.split_layers for job in output.pending(layer)]
-    pending = output.linear_files.pending(linears)
-    if not (jobs or pending):
+    jobs = [job for layer in layers for job in output.jobs(layer)]
+    if not (pending := output.pending(jobs)):
         return
     if (device := compute_device()).type == "cuda":
         run.say("Loading exllamav3. The first time, it compiles for several minutes.")
     else:
         run.say("Compiling the trellis search.")
-    prepare_search(device, {it.encoding for it in jobs} | {it.encoding for it in pending})
+    prepare_search(device, {job.encoding for job in pending})
 
-    total = sum(job.matrices for layer in recipe.split_layers for job in output.jobs(layer))
-    done = total - sum(job.matrices for job in jobs)
-    with progress("encode", total, "expert", done, len(PROJECTIONS)) as bar:
-        share_out(run.work, recipe.split_layers, partial(_encode_experts, run, bar.update))
-    total = sum(linear.weights for linear in linears)
-    done = total - sum(linear.weights for linear in pending)
-    with progress("encode linears", total, "million weight", done, _MILLION) as bar:
-        share_out(run.work, recipe.chosen, partial(_encode_linears, run, bar.update))
+    total = sum(job.weights for job in jobs)
+    done = total - sum(job.weights for job in pending)
+    with progress("encode", total, "million weight", done, _MILLION) as bar:
+        share_out(run.work, layers, partial(_encode_layer, run, bar.update))
 
 
-def _encode_experts(run: Conversion, on_progress: OnProgress, layer: int) -> None:
-    output, files = run.recipe.output, run.work.layer(layer)
-    if not (jobs := output.pending(layer)):
-        return
-    read: Callable[[int], SourceExpert]
-    if run.needs_source and not files.weights_path.exists():
-        read = partial(run.source.read_expert, layer)
-    else:
-        read = files.tail_weights().__getitem__
-    lenient = run.request.accept_errors
+def _encode_layer(run: Conversion, on_progress: Callable[[int], object], layer: int) -> None:
+    output, lenient = run.recipe.output, run.request.accept_errors
+    jobs = output.pending(output.jobs(layer))
+    read = _reader(run, layer, jobs)
     if accepted := encode_layer(run.work, jobs, read, output.write, on_progress, lenient):
-        run.say(f"Layer {layer} keeps experts over the limit: {', '.join(accepted)}.")
+        run.say(f"These matrices are kept over the limit: {', '.join(accepted)}.")
 
 
-def _encode_linears(run: Conversion, on_progress: OnProgress, sparse_layer: int) -> None:
-    output, files = run.recipe.output, run.recipe.output.linear_files
-    for layer, linears in _by_layer(files.pending(output.linears_with(sparse_layer))).items():
-        read: Callable[[str], SourceMatrix]
+def _reader(run: Conversion, layer: int, jobs: list[Job]) -> Reader:
+    """From the source, or from the copies that `--stage plan` left in the work folder."""
+    files = run.work.layer(layer)
+    is_copied = files.weights_path.exists() or not run.needs_source
+    experts = files.tail_weights() if is_copied and any(job.sides for job in jobs) else None
+    copied_linears = lru_cache(1)(run.recipe.output.linear_files.weights)
+
+    def read(job: Job) -> dict[str, SourceMatrix]:
+        if job.expert is not None:
+            return experts[job.expert] if experts else run.source.read_expert(layer, job.expert)
         if run.needs_source:
-            read = partial(read_matrix, run.source.base)
-        else:
-            read = files.weights(layer).__getitem__
-        if accepted := encode_linears(files, linears, read, on_progress, run.request.accept_errors):
-            run.say(f"These linear layers are kept over the limit: {', '.join(accepted)}.")
+            return {job.name: read_matrix(run.source.base, job.name)}
+        return copied_linears(job.layer)
+
+    return read
 
 
 def _by_layer(linears: list[Linear]) -> dict[int, list[Linear]]:

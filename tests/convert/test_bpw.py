@@ -117,7 +117,7 @@ def test_shuffled_hessians_or_sensitivities_cost_much(encoder, sources, tmp_path
         return evaluate(str(tmp_path / name), str(source), unseen, 2048).kl_divergence
 
     def with_anothers_hessians(self, job, side, device):
-        other = task(self, job._replace(expert=(job.expert + 1) % 4), side, device)
+        other = task(self, replace(job, expert=(job.expert + 1) % 4), side, device)
         return replace(task(self, job, side, device), hessians=other.hessians)
 
     def anothers_sensitivity(self):

@@ -69,7 +69,7 @@ def spoil(encoder, monkeypatch):
 )
 def test_an_expert_that_decodes_wrongly_is_not_written(spoil, sources, text, out, change):
     spoil(change)
-    with pytest.raises(LagunaError, match=r"in layer 1, .* were not written: 0 "):
+    with pytest.raises(LagunaError, match=r"not written: \S*1\.mlp\.experts\.0\..*--hot-layers 1"):
         convert(sources(), out, text, expert_gib=3.05e-4)
     assert len(list(out.glob("tail/custom/layer-01/*"))) == 3
 
@@ -78,14 +78,14 @@ def test_large_errors_can_be_accepted_without_losing_work(
     encoder, spoil, sources, text, out, capsys
 ):
     spoil(lambda matrix: replace(matrix, svh=matrix.svh * torch.nan))
-    with pytest.raises(LagunaError, match=r"were not written: 0 \(nan"):
+    with pytest.raises(LagunaError, match=r"not written: \S*experts\.0\.\S* \(nan"):
         convert(sources(), out, text, expert_gib=3.05e-4, accept_errors=True)
     spoil(lambda matrix: replace(matrix, svh=matrix.svh * 2))
     with pytest.raises(LagunaError, match="add --accept-errors"):
         convert(sources(), out, text, expert_gib=3.05e-4)
     assert convert(sources(), out, text, expert_gib=3.05e-4, accept_errors=True)
     assert encoder.experts == 8 + 2
-    assert capsys.readouterr().out.count("keeps experts over the limit") == 2
+    assert capsys.readouterr().out.count("kept over the limit") == 2
 
 
 def test_several_devices_work_at_once_and_give_the_same_files(

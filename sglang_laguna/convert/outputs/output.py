@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
+from sglang_laguna.convert.jobs import Job
 from sglang_laguna.convert.linears import Linear, nearest_sparse_layer
 from sglang_laguna.convert.outputs.digests import Digests
 from sglang_laguna.convert.settings import PlanSettings, record_of
 from sglang_laguna.convert.sources.source import Source
-from sglang_laguna.convert.stages.encode import Job
 from sglang_laguna.convert.work.folder import Work
 from sglang_laguna.convert.work.linears import LinearWork
 from sglang_laguna.convert.work.provenance import read_provenance
@@ -39,7 +39,7 @@ class Output(ABC):
         self.digests, self.linear_files = Digests(out), LinearWork(work, spec)
 
     @abstractmethod
-    def jobs(self, layer: int) -> list[Job]:
+    def expert_jobs(self, layer: int) -> list[Job]:
         """All that a planned layer needs encoded of its experts."""
 
     @abstractmethod
@@ -47,7 +47,7 @@ class Output(ABC):
 
     @abstractmethod
     def write(self, job: Job, matrices: list[Exl3Matrix]) -> None:
-        """Keep a job's result: one matrix for each of its sides."""
+        """Keep a job's result: one matrix, or one for each of its sides."""
 
     @abstractmethod
     def check(self, job: Job) -> None:
@@ -73,27 +73,23 @@ class Output(ABC):
     def linears(self) -> list[Linear]:
         return self.linear_files.planned()
 
-    def linears_with(self, layer: int) -> list[Linear]:
+    def jobs(self, layer: int) -> list[Job]:
         """A sparse layer's, and those of the dense layers and the head that go with it."""
-        return [it for it in self.linears if nearest_sparse_layer(self.spec, it.layer) == layer]
+        linears = (it for it in self.linears if nearest_sparse_layer(self.spec, it.layer) == layer)
+        experts = self.expert_jobs(layer) if layer in self.converted else []
+        return experts + [linear.job for linear in linears]
 
-    def pending(self, layer: int) -> list[Job]:
-        return [job for job in self.jobs(layer) if not self.path(job).exists()]
+    def pending(self, jobs: Iterable[Job]) -> list[Job]:
+        return [job for job in jobs if not self.path(job).exists()]
 
     def is_encoded(self, layer: int) -> bool:
-        if layer in self.converted and (
-            not self.work.layer(layer).split_path.exists() or self.pending(layer)
-        ):
-            return False
-        return not self.linear_files.pending(self.linears_with(layer))
+        is_planned = layer not in self.converted or self.work.layer(layer).split_path.exists()
+        return is_planned and not self.pending(self.jobs(layer))
 
     def check_written(self, layer: int) -> None:
-        for job in self.jobs(layer) if layer in self.converted else ():
+        for job in self.jobs(layer):
             if self.path(job).exists():
                 self.check(job)
-        for linear in self.linears_with(layer):
-            if self.linear_files.path(linear).exists():
-                self.linear_files.read(linear)
 
     def draft_shards(self, source: Source) -> list[Shard]:
         """MTP layers that the source's index omits get a shard outside the numbered ones."""

@@ -21,13 +21,13 @@ from sglang_laguna.checkpoint.layouts.published.tier_map import (
     write_tier_map,
 )
 from sglang_laguna.checkpoint.markers import CONFIG_KEY
+from sglang_laguna.convert.jobs import Job, expert_job
 from sglang_laguna.convert.outputs.description import config_files
 from sglang_laguna.convert.outputs.output import Output, Shard, Tensors
 from sglang_laguna.convert.quantizers.trellis import cut_inputs, cut_outputs
 from sglang_laguna.convert.settings import record_of
 from sglang_laguna.convert.sources.expert import Side
 from sglang_laguna.convert.sources.source import Source
-from sglang_laguna.convert.stages.encode import Job
 from sglang_laguna.convert.stages.hot import hot_tensors
 from sglang_laguna.convert.work.begun import TAIL_FOLDER
 from sglang_laguna.convert.work.provenance import read_provenance
@@ -42,18 +42,22 @@ class PublishedOutput(Output):
     def encoded_folder(self) -> Path:
         return self.out / TAIL_FOLDER
 
-    def jobs(self, layer: int) -> list[Job]:
+    def expert_jobs(self, layer: int) -> list[Job]:
         split, encoding = self.work.layer(layer).split(), Trellis(self.settings.bits)
         return [
-            Job(layer, expert, tuple(Side), encoding, expert not in split.uncalibrated)
+            expert_job(
+                self.spec, layer, expert, tuple(Side), encoding, expert not in split.uncalibrated
+            )
             for expert in split.tail
         ]
 
     def path(self, job: Job) -> Path:
+        assert job.expert is not None
         return tail_path(self.encoded_folder, self.settings.map_tier, job.layer, job.expert)
 
     def write(self, job: Job, matrices: list[Exl3Matrix]) -> None:
         """Slices are cut after encoding, so that one makes up for the error of the other."""
+        assert job.expert is not None
         slices = slice_count(self.spec.width)
         front, down = cut_outputs(matrices[0], 2 * slices), cut_inputs(matrices[1], slices)
         write = partial(
@@ -70,6 +74,7 @@ class PublishedOutput(Output):
         self.digests.write(self.path(job), write)
 
     def check(self, job: Job) -> None:
+        assert job.expert is not None
         bits, identity = self.settings.bits, self.work.conversion_id()
         try:
             file = open_tail_file(self.path(job), self.spec, job.layer, job.expert, bits, identity)

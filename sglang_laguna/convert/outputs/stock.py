@@ -11,6 +11,7 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import torch
 
@@ -21,13 +22,13 @@ from sglang_laguna.checkpoint.markers import (
     EXPERTS_ONLY_VERSION,
     PACKED_LINEARS_VERSION,
 )
-from sglang_laguna.convert.linears import Linear, nearest_sparse_layer
+from sglang_laguna.convert.jobs import Job, expert_job
+from sglang_laguna.convert.linears import nearest_sparse_layer
 from sglang_laguna.convert.outputs.description import portable_files
 from sglang_laguna.convert.outputs.output import Output, Shard, Tensors
 from sglang_laguna.convert.quantizers.trellis import cut_outputs
 from sglang_laguna.convert.sources.expert import Side
 from sglang_laguna.convert.sources.source import Source
-from sglang_laguna.convert.stages.encode import Job
 from sglang_laguna.convert.stages.hot import hot_tensors
 from sglang_laguna.convert.stages.plan_rates import fixed_bits
 from sglang_laguna.convert.work.provenance import read_provenance
@@ -38,7 +39,6 @@ from sglang_laguna.formats.exl3 import Exl3Matrix
 from sglang_laguna.models.spec import PROJECTIONS
 
 SHARD_BYTES = 3 * 10**9
-_PROJECTIONS = {Side.FRONT: ("gate", "up"), Side.DOWN: ("down",)}
 
 
 class _Part(NamedTuple):
@@ -55,17 +55,20 @@ class StockOutput(Output):
     def encoded_folder(self) -> Path:
         return self.work.folder
 
-    def jobs(self, layer: int) -> list[Job]:
+    def expert_jobs(self, layer: int) -> list[Job]:
         split = self.work.layer(layer).split()
         return [
-            Job(layer, expert, (side,), Trellis(split.rates[side][n], MUL1), is_calibrated)
+            expert_job(
+                self.spec, layer, expert, (side,), encoding, expert not in split.uncalibrated
+            )
             for n, expert in enumerate(split.tail)
-            for is_calibrated in [expert not in split.uncalibrated]
             for side in Side
+            for encoding in [Trellis(split.rates[side][n], MUL1)]
         ]
 
     def path(self, job: Job) -> Path:
-        return self.work.layer(job.layer).encoded_folder / f"{_name(job)}.safetensors"
+        files = self.work.layer(nearest_sparse_layer(self.spec, job.layer))
+        return files.encoded_folder / f"{_name(job)}.safetensors"
 
     def write(self, job: Job, matrices: list[Exl3Matrix]) -> None:
         write_trellis(self.path(job), matrices[0], self._origin(job))
@@ -124,7 +127,7 @@ class StockOutput(Output):
         total = sum(fixed_bits(source, self.settings).values()) * spec.num_experts
         for layer in self.settings.split_layers(spec):
             total += len(self.work.layer(layer).split().hot) * (source.float4(layer) or NVFP4).bits
-            rates = sum(job.matrices * job.encoding.bits for job in self.jobs(layer))
+            rates = sum(len(job.matrices) * job.encoding.bits for job in self.expert_jobs(layer))
             total += rates / len(PROJECTIONS) * spec.padded_width / spec.width
         return total / (len(spec.sparse_layers) * spec.num_experts)
 
@@ -139,36 +142,32 @@ class StockOutput(Output):
             owner = nearest_sparse_layer(self.spec, layer)
             for name in sorted(names):
                 yield _Part(owner, source.nbytes([name]), partial(_copied, source, name))
-            for linear in (it for it in self.linears if it.layer == layer):
-                yield _Part(owner, linear.nbytes, partial(self._linear_tensors, linear), True)
+            for job in (it.job for it in self.linears if it.layer == layer):
+                yield _Part(owner, job.nbytes, partial(self._tensors, job), True)
             if layer in self.converted:
                 if hot := self.work.layer(layer).split().hot:
                     size = len(hot) * hot_expert_bytes(self.spec)
                     yield _Part(layer, size, partial(hot_tensors, source, self.work, layer))
-                for job in self.jobs(layer):
-                    yield _Part(
-                        layer, job.nbytes(self.spec), partial(self._tensors, source, job), True
-                    )
+                for job in self.expert_jobs(layer):
+                    yield _Part(layer, job.nbytes, partial(self._tensors, job), True)
 
-    def _tensors(self, source: Source, job: Job) -> Tensors:
-        projections, tensors = _PROJECTIONS[job.sides[0]], Tensors()
-        matrices = cut_outputs(self._read(job), len(projections))
-        for number, projection in enumerate(projections):
-            prefix = source.spec.matrix_name(job.layer, job.expert, projection)
-            tensors |= _stored(prefix, matrices[number])
+    def _tensors(self, job: Job) -> Tensors:
+        stack, tensors = cut_outputs(self._read(job), len(job.matrices)), Tensors()
+        for number, matrix in enumerate(job.matrices):
+            tensors |= _stored(matrix.module, stack[number])
         return tensors
-
-    def _linear_tensors(self, linear: Linear) -> Tensors:
-        return _stored(linear.module, self.linear_files.read(linear))
 
     def _read(self, job: Job) -> Exl3Matrix:
         return read_trellis(self.path(job), self._origin(job))
 
     def _origin(self, job: Job) -> str:
-        return f"{self.work.calibration_id()}-{job.layer}-{_name(job)}"
+        layer = f"{job.layer}-" if job.sides else ""  # a module's name has its layer
+        return f"{self.work.calibration_id()}-{layer}{_name(job)}"
 
 
 def _name(job: Job) -> str:
+    if not job.sides:  # a tensor's name comes from a stranger's file, so it must not become a path
+        return f"{quote(job.name, safe='')}-{job.encoding}"
     kind = "" if job.calibrated else "-uncalibrated"
     return f"expert-{job.expert:03d}-{job.sides[0]}-{job.encoding}{kind}"
 

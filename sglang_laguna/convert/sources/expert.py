@@ -28,8 +28,12 @@ class Side(StrEnum):
     DOWN = "down"
 
     @property
+    def projections(self) -> tuple[str, ...]:
+        return ("gate", "up") if self == Side.FRONT else ("down",)
+
+    @property
     def matrices(self) -> int:
-        return 2 if self == Side.FRONT else 1
+        return len(self.projections)
 
     def by_hidden(self, weight: torch.Tensor) -> torch.Tensor:
         """`[out, in]` with the hidden channels last."""

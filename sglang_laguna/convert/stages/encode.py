@@ -1,17 +1,17 @@
-"""Stage 3: encode a layer's tail experts, from its work folder and their weights."""
+"""Stage 3: encode a layer's tail experts and linears, from its work folder and their weights."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
-from itertools import groupby
-from typing import NamedTuple
+from itertools import chain, groupby
 
 import torch
 
 from sglang_laguna.convert.devices import compute_device, on_every_device
+from sglang_laguna.convert.jobs import Job
 from sglang_laguna.convert.quantizers.hessian import (
     fisher_hessians,
     plain_hessians,
@@ -25,87 +25,67 @@ from sglang_laguna.convert.quantizers.trellis import (
     encode_matrices,
     error_limit,
 )
-from sglang_laguna.convert.sources.expert import DenseExpert, Side, SourceExpert, activation_of
+from sglang_laguna.convert.sources.expert import DenseExpert, Side, SourceMatrix, activation_of
+from sglang_laguna.convert.stages.linears import encoded_linears
 from sglang_laguna.convert.work.folder import RoutedInputs, Work
+from sglang_laguna.convert.work.linears import LinearWork
 from sglang_laguna.errors import LagunaError
-from sglang_laguna.formats.encodings import Trellis
 from sglang_laguna.formats.exl3 import Exl3Matrix
-from sglang_laguna.models.spec import ModelSpec
 
 _SEEDS_A_LAYER = 1 << 16
 # fp16 scales cannot follow smaller weights, which add nothing unless large ones make up for them.
 _NEGLIGIBLE_WEIGHT, _LARGE_WEIGHT = 2.0**-19, 1.0
-
-
-class Job(NamedTuple):
-    """What goes into one file."""
-
-    layer: int
-    expert: int
-    sides: tuple[Side, ...]
-    encoding: Trellis
-    calibrated: bool
-
-    @property
-    def matrices(self) -> int:
-        return sum(side.matrices for side in self.sides)
-
-    def nbytes(self, spec: ModelSpec) -> int:
-        hidden, width = spec.hidden, spec.padded_width
-        matrix = int(hidden * width * self.encoding.bits) // 8 + 2 * (hidden + width)
-        return matrix * self.matrices
+# Gives the weights behind a job: its whole expert's by projection, or a linear layer's by module.
+Reader = Callable[[Job], dict[str, SourceMatrix]]
 
 
 def encode_layer(
     work: Work,
     jobs: list[Job],
-    read_expert: Callable[[int], SourceExpert],
+    read: Reader,
     write: Callable[[Job, list[Exl3Matrix]], object],
     on_progress: Callable[[int], object],
     accept_errors: bool = False,
 ) -> list[str]:
-    """Write the results of one layer's jobs, each as soon as its batch is done.
+    """Write the results of one sparse layer's jobs, each as soon as it is done.
 
-    Returns the experts, with their errors, that were written only because of `accept_errors`.
+    Returns those, with their errors, that were written only because of `accept_errors`.
     """
-    layer, verdicts = jobs[0].layer, Verdicts(accept_errors)
-    encoder = LayerEncoder(work, layer, read_expert, with_gradients=work.plan().bpw is not None)
-    for done in on_every_device(encoder.encode, encoder.batches(jobs)):
-        for job, results in done:
-            if verdicts.keeps(str(job.expert), job.encoding, results):
-                write(job, [result.matrix for result in results])
-            on_progress(job.matrices)
-    remedy = f"--hot-layers {layer}"
-    return verdicts.conclude(f"in layer {layer}, these experts", remedy)
-
-
-class Verdicts:
-    """Holds each encoded matrix against the error limit of its rate."""
-
-    def __init__(self, accept_errors: bool) -> None:
-        self._accept_errors = accept_errors
-        self._accepted: list[str] = []
-        self._failures: list[str] = []
-
-    def keeps(self, name: str, encoding: Trellis, results: Sequence[Encoded]) -> bool:
-        limit = error_limit(int(encoding.bits))
+    experts, linears = ([it for it in jobs if bool(it.sides) == kind] for kind in (True, False))
+    accepted: list[str] = []
+    refused: dict[Job, str] = {}
+    for job, results in chain(
+        _encoded_experts(work, experts, read),
+        encoded_linears(LinearWork(work, work.spec()), linears, read),
+    ):
+        limit = error_limit(int(job.encoding.bits))
         error = torch.tensor([result.error for result in results]).max().item()  # keeps a NaN
-        if error <= limit:
-            return True
-        is_accepted = self._accept_errors and math.isfinite(error)
-        report = f"{name} ({error:.2g} against {limit:g})"
-        (self._accepted if is_accepted else self._failures).append(report)
-        return is_accepted
+        report = f"{job.name} ({error:.2g} against {limit:g})"
+        if error <= limit or (accept_errors and math.isfinite(error)):
+            write(job, [result.matrix for result in results])
+            accepted += [report] * (error > limit)
+        else:
+            refused[job] = report
+        on_progress(job.weights)
+    if refused:
+        remedies = {
+            f"--hot-layers {it.layer}" if it.sides else "more --linear-bits" for it in refused
+        }
+        raise LagunaError(
+            "these matrices decode with a relative error above their limit and were not written: "
+            f"{', '.join(refused.values())}; add --accept-errors to keep those that are finite, "
+            "or convert into a new folder with the same --work and "
+            + " and ".join(sorted(remedies))
+        )
+    return accepted
 
-    def conclude(self, what: str, remedy: str) -> list[str]:
-        """Raise if any was refused, or else return those that were accepted over the limit."""
-        if self._failures:
-            raise LagunaError(
-                f"{what} decode with a relative error above their limit and were not written: "
-                f"{', '.join(self._failures)}; add --accept-errors to keep those that are finite, "
-                f"or convert into a new folder with the same --work and {remedy}"
-            )
-        return self._accepted
+
+def _encoded_experts(
+    work: Work, jobs: list[Job], read: Reader
+) -> Iterator[tuple[Job, tuple[Encoded, ...]]]:
+    if jobs:
+        encoder = LayerEncoder(work, jobs[0].layer, read, work.plan().bpw is not None)
+        yield from chain.from_iterable(on_every_device(encoder.encode, encoder.batches(jobs)))
 
 
 class LayerEncoder:
@@ -113,13 +93,13 @@ class LayerEncoder:
         self,
         work: Work,
         layer: int,
-        read_expert: Callable[[int], SourceExpert],
+        read: Reader,
         with_gradients: bool,
         inputs: RoutedInputs | None = None,
     ) -> None:
         """`inputs` take the place of those that calibration recorded."""
         files = work.layer(layer)
-        self._spec, self._read_expert, inputs = work.spec(), read_expert, inputs or files.inputs()
+        self._spec, self._read, inputs = work.spec(), read, inputs or files.inputs()
         self._search = load_search(compute_device())
         self._of_gradients, self._shared = None, {}
         if with_gradients:
@@ -151,7 +131,8 @@ class LayerEncoder:
         return list(zip(jobs, zip(*by_side, strict=True), strict=True))
 
     def task(self, job: Job, side: Side, device: torch.device) -> Task:
-        expert = DenseExpert.of(self._read_expert(job.expert), device).padded()
+        assert job.expert is not None
+        expert = DenseExpert.of(self._read(job), device).padded()
         weight = expert.weight(side)
         if job.calibrated:
             tokens = self._inputs(device).tokens_of(job.expert)

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import groupby
 
 import torch
 from torch.nn.functional import pad
 
 from sglang_laguna.convert.devices import on_every_device
+from sglang_laguna.convert.jobs import Job, Matrix
 from sglang_laguna.convert.linears import Linear
 from sglang_laguna.convert.quantizers.hessian import Hessians, InputHessian, plain_hessians
 from sglang_laguna.convert.quantizers.scales import hidden_scales
 from sglang_laguna.convert.quantizers.search import load_search
 from sglang_laguna.convert.quantizers.trellis import Encoded, Task, encode_matrices
 from sglang_laguna.convert.sources.expert import Side, SourceMatrix, dense
-from sglang_laguna.convert.stages.encode import Verdicts
 from sglang_laguna.convert.work.linears import LinearWork
-from sglang_laguna.formats.exl3 import ROTATION, Exl3Matrix
+from sglang_laguna.formats.exl3 import ROTATION
 from sglang_laguna.models.spec import padded
 
 # LDLQ keeps seven fp32 copies. With no Hessian on the outputs, runs of them are independent.
@@ -53,38 +54,28 @@ class InputRecorder:
         }
 
 
-def encode_linears(
-    files: LinearWork,
-    linears: Sequence[Linear],
-    read: Callable[[str], SourceMatrix],
-    on_progress: Callable[[int], object],
-    accept_errors: bool = False,
-) -> list[str]:
-    """Write each of one layer's `linears`, and count its weights as it goes.
+def encoded_linears(
+    files: LinearWork, jobs: Iterable[Job], read: Callable[[Job], Mapping[str, SourceMatrix]]
+) -> Iterator[tuple[Job, tuple[Encoded, ...]]]:
+    def runs() -> Iterator[tuple[Job, Task]]:
+        for layer, some in groupby(jobs, lambda job: job.layer):
+            hessians = files.hessians(layer)
+            for job in some:
+                tasks = _tasks(job.matrices[0], read(job)[job.name], hessians.get(job.name))
+                yield from ((job, task) for task in tasks)
 
-    Returns those, with their errors, that were written only because of `accept_errors`.
-    """
-    hessians, verdicts = files.hessians(linears[0].layer), Verdicts(accept_errors)
-    runs = (
-        (linear, task)
-        for linear in linears
-        for task in _tasks(linear, read(linear.module), hessians.get(linear.module))
-    )
     done: list[Encoded] = []
-    for linear, result in on_every_device(_encode, runs):
+    for job, result in on_every_device(_encode, runs()):
         done.append(result)
-        on_progress(len(result.matrix.suh) * len(result.matrix.svh))
-        if sum(len(it.matrix.svh) for it in done) == padded(linear.outputs):
-            if verdicts.keeps(linear.module, linear.encoding, done):
-                files.write(linear, _joined([it.matrix for it in done]))
+        if sum(len(it.matrix.svh) for it in done) == padded(job.matrices[0].outputs):
+            yield job, (_joined(done),)
             done = []
-    return verdicts.conclude("these linear layers", "more --linear-bits")
 
 
-def _tasks(linear: Linear, stored: SourceMatrix, hessian: torch.Tensor | None) -> Iterator[Task]:
+def _tasks(linear: Matrix, stored: SourceMatrix, hessian: torch.Tensor | None) -> Iterator[Task]:
     """One for each run of outputs. Their weights are still in their stored type, on the CPU."""
     weight = stored if isinstance(stored, torch.Tensor) else dense(stored, _CPU)
-    extra_outputs, extra_inputs = (-size % ROTATION for size in linear.shape)
+    extra_outputs, extra_inputs = (-size % ROTATION for size in (linear.outputs, linear.inputs))
     weight = pad(weight, (0, extra_inputs, 0, extra_outputs))
     if hessian is None:
         hessians = plain_hessians(weight)
@@ -97,13 +88,15 @@ def _tasks(linear: Linear, stored: SourceMatrix, hessian: torch.Tensor | None) -
         yield Task(Side.FRONT, run, hessians, seed + number, suh)
 
 
-def _encode(item: tuple[Linear, Task], device: torch.device) -> tuple[Linear, Encoded]:
-    linear, task = item
+def _encode(item: tuple[Job, Task], device: torch.device) -> tuple[Job, Encoded]:
+    job, task = item
     hessians = Hessians(task.hessians.inputs.to(device))
     task = replace(task, weight=task.weight.to(device).float(), hessians=hessians)
-    return linear, encode_matrices([task], linear.encoding, load_search(device))[0]
+    return job, encode_matrices([task], job.encoding, load_search(device))[0]
 
 
-def _joined(runs: list[Exl3Matrix]) -> Exl3Matrix:
-    trellis, svh = torch.cat([it.trellis for it in runs], 1), torch.cat([it.svh for it in runs])
-    return replace(runs[0], trellis=trellis, svh=svh)
+def _joined(runs: list[Encoded]) -> Encoded:
+    parts = [run.matrix for run in runs]
+    trellis, svh = torch.cat([it.trellis for it in parts], 1), torch.cat([it.svh for it in parts])
+    worst = torch.tensor([run.error for run in runs]).max().item()  # keeps a NaN
+    return Encoded(replace(parts[0], trellis=trellis, svh=svh), worst)

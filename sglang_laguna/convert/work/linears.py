@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import torch
 
@@ -16,7 +15,6 @@ from sglang_laguna.convert.quantizers.search import DISTORTION
 from sglang_laguna.convert.sources.expert import SourceMatrix
 from sglang_laguna.convert.work import records
 from sglang_laguna.convert.work.folder import LayerWork, Work
-from sglang_laguna.formats.exl3 import Exl3Matrix
 from sglang_laguna.models.spec import ModelSpec
 
 _SHARED_BY = " "  # between the modules in the name of a Hessian that they share
@@ -78,29 +76,8 @@ class LinearWork:
     def write_weights(self, layer: int, weights: Mapping[str, SourceMatrix]) -> None:
         records.write_matrices(self.weights_path(layer), weights, self._work.conversion_id())
 
-    def path(self, linear: Linear) -> Path:
-        """Its name says all that it depends on besides the calibration, so plans can share it."""
-        return self._files(linear.layer).encoded_folder / f"{_name(linear)}.safetensors"
-
-    def pending(self, linears: Iterable[Linear]) -> list[Linear]:
-        return [linear for linear in linears if not self.path(linear).exists()]
-
-    def read(self, linear: Linear) -> Exl3Matrix:
-        return records.read_trellis(self.path(linear), self._origin(linear))
-
-    def write(self, linear: Linear, matrix: Exl3Matrix) -> None:
-        records.write_trellis(self.path(linear), matrix, self._origin(linear))
-
     def _files(self, layer: int) -> LayerWork:
         return self._work.layer(nearest_sparse_layer(self._spec, layer))
 
     def _hessians_path(self, layer: int) -> Path:
         return self._files(layer).folder / f"linears-{layer:02d}-hessians.safetensors"
-
-    def _origin(self, linear: Linear) -> str:
-        return f"{self._work.calibration_id()}-{_name(linear)}"
-
-
-def _name(linear: Linear) -> str:
-    """A tensor's name comes from a stranger's file, so it must not become a path."""
-    return f"{quote(linear.module, safe='')}-{linear.encoding}"
