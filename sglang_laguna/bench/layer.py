@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle
+from typing import NamedTuple
 
 import torch
 
@@ -21,13 +22,22 @@ from sglang_laguna.ops.cuda import expect_encodings
 from sglang_laguna.ops.layer import prepare_layer
 from sglang_laguna.ops.moe import build_kernels, hybrid_moe, uses_int8
 from sglang_laguna.ops.options import PLAIN, MoeOptions
+from sglang_laguna.ops.tolerance import OVERALL_LIMIT
 from sglang_laguna.ops.workspace import Workspace
-from sglang_laguna.testing.random_model import LAGUNA_S
-from sglang_laguna.testing.tolerance import OVERALL_LIMIT
 
 # At the usual sizes these reach the streaming kernel, the short tile and the tall one.
 TOKENS = (1, 16, 64, 256, 1024, 4096)
 _USUAL_ENCODING = "K3-mul1"
+
+
+class Sizes(NamedTuple):
+    hidden: int
+    width: int
+    num_experts: int
+    top_k: int
+
+
+LAGUNA_S = Sizes(hidden=3072, width=1024, num_experts=256, top_k=10)
 
 
 @dataclass(frozen=True)

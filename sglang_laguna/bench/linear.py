@@ -20,7 +20,7 @@ from sglang_laguna.formats.exl3 import Exl3Matrix
 from sglang_laguna.formats.linear import LinearWeights, join_outputs, trellis_linear
 from sglang_laguna.formats.synthetic import random_exl3
 from sglang_laguna.ops.linear import packed_linear, prepare_linear
-from sglang_laguna.testing.tolerance import OVERALL_LIMIT
+from sglang_laguna.ops.tolerance import OVERALL_LIMIT
 
 # The inputs, and each stored matrix's outputs, in a layer with sliding attention.
 LAGUNA_S_LINEARS = {

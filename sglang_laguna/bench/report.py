@@ -14,8 +14,8 @@ from sglang_laguna.bench.layer import Timing
 from sglang_laguna.bench.versions import versions
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.ops.settings import ACTIVATIONS_SETTING, PORTABLE_SETTING
+from sglang_laguna.ops.tolerance import OVERALL_LIMIT, ROW_LIMIT
 from sglang_laguna.ops.toolkit import find_nvcc, nvcc_version
-from sglang_laguna.testing.tolerance import OVERALL_LIMIT, ROW_LIMIT
 from sglang_laguna.units import GIB
 
 HEADER = "Tokens        us  Byte floor  FLOP floor  Over floor    Error  Kernels"

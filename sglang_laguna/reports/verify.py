@@ -22,10 +22,10 @@ from sglang_laguna.ops.layer import prepare_layer
 from sglang_laguna.ops.linear import expect_linear_encodings, packed_linear, prepare_linear
 from sglang_laguna.ops.moe import build_kernels, hybrid_moe
 from sglang_laguna.ops.reference import reference_moe
+from sglang_laguna.ops.tolerance import OVERALL_LIMIT, ROW_LIMIT
 from sglang_laguna.ops.workspace import Workspace
 from sglang_laguna.storage.checksums import CHECKSUMS_NAME, present_files, read_checksums
 from sglang_laguna.storage.hashes import compare_hashes
-from sglang_laguna.testing.tolerance import OVERALL_LIMIT, ROW_LIMIT
 
 # From one decode step to a prefill chunk, with odd counts, so that every tile shape runs.
 ROW_COUNTS = (1, 3, 25, 97, 181, 257, 1024, 4099)

@@ -26,7 +26,7 @@ _SECOND = 10**9
 _FINE_STEP, _COARSE_STEP = _SECOND // 50, 2 * _SECOND
 
 
-class Digests:
+class HostDigests:
     """Those that this host knows of one folder's files."""
 
     def __init__(self, by_stamp: dict[str, str]) -> None:
@@ -61,7 +61,7 @@ class Digests:
 
 
 @contextmanager
-def host_digests(folder: Path) -> Iterator[Digests]:
+def host_digests(folder: Path) -> Iterator[HostDigests]:
     """Processes that start together take turns, so that only the first reads the files."""
     name = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:32]
     with ExitStack() as stack:
@@ -75,7 +75,7 @@ def host_digests(folder: Path) -> Iterator[Digests]:
                 break
         with suppress(LagunaError):  # a lost record costs only time
             stored = read_json(record) if record else {}
-        digests = Digests({key: it for key, it in stored.items() if isinstance(it, str)})
+        digests = HostDigests({key: it for key, it in stored.items() if isinstance(it, str)})
         try:
             yield digests
         finally:

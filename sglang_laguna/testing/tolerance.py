@@ -1,8 +1,8 @@
 """How far a result may lie from its reference."""
 
-# A layer's relative L2 error, over all rows and in any one.
-OVERALL_LIMIT = 5e-3
-ROW_LIMIT = 1e-2
+from sglang_laguna.ops.tolerance import OVERALL_LIMIT, ROW_LIMIT
+
+__all__ = ["LOGPROB_LIMIT", "OVERALL_LIMIT", "RECORDED_LOGPROB_LIMIT", "ROW_LIMIT"]
 
 # The median error of a server's log-probabilities: one token can be far off when rounding flips a
 # router's choice. Against transformers on the same weights, and against another engine's answers.

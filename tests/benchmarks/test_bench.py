@@ -11,7 +11,6 @@ from typer.testing import CliRunner
 from sglang_laguna.bench import gpu, layer, linear, workload
 from sglang_laguna.cli.main import app
 from sglang_laguna.ops import cuda
-from sglang_laguna.testing.random_model import RandomLaguna
 from tests.benchmarks.test_harness import CpuCard
 
 PACK = Path(__file__).parents[1] / "golden/packs/qwen3-mixed"
@@ -30,7 +29,7 @@ def card(monkeypatch):
     monkeypatch.setattr(gpu, "Gpu", CpuCard)
     monkeypatch.setattr(cuda, "_expected", set())
     monkeypatch.setattr(layer, "TOKENS", (1, 5))
-    monkeypatch.setattr(layer, "LAGUNA_S", RandomLaguna(hidden=128, num_experts=4))
+    monkeypatch.setattr(layer, "LAGUNA_S", layer.Sizes(128, 256, num_experts=4, top_k=2))
     monkeypatch.setattr(workload, "batch_count", lambda tokens: 2)
 
 
