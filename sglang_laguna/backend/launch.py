@@ -78,7 +78,7 @@ def _resolve_hybrid(original: Callable[[Any], None], server_args: Any) -> None:
     _check_kernels(arguments)
     # For a hub id this is the download, done once here and not in each worker.
     checkpoint = open_served_checkpoint(arguments)
-    for warning in (*checkpoint.layout.ignored_settings(), *checkpoint.layout.notes):
+    for warning in checkpoint.layout.notes:
         logging.getLogger(__name__).warning("%s: %s", NAME, warning)
     _check_plain_json(checkpoint.model_dir / "config.json")
     _check_libraries(arguments, checkpoint)

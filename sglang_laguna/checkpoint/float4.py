@@ -6,11 +6,12 @@ import torch
 
 from sglang_laguna.checkpoint.matrix import read_matrix
 from sglang_laguna.checkpoint.nvfp4_layouts import COMPRESSED_TENSORS, MODELOPT, Nvfp4Layout
-from sglang_laguna.checkpoint.stored import StoredMatrix, fields
+from sglang_laguna.checkpoint.stored import StoredMatrix, even_form, fields, slice_bytes
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.encodings import MXFP4, NVFP4
 from sglang_laguna.formats.mxfp4 import Mxfp4Matrix
 from sglang_laguna.formats.nvfp4 import Nvfp4Matrix
+from sglang_laguna.models.spec import ModelSpec
 from sglang_laguna.storage.files import errors_at
 from sglang_laguna.storage.tensor_file import StoredTensor
 from sglang_laguna.storage.tensor_folder import TensorFolder
@@ -65,3 +66,7 @@ def _first(
 ) -> StoredTensor | None:
     found = (tensors.get(f"{prefix}.{suffix}") for suffix in suffixes)
     return next((stored for stored in found if stored and stored.info.dtype in dtypes), None)
+
+
+def hot_expert_bytes(spec: ModelSpec) -> int:
+    return slice_bytes(even_form(NVFP4, spec.width)[0], spec.hidden)

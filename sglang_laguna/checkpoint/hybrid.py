@@ -11,9 +11,9 @@ from typing import Any
 
 from sglang_laguna.checkpoint.dense import DenseTrellis
 from sglang_laguna.checkpoint.description import quant_method, refuse_uneven_experts
-from sglang_laguna.checkpoint.layouts import DESCRIPTION_FILES, choose_layout
+from sglang_laguna.checkpoint.layouts import DESCRIPTION_FILES, choose_opener, ignored_settings
 from sglang_laguna.checkpoint.layouts.foreign import refuse_foreign
-from sglang_laguna.checkpoint.layouts.layout import Layout
+from sglang_laguna.checkpoint.layouts.layout import Layout, Opener
 from sglang_laguna.checkpoint.markers import UNFINISHED_MARKER, refuse_unfinished
 from sglang_laguna.checkpoint.placement import WHOLE, Group, Placement
 from sglang_laguna.checkpoint.reader import read_group
@@ -222,15 +222,15 @@ def open_checkpoint(
     if model_dir is None:
         snapshot = Snapshot.open(str(model_path), revision, cache_dir, DESCRIPTIONS)
         model_dir = snapshot.folder
-    layout = _described(model_dir, snapshot)
+    opener = _opener(model_dir, snapshot)
     if not weights:
-        return Checkpoint(layout, snapshot)
+        return Checkpoint(_with_ignored_settings(opener.described(), opener), snapshot)
     if snapshot:
         snapshot.fetch_if_possible(CHECKSUM_LISTS)
-        layout.fetch(snapshot)
-    layout.open(layers)
+        opener.fetch(snapshot)
+    layout = _with_ignored_settings(opener.open(layers), opener)
     if layers is None:
-        _check_whole(layout)
+        layout = _checked_whole(layout)
     if hashes:
         check_hashes(model_dir, layout.files(layers), layout.moved_folders, layout.other_folders)
     return Checkpoint(layout, snapshot, _up_scales(layout, layers))
@@ -239,22 +239,30 @@ def open_checkpoint(
 def open_headers(model_dir: Path) -> Checkpoint:
     """As its shards' headers show it. Its tensors must not be read: they may be holes."""
     forced_up_scale()
-    layout = _described(model_dir, None)
-    layout.open_headers()
-    _check_whole(layout)
-    return Checkpoint(layout)
+    opener = _opener(model_dir, None)
+    layout = replace(opener.open_headers(), headers_only=True)
+    return Checkpoint(_checked_whole(_with_ignored_settings(layout, opener)))
 
 
-def _described(model_dir: Path, snapshot: Snapshot | None) -> Layout:
+def _opener(model_dir: Path, snapshot: Snapshot | None) -> Opener:
     config, spec = read_config(model_dir, snapshot)
-    return choose_layout(model_dir, config)(model_dir, config, spec)
+    return choose_opener(model_dir, config)(model_dir, config, spec)
 
 
-def _check_whole(layout: Layout) -> None:
+def _with_ignored_settings(layout: Layout, opener: Opener) -> Layout:
+    warnings = [
+        f"{name} is ignored: {layout.model_dir} is in the {layout.name} layout, which has no tiers."
+        for name in ignored_settings(opener)
+    ]
+    return replace(layout, notes=[*warnings, *layout.notes])
+
+
+def _checked_whole(layout: Layout) -> Layout:
     """What only a whole model needs, and not a caller of one layer."""
     check_tables(layout.tensors, layout.spec, quant_method(layout.other_quantization) == "fp8")
     with errors_at(layout.model_dir):
-        layout.notes += check_inventory(layout.spec, layout.inventory)
+        notes = check_inventory(layout.spec, layout.inventory)
+    return replace(layout, notes=[*layout.notes, *notes])
 
 
 def _up_scales(layout: Layout, layers: Collection[int] | None) -> dict[int, int]:

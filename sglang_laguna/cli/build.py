@@ -28,7 +28,7 @@ def command(
         jit.require_compiler(each)
     with preview(model, revision) as found:
         checkpoint = found.checkpoint()
-        warn(*map(found.shown, [*checkpoint.layout.ignored_settings(), *checkpoint.layout.notes]))
+        warn(*map(found.shown, checkpoint.layout.notes))
         if not found.has_shards and not checkpoint.layout.describes_encodings:
             warn(
                 f"{model} has no shards, so this builds what --load-format dummy needs. "

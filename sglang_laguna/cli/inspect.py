@@ -29,7 +29,7 @@ def command(
     with preview(model, revision) as found:
         on_hub = found.snapshot is not None
         checkpoint = found.checkpoint(needs_shards=True) if on_hub else open_checkpoint(model)
-        warn(*map(found.shown, [*checkpoint.layout.ignored_settings(), *checkpoint.layout.notes]))
+        warn(*map(found.shown, checkpoint.layout.notes))
         summary = summarize(checkpoint, headers_only=on_hub)
     print(found.shown(json.dumps(asdict(summary)) if as_json else render(summary)))
     if plot is not None:

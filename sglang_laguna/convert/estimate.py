@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from sglang_laguna.checkpoint.layouts.published.budget import hot_expert_bytes
+from sglang_laguna.checkpoint.float4 import hot_expert_bytes
 from sglang_laguna.convert.devices import compute_devices
 from sglang_laguna.convert.jobs import Job
 from sglang_laguna.convert.linears import Linear

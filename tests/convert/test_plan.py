@@ -3,7 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from sglang_laguna.checkpoint.layouts.published.budget import hot_expert_bytes, tail_expert_bytes
+from sglang_laguna.checkpoint.float4 import hot_expert_bytes
+from sglang_laguna.checkpoint.layouts.published.budget import tail_expert_bytes
 from sglang_laguna.convert.settings import (
     CalibrationSettings,
     PlanOptions,

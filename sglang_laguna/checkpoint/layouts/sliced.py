@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from itertools import count, takewhile
 from pathlib import Path
@@ -19,7 +20,9 @@ from sglang_laguna.checkpoint.description import (
     quantization_config,
     setting,
 )
-from sglang_laguna.checkpoint.layouts.stock import StockLayout, nearest_trellis
+from sglang_laguna.checkpoint.layouts.experts import ExpertFinder
+from sglang_laguna.checkpoint.layouts.shards import Shards
+from sglang_laguna.checkpoint.layouts.stock import StockLayout, StockOpener, nearest_trellis
 from sglang_laguna.checkpoint.stored import ExpertForm, StoredExpert, even_form
 from sglang_laguna.formats.encodings import NVFP4
 from sglang_laguna.formats.exl3 import ROTATION
@@ -42,18 +45,15 @@ class _LayerTiers(BaseModel):
     k: list[float | None] | dict[int, float | None] = Field(default_factory=list)
 
 
-class SlicedLayout(StockLayout):
-    description_files = (_BITMAP,)
-    name = "rank-sliced"
+class _SliceFinder(ExpertFinder):
+    def __init__(
+        self, model_dir: Path, shards: Shards, keeps_hot: Callable[[int, int], bool | None]
+    ) -> None:
+        super().__init__(model_dir, shards.tensors, shards.spec)
+        self._bitmap_keeps_hot = keeps_hot
 
-    @classmethod
-    def recognises(cls, model_dir: Path, config: Mapping[str, Any]) -> bool:
-        return bool(_sliced_description(config))
-
-    @property
-    def other_quantization(self) -> dict[str, Any] | None:
-        """Without tensors to tell, ModelOpt's description is taken to be of the experts alone."""
-        return None if not self._experts and "quant_algo" in (self._rest or {}) else self._rest
+    def _keeps_hot(self, layer: int, expert: int) -> bool | None:
+        return self._bitmap_keeps_hot(layer, expert)
 
     def _find_tail(self, layer: int, expert: int) -> StoredExpert:
         spec, tensors = self.spec, self.tensors
@@ -80,6 +80,24 @@ class SlicedLayout(StockLayout):
                 )
             )
         return slices
+
+
+class SlicedOpener(StockOpener):
+    description_files = (_BITMAP,)
+    name = name_without_linears = "rank-sliced"
+
+    @classmethod
+    def recognises(cls, model_dir: Path, config: Mapping[str, Any]) -> bool:
+        return bool(_sliced_description(config))
+
+    def described(self) -> StockLayout:
+        """Without tensors to tell, ModelOpt's description is taken to be of the experts alone."""
+        layout = super().described()
+        is_modelopt = "quant_algo" in (layout.other_quantization or {})
+        return replace(layout, other_quantization=None) if is_modelopt else layout
+
+    def _finder(self, shards: Shards) -> ExpertFinder:
+        return _SliceFinder(self.model_dir, shards, self._keeps_hot)
 
     def _keeps_hot(self, layer: int, expert: int) -> bool | None:
         hot = self._tiers(layer).keep_nvfp4

@@ -16,7 +16,7 @@ from urllib.parse import quote
 import torch
 
 from sglang_laguna.checkpoint.description import quantization_config
-from sglang_laguna.checkpoint.layouts.published.budget import hot_expert_bytes
+from sglang_laguna.checkpoint.float4 import hot_expert_bytes
 from sglang_laguna.checkpoint.markers import (
     CONFIG_KEY,
     EXPERTS_ONLY_VERSION,

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from sglang_laguna.checkpoint.layouts.published.budget import hot_expert_bytes, tail_expert_bytes
+from sglang_laguna.checkpoint.float4 import hot_expert_bytes
+from sglang_laguna.checkpoint.layouts.published.budget import tail_expert_bytes
 from sglang_laguna.checkpoint.layouts.published.tail import slice_count
 from sglang_laguna.convert.linears import Linear
 from sglang_laguna.convert.outputs.published import PublishedOutput

@@ -6,8 +6,8 @@ import statistics
 from collections import Counter
 from collections.abc import Collection
 
+from sglang_laguna.checkpoint.float4 import hot_expert_bytes
 from sglang_laguna.checkpoint.layouts.published.budget import (
-    hot_expert_bytes,
     tail_expert_bytes,
     tier_budget,
 )

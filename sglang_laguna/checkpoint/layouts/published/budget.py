@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from sglang_laguna.checkpoint.layouts.published.tier_map import TAIL_BITS
 from sglang_laguna.checkpoint.stored import even_form, slice_bytes
-from sglang_laguna.formats.encodings import NVFP4, Trellis
+from sglang_laguna.formats.encodings import Trellis
 from sglang_laguna.models.spec import ModelSpec
 
 _HOT_SHARE = {"TR2": 3 / 8, "TR3": 1 / 4}
@@ -13,10 +13,6 @@ _HOT_SHARE = {"TR2": 3 / 8, "TR3": 1 / 4}
 def tier_budget(tier: str, num_experts: int) -> tuple[int, int]:
     """The hot count and the tail's bits with which TR2 or TR3 is made."""
     return int(num_experts * _HOT_SHARE[tier]), TAIL_BITS[tier]
-
-
-def hot_expert_bytes(spec: ModelSpec) -> int:
-    return slice_bytes(even_form(NVFP4, spec.width)[0], spec.hidden)
 
 
 def tail_expert_bytes(spec: ModelSpec, bits: int, slices: int) -> int:

@@ -83,10 +83,6 @@ class Settings:
         return folder / names[0]
 
 
-def given_settings() -> list[str]:
-    return [name for name in (TIER, TAIL_DIR, TIER_MAP) if os.environ.get(name, "").strip()]
-
-
 def missing_tier(cause: str, present: Collection[str]) -> LagunaError:
     tiers = " or ".join(sorted(it if it == CUSTOM else it.upper() for it in present))
     return LagunaError(f"{cause}; download that tier, or set {TIER} to one that is here: {tiers}.")
