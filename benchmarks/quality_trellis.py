@@ -14,9 +14,10 @@ from functools import cache, lru_cache
 import numpy as np
 import torch
 
+from sglang_laguna.convert.quantizers.cpu_search import cpu_search
+from sglang_laguna.convert.quantizers.distortion import best_deviation, unbiased_distortion
 from sglang_laguna.convert.quantizers.ldlq import Feedback
 from sglang_laguna.convert.quantizers.scales import divided, intermediate_scales, intermediate_sizes
-from sglang_laguna.convert.quantizers.search import best_deviation, cpu_search, unbiased_distortion
 from sglang_laguna.convert.quantizers.trellis import Task, gain, rotated_feedback, shrinkage
 from sglang_laguna.convert.sources.expert import Side
 from sglang_laguna.formats.codebooks import MUL1
@@ -57,9 +58,10 @@ def distortion(bits: float) -> float:
     return _between(unbiased_distortion, bits)
 
 
-def _between(of_whole_rate: Callable[[int], float], bits: float) -> float:
-    """A half rate, which our search lacks, is taken as the geometric mean of its neighbours."""
-    return (of_whole_rate(math.floor(bits)) * of_whole_rate(math.ceil(bits))) ** 0.5
+def _between(of_whole_rate: Callable[[Trellis], float], bits: float) -> float:
+    """Our search lacks mul1's half rates, so one is the geometric mean of its neighbours."""
+    below, above = (Trellis(whole(bits), MUL1) for whole in (math.floor, math.ceil))
+    return (of_whole_rate(below) * of_whole_rate(above)) ** 0.5
 
 
 def _scales(task: Task, kind: Scales) -> tuple[torch.Tensor, torch.Tensor]:

@@ -11,6 +11,7 @@ from sglang_laguna.convert import preflight, steps
 from sglang_laguna.convert.data import text as text_files
 from sglang_laguna.convert.outputs.companions import find_companions
 from sglang_laguna.convert.quantizers import search
+from sglang_laguna.convert.quantizers.cpu_search import compiled_search
 from sglang_laguna.convert.work.records import read_tensors, write_tensors
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.reports.evaluate import evaluate
@@ -160,11 +161,11 @@ def test_compiling_is_announced_and_is_not_timed_as_encoding(
 
     def checked(stage, *arguments):
         assert "Compiling" in capsys.readouterr().out or stage != "encode"
-        searches.append(search._cpu_search.cache_info().misses)
+        searches.append(compiled_search.cache_info().misses)
         return progress(stage, *arguments)
 
     searches = []
-    search._cpu_search.cache_clear()
+    compiled_search.cache_clear()
     monkeypatch.setattr(steps, "progress", checked)
     convert(sources("qwen"), out, text, bpw=3.0, rates="3")
     assert searches == [2, 2]

@@ -4,9 +4,9 @@ import torch
 from benchmarks import quality, quality_screen
 from benchmarks.quality_trellis import Scales, modelled
 from sglang_laguna.convert.data.text import read_documents
+from sglang_laguna.convert.quantizers.cpu_search import cpu_search
 from sglang_laguna.convert.quantizers.hessian import Hessians
 from sglang_laguna.convert.quantizers.scales import hidden_scales
-from sglang_laguna.convert.quantizers.search import cpu_search
 from sglang_laguna.convert.quantizers.trellis import Task, encode_matrices
 from sglang_laguna.convert.sources.expert import Side
 from sglang_laguna.convert.work.folder import Work

@@ -7,6 +7,7 @@ import torch
 from sglang_laguna.convert.devices import compute_device
 from sglang_laguna.convert.quantizers import trellis
 from sglang_laguna.convert.quantizers.allocation import allocate
+from sglang_laguna.convert.quantizers.distortion import distortion, unbiased_distortion
 from sglang_laguna.convert.quantizers.hessian import (
     Hessians,
     RoutedTokens,
@@ -18,7 +19,7 @@ from sglang_laguna.convert.quantizers.hessian import (
 from sglang_laguna.convert.quantizers.ldlq import feedback, ldlq
 from sglang_laguna.convert.quantizers.nvfp4 import compensate_experts, round_expert
 from sglang_laguna.convert.quantizers.scales import hidden_scales
-from sglang_laguna.convert.quantizers.search import DISTORTION, load_search, unbiased_distortion
+from sglang_laguna.convert.quantizers.search import load_search
 from sglang_laguna.convert.sources.expert import DenseExpert, Side, swiglu
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.codebooks import MUL1
@@ -109,7 +110,7 @@ def test_uneven_channels_cost_nothing_and_the_reported_error_is_true(expert, sid
     result = encoded(weight, side=side, bits=bits)
     halves = (matrix.chunk(side.matrices) for matrix in (result.matrix.dequantize(), weight))
     assert result.error == pytest.approx(max(map(relative, *halves)), rel=1e-3)
-    assert result.error**2 < unbiased_distortion(bits)
+    assert result.error**2 < unbiased_distortion(result.matrix.encoding)
 
 
 @pytest.mark.parametrize("bits", [1, 2, 3])
@@ -118,7 +119,7 @@ def test_coded_weights_are_hardly_weaker_than_the_source(expert, bits, with_hess
     weight, hessians = expert.weight(Side.FRONT), Hessians(moments(correlated(4096), 0.3))
     coded = encoded(weight, hessians if with_hessian else None, Side.FRONT, bits).matrix
     slope = (coded.dequantize() * weight).sum() / weight.square().sum()
-    assert abs(1 - slope) < DISTORTION[bits] / 2  # the nearest codes alone lose all of it
+    assert abs(1 - slope) < distortion(coded.encoding) / 2  # the nearest codes alone lose all of it
 
 
 def test_the_product_form_is_near_the_moments_of_the_true_gradients(expert):

@@ -141,9 +141,9 @@ struct Lanes {
 };
 
 struct CostTable {
-  const uint8_t* costs;
+  uint8_t costs[kCodes];
 
-  explicit CostTable(const uint8_t* costs, int = 0) : costs(costs) {}
+  explicit CostTable(const uint8_t* given, int = 0) { std::memcpy(costs, given, kCodes); }
   Lanes operator[](Lanes codes) const {
     uint64_t words[2], found[2] = {};
     std::memcpy(words, &codes, sizeof words);

@@ -51,15 +51,16 @@ def ldlq(
     outputs: list[Feedback] | None,
     quantize: Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]],
     wave: int = 1,
+    steps: int = TILE * TILE,
 ) -> torch.Tensor:
-    """Code a stack `[count, in, out]`, and return states `[count, in / 16, out / 16, 256]`.
+    """Code a stack `[count, in, out]`, and return states `[count, in / 16, out / 16, steps]`.
 
     `quantize` takes tiles `[n, 16, 16]`, and returns their coded values and their states. It is
     fastest if `n` is just under a multiple of `wave`.
     """
     count, rows, columns = len(inner), inner.shape[1] // TILE, inner.shape[2] // TILE
     tiles = inner.reshape(count, rows, TILE, columns, TILE)
-    states = inner.new_empty(count, rows, columns, TILE * TILE, dtype=torch.int32)
+    states = inner.new_empty(count, rows, columns, steps, dtype=torch.int32)
     # What goes by tile column is kept in reverse, so that an anti-diagonal is a slice of each.
     errors = inner.new_zeros(rows, count, TILE, columns, TILE)  # E
     passed = inner.new_zeros(columns, count, rows, TILE, TILE)  # E V

@@ -8,7 +8,8 @@
 // fraction of the expected error.
 //
 // A sweep is built from the codebook's values. Its `step` returns the least of the new costs, all
-// of which are less by `floor` than their sums. The target must lie within the codebook's range.
+// of which are less by `floor` than their sums. The target is a weight for each of a state's, and
+// must lie within the codebook's range.
 #pragma once
 
 #include <cmath>
@@ -18,10 +19,13 @@
 
 #include "lanes.h"
 
-constexpr int kStates = 1 << 16;
+constexpr int kStates = 1 << 16, kWeights = WEIGHTS;
 constexpr int kBranches = 1 << BITS, kNodes = kStates / kBranches, kMiddles = kNodes / kBranches;
 constexpr int kReach = kSpan / 2 - 1;  // the error, in units, that costs a path its life
 constexpr float kGain = float(kDead) / (kReach * kReach);
+
+// For each weight of a state, its value by state.
+using Values = std::array<std::vector<float>, kWeights>;
 
 struct alignas(64) Costs {
   uint8_t of[kNodes];
@@ -37,39 +41,58 @@ Cost least_of(const Cost* costs, int count) {
   return least;
 }
 
+// Lanes run over middles where there are enough of them, and else over the newest bits.
+constexpr bool kByMiddles = kMiddles >= 64;
+
 // A byte for each state, from which a table made for the target gives that state's cost.
-class alignas(64) Codes {
- public:
+struct alignas(64) Codes {
+  uint8_t of[kStates];  // in the order in which `sweep` reads them
+
   template <typename CodeOf>
   explicit Codes(CodeOf code_of_state) {
-    uint8_t* code = codes_;  // in the order in which `step` reads them
-    for (int middle = 0; middle < kMiddles; middle += Lanes::kCount)
-      for (int newest = 0; newest < kBranches; ++newest)
+    constexpr int kApart = kByMiddles ? kBranches : 1;  // the nodes of neighbouring lanes
+    uint8_t* code = of;
+    for (int run = 0; run < kNodes; run += Lanes::kCount * kApart)
+      for (int node = run; node < run + kApart; ++node)
         for (int oldest = 0; oldest < kBranches; ++oldest)
           for (int lane = 0; lane < Lanes::kCount; ++lane)
-            *code++ = code_of_state(oldest * kNodes + (middle + lane) * kBranches + newest);
+            *code++ = code_of_state(oldest * kNodes + node + lane * kApart);
   }
+};
 
-  // Lanes run over middles.
-  template <typename Table>
-  uint8_t step(const Costs& last, Costs& next, Table table, uint8_t floor) const {
-    const Lanes lowering = Lanes::all(floor);
-    const uint8_t* codes = codes_;
-    Lanes least = Lanes::all(kDead);
-    for (int middle = 0; middle < kMiddles; middle += Lanes::kCount) {
+template <typename Table>
+struct StateCosts {
+  const Codes& codes;
+  Table table;
+
+  Lanes operator()(int place) const { return table[Lanes::load(codes.of + place)]; }
+};
+
+// The cheapest way into each lane's node, whose states' codes start at `place`.
+template <typename Before, typename CostsAt>
+inline Lanes cheapest_way(Before before, const CostsAt& costs_at, int place) {
+  auto through = [&](int oldest) { return before(oldest).plus(costs_at(place + oldest * Lanes::kCount)); };
+  Lanes even = through(0), odd = through(1);  // two chains, to hide latency
+#pragma GCC unroll 16
+  for (int oldest = 2; oldest < kBranches; oldest += 2)
+    even = even.least(through(oldest)), odd = odd.least(through(oldest + 1));
+  return even.least(odd);
+}
+
+template <typename CostsAt>
+uint8_t sweep(const Costs& last, Costs& next, const CostsAt costs_at, uint8_t floor) {
+  const Lanes lowering = Lanes::all(floor);
+  Lanes least = Lanes::all(kDead);
+  if constexpr (kByMiddles) {
+    for (int middle = 0, place = 0; middle < kMiddles; middle += Lanes::kCount) {
       Lanes in[kBranches], out[2][kBranches];
 #pragma GCC unroll 32
       for (int i = 0; i < kBranches; ++i) in[i] = Lanes::load(last.of + i * kMiddles + middle);
 #pragma GCC unroll 8
       for (Lanes& costs : out[0]) {
-        Lanes best[2];  // two chains, to hide latency
-#pragma GCC unroll 32
-        for (int oldest = 0; oldest < kBranches; ++oldest, codes += Lanes::kCount) {
-          const Lanes cost = in[oldest].plus(table[Lanes::load(codes)]);
-          best[oldest % 2] = oldest < 2 ? cost : best[oldest % 2].least(cost);
-        }
-        costs = best[0].least(best[1]).lowered(lowering);
+        costs = cheapest_way([&](int oldest) { return in[oldest]; }, costs_at, place).lowered(lowering);
         least = least.least(costs);
+        place += kBranches * Lanes::kCount;
       }
       // Transpose, since a node is its middle followed by its newest bits.
 #pragma GCC unroll 8
@@ -82,20 +105,26 @@ class alignas(64) Codes {
 #pragma GCC unroll 32
       for (int i = 0; i < kBranches; ++i) out[BITS % 2][i].store(next.of + middle * kBranches + i * Lanes::kCount);
     }
-    uint8_t lanes[Lanes::kCount];
-    least.store(lanes);
-    return least_of(lanes, Lanes::kCount);
+  } else {
+    for (int node = 0; node < kNodes; node += Lanes::kCount) {
+      auto before = [&](int oldest) { return Lanes::all(last.of[oldest * kMiddles + node / kBranches]); };
+      const Lanes costs = cheapest_way(before, costs_at, node * kBranches).lowered(lowering);
+      least = least.least(costs);
+      costs.store(next.of + node);
+    }
   }
-
- private:
-  uint8_t codes_[kStates];
-};
+  uint8_t lanes[Lanes::kCount];
+  least.store(lanes);
+  return least_of(lanes, Lanes::kCount);
+}
 
 // At one bit the error is so large that a few levels can stand for all values, and a short table
 // is faster. They are spaced as is best for a Gaussian.
 class CoarseSweep {
  public:
-  CoarseSweep(const std::vector<float>& values, float, float)
+  CoarseSweep(const Values& values, float, float) : CoarseSweep(values[0]) {}
+
+  explicit CoarseSweep(const std::vector<float>& values)
       : spread_(std::sqrt(6 * std::inner_product(values.begin(), values.end(), values.begin(), 0.0) / kStates)),
         codes_([&](int state) { return code_of(values[state]); }) {
     int members[kFewCodes] = {};
@@ -103,10 +132,10 @@ class CoarseSweep {
     for (int code = 0; code < kFewCodes; ++code) levels_[code] /= std::max(members[code], 1);
   }
 
-  uint8_t step(const Costs& last, Costs& next, float target, uint8_t floor) const {
+  uint8_t step(const Costs& last, Costs& next, const float* target, uint8_t floor) const {
     uint8_t costs[kCodes] = {};
-    for (int code = 0; code < kFewCodes; ++code) costs[code] = byte_cost(levels_[code] - target);
-    return codes_.step(last, next, ShortCostTable(costs), floor);
+    for (int code = 0; code < kFewCodes; ++code) costs[code] = byte_cost(levels_[code] - *target);
+    return sweep(last, next, StateCosts<ShortCostTable>{codes_, ShortCostTable(costs)}, floor);
   }
 
  private:
@@ -119,23 +148,23 @@ class CoarseSweep {
   float levels_[kFewCodes] = {};
 };
 
-// The codebook is stored once for each window of targets, as 7-bit offsets from that window.
-class WindowedSweep {
+// One weight of every state, stored once for each window of targets, as 7-bit offsets from that window.
+class Windows {
  public:
-  WindowedSweep(const std::vector<float>& values, float lowest, float highest) : lowest_(lowest) {
+  Windows(const std::vector<float>& values, float lowest, float highest) : lowest_(lowest) {
     for (int start = 0; start <= highest - lowest; start += kStride)
       windows_.emplace_back([&](int state) {
         return std::clamp<int>(std::lround(values[state] - lowest) + kReach - start, 0, kCodes - 1);
       });
   }
 
-  uint8_t step(const Costs& last, Costs& next, float target, uint8_t floor) const {
+  StateCosts<CostTable> costs_for(float target) const {
     const int level = target - lowest_, first = level % kStride;
     const float fraction = target - lowest_ - level;
     uint8_t costs[kCodes];
     std::fill_n(costs, kCodes, kDead);
     for (int i = 0; i < kSpan; ++i) costs[first + i] = byte_cost(i - kReach - fraction);
-    return windows_[level / kStride].step(last, next, CostTable(costs, first), floor);
+    return {windows_[level / kStride], CostTable(costs, first)};
   }
 
  private:
@@ -144,19 +173,36 @@ class WindowedSweep {
   std::vector<Codes> windows_;
 };
 
+class WindowedSweep {
+ public:
+  WindowedSweep(const Values& values, float lowest, float highest) {
+    for (const std::vector<float>& weight : values) windows_.emplace_back(weight, lowest, highest);
+  }
+
+  uint8_t step(const Costs& last, Costs& next, const float* target, uint8_t floor) const {
+    const auto first = windows_[0].costs_for(target[0]);
+    if (kWeights == 1) return sweep(last, next, first, floor);
+    const auto second = windows_[1].costs_for(target[1]);
+    return sweep(last, next, [=](int place) { return first(place).plus(second(place)); }, floor);
+  }
+
+ private:
+  std::vector<Windows> windows_;
+};
+
 // At high rates few states are within reach of a target, so only those are visited.
 class SparseSweep {
  public:
-  SparseSweep(const std::vector<float>& values, float lowest, float highest)
+  SparseSweep(const Values& values, float lowest, float highest)
       : lowest_(lowest), by_level_(int(highest - lowest) + kSpan) {
     for (int state = 0; state < kStates; ++state)
-      by_level_[std::lround(values[state] - lowest) + kReach].push_back(
+      by_level_[std::lround(values[0][state] - lowest) + kReach].push_back(
           {uint16_t(state / kBranches), uint16_t(state % kNodes)});
   }
 
-  uint8_t step(const Costs& last, Costs& next, float target, uint8_t floor) const {
-    const int level = target - lowest_;
-    const float fraction = target - lowest_ - level;
+  uint8_t step(const Costs& last, Costs& next, const float* target, uint8_t floor) const {
+    const int level = *target - lowest_;
+    const float fraction = *target - lowest_ - level;
     int best[kNodes];
     std::fill_n(best, kNodes, kDead);
     for (int distance = 0, visited = 0; distance <= kReach && visited < kEnough; ++distance)
@@ -181,4 +227,5 @@ class SparseSweep {
   std::vector<std::vector<Branch>> by_level_;
 };
 
-using Sweep = std::conditional_t<BITS == 1, CoarseSweep, std::conditional_t<BITS <= 5, WindowedSweep, SparseSweep>>;
+using Sweep =
+    std::conditional_t<BITS == 1, CoarseSweep, std::conditional_t<BITS <= 5 * kWeights, WindowedSweep, SparseSweep>>;

@@ -7,16 +7,15 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from sglang_laguna.convert.quantizers.distortion import (
+    best_deviation,
+    distortion,
+    unbiased_distortion,
+)
 from sglang_laguna.convert.quantizers.hessian import Hessians
 from sglang_laguna.convert.quantizers.ldlq import Feedback, feedback, ldlq
 from sglang_laguna.convert.quantizers.scales import divided, hidden_scales, intermediate_scales
-from sglang_laguna.convert.quantizers.search import (
-    DISTORTION,
-    TileSearch,
-    best_deviation,
-    unbiased_distortion,
-    wave_size,
-)
+from sglang_laguna.convert.quantizers.search import TileSearch, wave_size
 from sglang_laguna.convert.sources.expert import Side
 from sglang_laguna.formats.encodings import Trellis
 from sglang_laguna.formats.exl3 import TILE, Exl3Matrix, rotate
@@ -54,7 +53,7 @@ def encode_matrices(tasks: Sequence[Task], encoding: Trellis, search: TileSearch
 
     def quantize(tiles: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         states = search(tiles.flatten(1)[:, cells] * gain(encoding), encoding)
-        return values[states][:, positions], states
+        return values[states].flatten(1)[:, positions], states
 
     states = ldlq(
         torch.stack([matrix.inner for matrix in prepared]),
@@ -62,10 +61,11 @@ def encode_matrices(tasks: Sequence[Task], encoding: Trellis, search: TileSearch
         [matrix.outputs for matrix in prepared if matrix.outputs],
         quantize,
         wave_size(device, encoding),
+        TILE * TILE // encoding.codebook.weights_a_state,
     )
     results = []
     for task, matrix, found in zip(tasks, prepared, states, strict=True):
-        trellis = pack_states(found, int(encoding.bits))
+        trellis = pack_states(found, int(encoding.step_bits))
         coded = Exl3Matrix(trellis, matrix.suh, matrix.svh, encoding.codebook)
         results.append(checked(shrunk(coded, task.side), task))
     return results
@@ -73,14 +73,14 @@ def encode_matrices(tasks: Sequence[Task], encoding: Trellis, search: TileSearch
 
 def shrunk(matrix: Exl3Matrix, side: Side) -> Exl3Matrix:
     """Through the intermediate-side vector, since the other may be the layer's."""
-    factor = shrinkage(int(matrix.bits))
+    factor = shrinkage(matrix.encoding)
     if side == Side.FRONT:
         return replace(matrix, svh=matrix.svh * factor)
     return replace(matrix, suh=matrix.suh * factor)
 
 
-def shrinkage(bits: int) -> float:
-    return 1 - (_SHRINKAGE_UNDER_3_BITS if bits < 3 else _SHRINKAGE) * DISTORTION[bits]
+def shrinkage(encoding: Trellis) -> float:
+    return 1 - (_SHRINKAGE_UNDER_3_BITS if encoding.bits < 3 else _SHRINKAGE) * distortion(encoding)
 
 
 def checked(matrix: Exl3Matrix, task: Task) -> Encoded:
@@ -94,7 +94,7 @@ def batch_size(hidden: int, width: int, device: torch.device) -> int:
     return max(1, min(useful, _MAX_BATCH, _BATCH_BYTES // expert_bytes))
 
 
-def error_limit(bits: int) -> float:
+def error_limit(bits: float) -> float:
     """Twice the error that an ideal code of this rate leaves on Gaussian weights."""
     return 2 * 2.0**-bits
 
@@ -107,8 +107,8 @@ def ring_cells(device: torch.device) -> torch.Tensor:
 
 
 def pack_states(states: torch.Tensor, bits: int) -> torch.Tensor:
-    """Each state's newest bits, `[..., 256]`, as a ring of int16 `[..., 16 * bits]`."""
-    # Eight positions fill whole bytes. The ring is little-endian words, each read from its top.
+    """Each state's newest bits, `[..., steps]`, as a ring of int16 `[..., steps * bits / 16]`."""
+    # Eight steps fill whole bytes. The ring is little-endian words, each read from its top.
     shifts = torch.arange(7, -1, -1, device=states.device)
     runs = ((states % (1 << bits)).long().unflatten(-1, (-1, 8)) << shifts * bits).sum(-1)
     ring = (runs[..., None] >> 8 * shifts[8 - bits :]).to(torch.uint8).flatten(-2)
@@ -148,7 +148,7 @@ class _Prepared:
         )
         # What the search sees is wider than the weights, by the errors that are fed back into it.
         growth = inputs.growth * (outputs.growth if outputs else 1)
-        own = own * (1 + unbiased_distortion(int(encoding.bits)) * (growth - 1)) ** 0.5
+        own = own * (1 + unbiased_distortion(encoding) * (growth - 1)) ** 0.5
         suh, svh = task.side.inputs_and_outputs(hidden, own)
         scaled = divided(divided(task.weight, suh.float()).mT, svh.float())
         return cls(rotate(rotate(scaled.mT).mT), suh, svh, inputs, outputs)
@@ -160,7 +160,7 @@ def gain(encoding: Trellis) -> float:
     That would weaken every expert alike, and such errors add up over a model where noise does
     not. So the search aims too far by this factor, and the error keeps no trace of the weights.
     """
-    return 1 + unbiased_distortion(int(encoding.bits))
+    return 1 + unbiased_distortion(encoding)
 
 
 def rotated_feedback(hessian: torch.Tensor, scales: torch.Tensor) -> Feedback:

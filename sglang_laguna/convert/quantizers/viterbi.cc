@@ -1,4 +1,5 @@
-// The trellis search on a CPU: Viterbi round a ring of 256 weights, for one rate (-DBITS=K).
+// The trellis search on a CPU: Viterbi round a ring of 256 weights.
+// Each step takes -DBITS new bits, and gives -DWEIGHTS weights.
 #include <atomic>
 #include <cmath>
 #include <limits>
@@ -9,25 +10,27 @@
 
 namespace {
 
-constexpr int kRing = 256;
+constexpr int kTile = 256, kRing = kTile / kWeights;
 // A step whose best path costs more than this has lost too many others, and is redone in floats.
 constexpr int kStrained = 128;
 // A guess at how much more a dead path costs. At high rates, one that missed an outlier is far behind.
-constexpr int kPastDead = BITS <= 4 ? 3 * kDead : 100000;
+constexpr int kPastDead = BITS <= 4 * kWeights ? 3 * kDead : 100000;
 // The steps before the ring's seam that have a say in its node.
-constexpr int kLead = BITS <= 3 ? std::min(96 / BITS, 64) : 52;
+constexpr int kLead = kWeights == 2 ? 26 : BITS <= 3 ? std::min(96 / BITS, 64) : 52;
 static_assert(kLead % 2 == 0, "the run-up must end in the first of its two buffers");
 // The last steps, whose bits that node dictates. Paths with other bits would crowd it out.
 constexpr int kClosing = (16 - BITS) / BITS, kOpen = kRing - kClosing;
+
+using Target = std::array<float, kWeights>;
 
 template <typename Cost>
 int cheapest_of(const Cost* costs, int count) {
   return std::find(costs, costs + count, least_of(costs, count)) - costs;
 }
 
-std::vector<float> in_units(const float* values, float unit) {
-  std::vector<float> scaled(values, values + kStates);
-  for (float& value : scaled) value /= unit;
+Values in_units(const float* values, float unit) {
+  Values scaled;
+  for (int i = 0; i < kStates * kWeights; ++i) scaled[i % kWeights].push_back(values[i] / unit);
   return scaled;
 }
 
@@ -36,16 +39,17 @@ class Codebook {
   Codebook(const float* values, float unit)
       : values_(in_units(values, unit)),
         unit_(unit),
-        lowest_(std::floor(*std::min_element(values_.begin(), values_.end()))),
-        highest_(*std::max_element(values_.begin(), values_.end())),
+        lowest_(std::floor(*std::min_element(values, values + kStates * kWeights) / unit)),
+        highest_(*std::max_element(values, values + kStates * kWeights) / unit),
         sweep_(values_, lowest_, highest_) {
-    for (int node = 0; node < kNodes; ++node)
-      for (int state = node; state < kStates; state += kNodes) arriving_.push_back(values_[state]);
+    for (int i = 0; i < kWeights; ++i)
+      for (int node = 0; node < kNodes; ++node)
+        for (int state = node; state < kStates; state += kNodes) arriving_[i].push_back(values_[i][state]);
   }
 
   void search_ring(const float* tile, uint16_t* states, Costs* history) const {
-    float targets[kRing];
-    for (int t = 0; t < kRing; ++t) targets[t] = std::isfinite(tile[t]) ? tile[t] / unit_ : 0;
+    Target targets[kRing];
+    for (int t = 0; t < kTile; ++t) targets[t / kWeights][t % kWeights] = std::isfinite(tile[t]) ? tile[t] / unit_ : 0;
     // A run-up over the ring's end favours the nodes at which a path can close cheaply.
     std::fill_n(history[0].of, kNodes, 0);
     uint8_t floor = 0;
@@ -66,12 +70,12 @@ class Codebook {
   }
 
  private:
-  void run_open(const float* targets, Costs* history, uint8_t floor) const {
+  void run_open(const Target* targets, Costs* history, uint8_t floor) const {
     for (int t = 0; t < kOpen; ++t) floor = advance(history[t], history[t + 1], targets[t], floor);
   }
 
   // Finds the cheapest path that ends at `junction`, and returns the node that it starts at.
-  int close(const float* targets, int junction, const Costs* history, uint16_t* states, int known_start) const {
+  int close(const Target* targets, int junction, const Costs* history, uint16_t* states, int known_start) const {
     // A way there is the bits that come before the junction's. Each step back adds a branch's.
     auto bits_of = [&](int way, int steps) { return (way * kNodes + junction) >> steps * BITS; };
     float to_go[kNodes] = {};
@@ -88,13 +92,13 @@ class Codebook {
   }
 
   // If `states` already holds a path through `history`, from `known_start`, it stops on joining it.
-  int trace_back(const float* targets, int node, const Costs* history, uint16_t* states, int known_start) const {
+  int trace_back(const Target* targets, int node, const Costs* history, uint16_t* states, int known_start) const {
     for (int t = kOpen - 1; t >= 0; --t) {
       const uint8_t* before = history[t].of + node / kBranches;
-      const float* values = &arriving_[node * kBranches];
       float costs[kBranches];
       for (int oldest = 0; oldest < kBranches; ++oldest)
-        costs[oldest] = cost_of(before[oldest * kMiddles]) + error_cost(values[oldest] - targets[t]);
+        costs[oldest] =
+            cost_of(before[oldest * kMiddles]) + error_cost(arriving_, node * kBranches + oldest, targets[t]);
       const int best = cheapest_of(costs, kBranches) * kNodes + node;
       if (known_start >= 0 && states[t] == best) return known_start;
       states[t] = best;
@@ -103,16 +107,16 @@ class Codebook {
     return node;
   }
 
-  uint8_t advance(const Costs& last, Costs& next, float target, uint8_t floor) const {
-    if (target >= lowest_ && target <= highest_) {
-      const uint8_t least = sweep_.step(last, next, target, floor);
+  uint8_t advance(const Costs& last, Costs& next, Target target, uint8_t floor) const {
+    if (std::all_of(target.begin(), target.end(), [&](float it) { return it >= lowest_ && it <= highest_; })) {
+      const uint8_t least = sweep_.step(last, next, target.data(), floor);
       if (least + floor <= kStrained) return least;
     }
     step_exactly(last, next, target);
     return 0;
   }
 
-  void step_exactly(const Costs& last, Costs& next, float target) const {
+  void step_exactly(const Costs& last, Costs& next, Target target) const {
     float best[kNodes];
     std::fill_n(best, kNodes, std::numeric_limits<float>::max());
     for (int from = 0; from < kNodes; ++from) {
@@ -134,12 +138,19 @@ class Codebook {
 
   static float cost_of(uint8_t path) { return path + (path == kDead) * kPastDead; }
 
-  static float error_cost(float error) { return kGain * error * error; }
+  static float error_cost(const Values& values, int index, Target target) {
+    float cost = 0;
+    for (int i = 0; i < kWeights; ++i) {
+      const float error = values[i][index] - target[i];
+      cost += kGain * error * error;
+    }
+    return cost;
+  }
 
-  float cost_of(int state, float target) const { return error_cost(values_[state] - target); }
+  float cost_of(int state, Target target) const { return error_cost(values_, state, target); }
 
-  std::vector<float> values_;    // by state, in units
-  std::vector<float> arriving_;  // the same, by the node that they lead to
+  Values values_;    // in units
+  Values arriving_;  // the same, by the node that they lead to
   float unit_, lowest_, highest_;
   Sweep sweep_;
 };
@@ -162,7 +173,7 @@ void search_tiles(void* handle, const float* tiles, uint16_t* states, int64_t co
   std::atomic<int64_t> next = 0;
   auto work = [&, &codebook = codebook](Costs* history) {
     for (int64_t tile; (tile = next++) < count;)
-      codebook.search_ring(tiles + tile * kRing, states + tile * kRing, history);
+      codebook.search_ring(tiles + tile * kTile, states + tile * kRing, history);
   };
   std::vector<std::thread> helpers;
   for (int i = 1; i < threads; ++i) helpers.emplace_back(work, histories[i].data());

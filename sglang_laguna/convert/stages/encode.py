@@ -58,7 +58,7 @@ def encode_layer(
         _encoded_experts(work, experts, read),
         encoded_linears(LinearWork(work, work.spec()), linears, read),
     ):
-        limit = error_limit(int(job.encoding.bits))
+        limit = error_limit(job.encoding.bits)
         error = torch.tensor([result.error for result in results]).max().item()  # keeps a NaN
         report = f"{job.name} ({error:.2g} against {limit:g})"
         if error <= limit or (accept_errors and math.isfinite(error)):

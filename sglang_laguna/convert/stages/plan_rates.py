@@ -14,13 +14,14 @@ from typing import TypeVar
 import torch
 
 from sglang_laguna.convert.quantizers.allocation import allocate
-from sglang_laguna.convert.quantizers.search import DISTORTION, unbiased_distortion
+from sglang_laguna.convert.quantizers.distortion import unbiased_distortion
 from sglang_laguna.convert.settings import PlanSettings
 from sglang_laguna.convert.sources.expert import Side
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.work.folder import LayerSplit, LayerWork, Work
 from sglang_laguna.errors import LagunaError
-from sglang_laguna.formats.encodings import NVFP4
+from sglang_laguna.formats.codebooks import MUL1
+from sglang_laguna.formats.encodings import NVFP4, Trellis
 from sglang_laguna.models.spec import PROJECTIONS, ModelSpec
 
 _MATRICES = len(PROJECTIONS)
@@ -112,7 +113,10 @@ def _options(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The size and the loss of each expert at each pair of rates, and last as it is stored."""
     spec, sensitivity = source.spec, sensitivities(work.layer(layer), settings)
-    distortion = [pair_distortion(pair, unbiased_distortion) for pair in pairs]
+    distortion = [
+        pair_distortion(pair, lambda bits: unbiased_distortion(Trellis(bits, MUL1)))
+        for pair in pairs
+    ]
     distortion.append([0.0] * len(Side))
     padding, float4 = spec.padded_width / spec.width, source.float4(layer)
     sizes = [padding * pair_size(pair) for pair in pairs]
@@ -122,7 +126,5 @@ def _options(
 
 
 def _rates_near(mean: float) -> list[int]:
-    lowest = (
-        1 if mean < 2.5 else min(max(math.ceil(mean) - 2, 2), max(DISTORTION) - _RATE_COUNT + 1)
-    )
+    lowest = 1 if mean < 2.5 else min(max(math.ceil(mean) - 2, 2), 8 - _RATE_COUNT + 1)
     return list(range(lowest, lowest + _RATE_COUNT))

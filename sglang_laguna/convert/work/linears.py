@@ -11,10 +11,11 @@ import torch
 
 from sglang_laguna.convert.linears import Linear, nearest_sparse_layer
 from sglang_laguna.convert.options import COPIED
-from sglang_laguna.convert.quantizers.search import DISTORTION
+from sglang_laguna.convert.quantizers.distortion import rates_with
 from sglang_laguna.convert.sources.expert import SourceMatrix
 from sglang_laguna.convert.work import records
 from sglang_laguna.convert.work.folder import LayerWork, Work
+from sglang_laguna.formats.codebooks import MUL1
 from sglang_laguna.models.spec import ModelSpec
 
 _SHARED_BY = " "  # between the modules in the name of a Hessian that they share
@@ -40,7 +41,7 @@ class LinearWork:
 
         def is_sound(plan: _Plan) -> bool:
             parsed = (records.parse_record(Linear, it) for it in plan.linears)
-            return all(it and it.bits in DISTORTION for it in parsed)
+            return all(it and it.bits in rates_with(MUL1) for it in parsed)
 
         path, origin = self._work.linears_path, self._work.conversion_id()
         plan = records.read_record(path, _Plan, "plan", origin, is_sound)
