@@ -64,7 +64,10 @@ def _two_forms(words: torch.Tensor) -> torch.Tensor:
     return (torch.stack(centred, 1) * PAIR_SLOPE).half()
 
 
-PAIR_FORMS: tuple[ByteForm, ...] = ((2, 3, 0, 2), (2, 0, 3, -2))
+# The bytes point to four directions 45 degrees apart, so the values fill a nearly round octagon.
+# Of a million multipliers, ranked by how evenly the states that leave and that enter a node spread
+# over it, the best were tried in the search, and this one left the least error.
+PAIR_FORMS: tuple[ByteForm, ...] = ((2, 2, 3, 0), (2, -2, 0, 3))
 PAIR_SLOPE = 2.0**-9
 # The fp16 numbers with bits 0x1EEE and 0xC931.
 MUL1_SLOPE, MUL1_INTERCEPT = 1774 * 2.0**-18, -1329 * 2.0**-7
@@ -72,7 +75,7 @@ MUL1_SLOPE, MUL1_INTERCEPT = 1774 * 2.0**-18, -1329 * 2.0**-7
 MCG = Codebook("mcg", 0xCBAC1FED, 0, _sum_of_halves, _WHOLE_RATES)
 THREE_INST = Codebook("3inst", 89226354, 64248484, _sum_of_halves, _WHOLE_RATES)
 MUL1 = Codebook("mul1", 0x83DCD12D, 0, _sum_of_bytes, _ALL_RATES, MUL1_SLOPE, ((1, 1, 1, 1),))
-PAIR = Codebook("pair", 0x245B3BF9, 0, _two_forms, (1.5, 2, 2.5, 3, 3.5, 4), PAIR_SLOPE, PAIR_FORMS)
+PAIR = Codebook("pair", 0x49B410F5, 0, _two_forms, (1.5, 2, 2.5, 3, 3.5, 4), PAIR_SLOPE, PAIR_FORMS)
 
 EXL3_CODEBOOKS = (MCG, THREE_INST, MUL1)  # those that other engines read
 CODEBOOKS = {codebook.name: codebook for codebook in (*EXL3_CODEBOOKS, PAIR)}

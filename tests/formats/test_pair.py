@@ -16,8 +16,8 @@ def tile_by_the_manual(codes, bits):
     for step in range(128):
         end = len(ring) + round((step + 1) * 2 * bits)
         state = int((ring + ring)[end - 16 : end], 2)
-        b0, b1, b2, b3 = (state * 0x245B3BF9 % 2**32).to_bytes(4, "little")
-        weights = 2 * b0 + 3 * b1 + 2 * b3 - 892.5, 2 * b0 + 3 * b2 - 2 * b3 - 382.5
+        b0, b1, b2, b3 = (state * 0x49B410F5 % 2**32).to_bytes(4, "little")
+        weights = 2 * b0 + 2 * b1 + 3 * b2 - 892.5, 2 * b0 - 2 * b1 + 3 * b3 - 382.5
         for t, weight in enumerate(weights, 2 * step):
             t0, t1, t2, t3, t4 = (t >> bit & 1 for bit in range(5))
             tile[8 * t1 + 4 * t4 + 2 * t3 + t0, 8 * t2 + (t >> 5)] = weight / 512
