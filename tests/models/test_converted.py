@@ -14,7 +14,7 @@ from tests.models import twins
 from tests.models.recipes import TOO_NEW
 from tests.models.stand_ins import worker
 from tests.models.test_blocks import check_other_weights
-from tests.models.test_servers import ARGUMENTS, GPU_ARGUMENTS, ON_CPU, ON_GPU
+from tests.models.test_servers import ARGUMENTS, GPU_ARGUMENTS, ON_CPU, TEXT_ONLY
 from tests.models.test_tools import IN_TRANSFORMERS, publish
 
 __all__ = ["encoded_matrices", "encoder", "sources", "text"]
@@ -22,7 +22,13 @@ pytestmark = pytest.mark.thorough
 
 # Families without a recipe, by the kind of source that the converter's tests have for them.
 OTHERS = {"laguna": "bf16", "granitemoe": "granite", "qwen3_moe": "qwen"}
-NO_CPU_SERVER = [family for family in IN_TRANSFORMERS if family not in {*ON_CPU, *TOO_NEW}]
+CONVERTIBLE = [family for family in IN_TRANSFORMERS if family not in TOO_NEW]
+NO_CPU_SERVER = [family for family in CONVERTIBLE if family not in ON_CPU]
+MORE_ARGUMENTS = GPU_ARGUMENTS | {
+    "kimi_k25": TEXT_ONLY,
+    "qwen3_5_moe_text": GPU_ARGUMENTS["qwen3_next"],
+    **dict.fromkeys(("qwen4_exp", "glm5_next"), GPU_ARGUMENTS["qwen3_5_moe"]),
+}
 
 
 @pytest.fixture
@@ -44,13 +50,13 @@ def served(families, device, *marks):
 @pytest.mark.server
 @pytest.mark.parametrize(
     ("converted", "device"),
-    [*served(ON_CPU, "cpu"), *served(ON_GPU, "cuda", pytest.mark.gpu)],
+    [*served(ON_CPU, "cpu"), *served(CONVERTIBLE, "cuda", pytest.mark.gpu)],
     indirect=["converted"],
 )
 def test_a_server_agrees_with_the_source(converted, device, serve, probe, tmp_path):
     family, out, _, twin = converted
     env = {"HF_MODULES_CACHE": str(tmp_path), "LAGUNA_PROBE_CPU_ATTENTION": "1"}
-    server = serve(out, device, *ARGUMENTS, *GPU_ARGUMENTS.get(family, ()), path=[probe], env=env)
+    server = serve(out, device, *ARGUMENTS, *MORE_ARGUMENTS.get(family, ()), path=[probe], env=env)
     reference = Reference(twins.load(twin))
     server.wait_for()
     error = reference.median_error(ask(server))
