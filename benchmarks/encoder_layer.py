@@ -24,9 +24,10 @@ from sglang_laguna.convert.devices import compute_device
 from sglang_laguna.convert.quantizers.hessian import routed_hessians
 from sglang_laguna.convert.quantizers.search import load_search
 from sglang_laguna.convert.quantizers.trellis import Task, encode_matrices
-from sglang_laguna.convert.sources.expert import DenseExpert, Side, swiglu
+from sglang_laguna.convert.sources.expert import DenseExpert, Side
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.work.folder import RoutedInputs, Work
+from sglang_laguna.formats.activation import SWIGLU
 from sglang_laguna.formats.codebooks import MUL1
 from sglang_laguna.formats.encodings import Trellis
 from sglang_laguna.formats.exl3 import Exl3Matrix, decode_inner
@@ -64,7 +65,7 @@ def output_errors(file: Path, bits: int, encoders: dict[str, Encode]) -> dict[st
         expert = DenseExpert(*(saved[f"{name}_proj"][slot].float() for name in DenseExpert._fields))
         tokens, test = seen.tokens_of(number), unseen.tokens_of(number)
         tasks = [
-            Task(s, expert.weight(s), routed_hessians(expert, swiglu, tokens, s), slot, saved[s])
+            Task(s, expert.weight(s), routed_hessians(expert, SWIGLU, tokens, s), slot, saved[s])
             for s in Side
         ]
         outputs = {"": expert}
@@ -72,7 +73,7 @@ def output_errors(file: Path, bits: int, encoders: dict[str, Encode]) -> dict[st
             front, down = (encode(t, Trellis(bits, MUL1)).to(device).dequantize() for t in tasks)
             outputs[name] = DenseExpert(front[: len(front) // 2], front[len(front) // 2 :], down)
         exact, *coded = (
-            swiglu(*it.project(test.x)) @ it.down.mT * test.weights[:, None]
+            SWIGLU(*it.project(test.x)) @ it.down.mT * test.weights[:, None]
             for it in outputs.values()
         )
         for name, difference in zip(outputs, (exact, *(y - exact for y in coded)), strict=True):

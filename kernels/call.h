@@ -70,11 +70,27 @@ struct Tier {
   const int64_t* offsets;
   const int* codecs;
   const float* multipliers;
+  const float* gate_up_biases;  // [slot][gate, up][width]; both are null if the layer has none
+  const float* down_biases;     // [slot][hidden], added once for each route
   int slot_count;
   int slices, slice_blocks;  // the most that an expert has
   bool paired;               // gate and up are one matrix, in which their blocks alternate
+  // If not, the entries of gate and of up both describe the one matrix, in every table, and only
+  // gate's results are read. Such a tier is never paired.
+  bool gated;
 
-  LAGUNA_INLINE int gate_up_parts() const { return paired ? slices : 2 * slices; }
+  // Without a gate, the last slice's second entry is left out. Nearly all such experts have one slice.
+  LAGUNA_INLINE int gate_up_parts() const { return paired ? slices : 2 * slices - (slices > 0 && !gated); }
+};
+
+// `activated` in activation.cuh applies it.
+struct Activation {
+  enum Function { kSilu, kGelu, kGeluTanh, kSquaredRelu } function;
+  bool gated;
+  float gate_limit, up_limit;  // both infinite, or neither
+  float sharpness, up_offset;
+
+  LAGUNA_INLINE bool is_swiglu() const { return function == kSilu && gated; }
 };
 
 // The tail's suh and svh. Hidden-side vectors that are not shared lie in the order of their matrices.
@@ -114,7 +130,8 @@ struct Call {
   // If not null, top_k is 1, and the rows from this one on are padding that is neither read nor written.
   const int* live_routes;
   int expected_routes;  // the host's guess at that, or all
-  float swiglu_limit, gate_sharpness, up_offset, routed_scale;
+  Activation activation;
+  float routed_scale;
 
   int experts, hidden, width;
   float gate_up_headroom, down_headroom;  // what results are divided by before they are stored
@@ -146,6 +163,7 @@ struct Call {
   LAGUNA_INLINE int hidden_blocks() const { return hidden / kBlock; }
   LAGUNA_INLINE int width_blocks() const { return width / kBlock; }
   LAGUNA_INLINE int most_slices() const { return hot.slices > tail.slices ? hot.slices : tail.slices; }
+  LAGUNA_INLINE bool has_biases() const { return hot.down_biases || tail.down_biases; }
   // Under int8 an expert's massive rows are a run of their own.
   LAGUNA_INLINE int runs() const { return int8 ? 2 * experts : experts; }
 

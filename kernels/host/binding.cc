@@ -27,6 +27,11 @@ Tier read_tier(const Fields& fields, const Call& call) {
   TVM_FFI_ICHECK_LE(tier.slices, Tier::kMaxSlices);
   tier.slice_blocks = fields.get<int>("slice_blocks");
   tier.paired = fields.get<bool>("paired");
+  tier.gated = fields.get<bool>("gated");
+  if (fields.get<bool>("biased")) {
+    fields.point(tier.gate_up_biases, "gate_up_biases", {slots, 2, call.width});
+    fields.point(tier.down_biases, "down_biases", {slots, call.hidden});
+  }
   fields.point(tier.slots, "slots", {call.experts});
   fields.point(tier.weights, "weights", {kAnySize});
   fields.point(tier.spans, "spans", {slots, tier.slices, 2});
@@ -53,6 +58,18 @@ ChannelScales read_scales(const Fields& tail, const Call& call) {
   tail.point(scales.linear_inputs, "linear_inputs", {inputs});
   tail.point(scales.linear_downs, "linear_downs", {slots, slices});
   return scales;
+}
+
+Activation read_activation(const Fields& fields, const Call& call) {
+  return {choice_of<Activation::Function>(fields.get<String>("function"), {{"silu", Activation::kSilu},
+                                                                           {"gelu", Activation::kGelu},
+                                                                           {"gelu_tanh", Activation::kGeluTanh},
+                                                                           {"relu2", Activation::kSquaredRelu}}),
+          call.hot.gated || call.tail.gated,
+          float(fields.get<double>("gate_limit")),
+          float(fields.get<double>("up_limit")),
+          float(fields.get<double>("sharpness")),
+          float(fields.get<double>("offset"))};
 }
 
 // Everything that decides the workspace's layout.
@@ -125,6 +142,7 @@ bool run(TensorView x, TensorView router_weights, TensorView ids, TensorView out
   Setup setup(Fields(layer), Fields(schedule), rows, top_k);
   Call& call = setup.call;
   TVM_FFI_ICHECK(LAGUNA_INT8 || !call.int8);
+  TVM_FFI_ICHECK(call.method != Method::kStream || !call.has_biases());
   call.is_bfloat16 = has_type(x, kBfloat16);
   call.ids_are_int64 = has_type(ids, kInt64);
   call.x = checked<const void>("x", x, call.is_bfloat16 ? kBfloat16 : kFloat16, {rows, call.hidden});
@@ -143,9 +161,7 @@ bool run(TensorView x, TensorView router_weights, TensorView ids, TensorView out
   call.out = apart ? checked<float>("out", out, kFloat32, {rows, top_k, call.hidden})
                    : checked<float>("out", out, kFloat32, {rows, call.hidden});
   call.weight_on_input = options.get<bool>("weight_on_input");
-  call.swiglu_limit = options.get<double>("swiglu_limit");
-  call.gate_sharpness = options.get<double>("gate_sharpness");
-  call.up_offset = options.get<double>("up_offset");
+  call.activation = read_activation(Fields(options.get<Fields::Map>("activation")), call);
   call.routed_scale = options.get<double>("routed_scale");
 
   uint8_t* bytes = checked<uint8_t>("scratch", scratch, kUint8, {kAnySize});

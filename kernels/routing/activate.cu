@@ -1,5 +1,6 @@
 // Turns a route's gate and up results into the staged inputs of down: the activation, between the
 // tail's rotations, and scaled into range again. A thread block takes one position.
+#include "activation.cuh"
 #include "call.h"
 #include "rotation.cuh"
 #include "routing/inputs.cuh"
@@ -10,24 +11,6 @@ namespace {
 
 constexpr int kMaxWarps = 8;
 constexpr int kLineBytes = 128;
-
-// Comparisons, since fminf would turn a NaN into the limit.
-__device__ float4 clamp(float4 values, float low, float high) {
-  const auto one = [&](float value) { return value > high ? high : value < low ? low : value; };
-  return {one(values.x), one(values.y), one(values.z), one(values.w)};
-}
-
-__device__ float4 activation(const Call& call, float4 gate, float4 up) {
-  if (const float limit = call.swiglu_limit; limit < INFINITY) {
-    gate = clamp(gate, -INFINITY, limit);
-    up = clamp(up, -limit, limit);
-  }
-  const float slope = call.gate_sharpness * -1.44269504f;
-  const auto one = [&](float gate, float up) {
-    return __fdividef(gate, 1 + exp2f(slope * gate)) * (up + call.up_offset);
-  };
-  return {one(gate.x, up.x), one(gate.y, up.y), one(gate.z, up.z), one(gate.w, up.w)};
-}
 
 __device__ uint2 as_halves(uint2 halves) { return halves; }
 __device__ uint2 as_halves(float4 values) { return to_halves(values); }
@@ -75,7 +58,8 @@ struct Slices {
 
 // `Results` is four results; a warp loads kBatch blocks of them before it uses any. kIntegers is the
 // format of linear codebooks' inputs. An integer format is rotated before its peak is found, and fp16 after.
-template <bool kHot, class Results, int kBatch, Format kIntegers>
+// kPlain is for gated SiLU without biases, which then pays nothing for the other kinds.
+template <bool kHot, class Results, int kBatch, Format kIntegers, bool kPlain>
 __device__ __forceinline__ void activate_route(const Call& call, const SortedRoute& sorted, int position, int index,
                                                int row, float* peaks) {
   // int8 rounds by the peak, so there each slice has its own, as in the reference.
@@ -89,6 +73,8 @@ __device__ __forceinline__ void activate_route(const Call& call, const SortedRou
   const Results* results = static_cast<const Results*>(call.projected) + int64_t(index) * 2 * quads;
   const uint2* svh = reinterpret_cast<const uint2*>(call.scales.gate_up_out) + int64_t(sorted.slot) * 2 * quads;
   const uint2* suh = reinterpret_cast<const uint2*>(call.scales.down_in) + int64_t(sorted.slot) * quads;
+  const float4* biases = reinterpret_cast<const float4*>((kHot ? call.hot : call.tail).gate_up_biases);
+  const bool gated = kPlain || call.activation.gated;
   float* values = reinterpret_cast<float*>(shared_memory());
   const float common_factor =
       call.gate_up_headroom * (kHot ? 1 : kRotationPairGain) * (call.weight_on_input ? weight : 1.0f);
@@ -111,8 +97,10 @@ __device__ __forceinline__ void activate_route(const Call& call, const SortedRou
       if constexpr (!kHot) batch[i].svh[0] = svh[quad], batch[i].svh[1] = svh[quads + quad], batch[i].suh = suh[quad];
     }
 #pragma unroll
-    for (auto& block : batch)
-      block.result[0] = results[2 * block.quad - lane], block.result[1] = results[2 * block.quad - lane + kWarp];
+    for (auto& block : batch) {
+      block.result[0] = results[2 * block.quad - lane];
+      if (gated) block.result[1] = results[2 * block.quad - lane + kWarp];
+    }
 #pragma unroll
     for (const auto& block : batch) {
       const int slice = slices.owner_of(block.quad / kWarp);
@@ -124,8 +112,12 @@ __device__ __forceinline__ void activate_route(const Call& call, const SortedRou
         else
           return rotate_results.compensated(as_halves(block.result[matrix])) * from_halves(block.svh[matrix]) * factor;
       };
-      const float4 gate = true_value(kGate), up = true_value(kUp);
-      float4 value = activation(call, gate, up);
+      float4 gate = true_value(kGate), up = gated ? true_value(kUp) : gate;
+      if (!kPlain && biases) {
+        const float4* own = biases + int64_t(sorted.slot) * 2 * quads + block.quad;
+        gate = gate + own[0], up = up + own[quads];
+      }
+      float4 value = activated<kPlain>(call.activation, gate, up);
       if constexpr (!kHot) value = value * from_halves(block.suh);
       if (is_integer(slice)) value = rotate_exactly(value, lane);
       if constexpr (kPeakBySlice) {
@@ -182,7 +174,7 @@ __device__ __forceinline__ void activate_route(const Call& call, const SortedRou
 }
 
 // `index` counts from the chunk's first position.
-template <class Results, int kBatch, Format kIntegers>
+template <class Results, int kBatch, Format kIntegers, bool kPlain>
 __device__ __forceinline__ void activate_position(const Call& call, int chunk, int index, float* peaks) {
   if (call.method == Method::kStream) {
     clear_output(call, index);
@@ -198,44 +190,52 @@ __device__ __forceinline__ void activate_position(const Call& call, int chunk, i
   const int row = call.plan.input_rows[readable] - call.first_row(chunk);
   if (!is_in_chunk(call, position, chunk)) return;
   if (sorted.kind == TileKind::kHot)
-    activate_route<true, Results, kBatch, kIntegers>(call, sorted, position, index, row, peaks);
-  else activate_route<false, Results, kBatch, kIntegers>(call, sorted, position, index, row, peaks);
+    activate_route<true, Results, kBatch, kIntegers, kPlain>(call, sorted, position, index, row, peaks);
+  else activate_route<false, Results, kBatch, kIntegers, kPlain>(call, sorted, position, index, row, peaks);
 }
 
-template <class Results, int kBatch, Format kIntegers>
+template <class Results, int kBatch, Format kIntegers, bool kPlain>
 __global__ void __launch_bounds__(kMaxWarps* kWarp, 4) activate_kernel(const __grid_constant__ Call call, int chunk) {
   __shared__ float peaks[kIntegers == Format::kInt8 ? kMaxWarps * kWarp : kMaxWarps];
   pdl_release();
   for_each_live_row(call, call.chunk_capacity(), [&](int index) LAGUNA_INLINED {
-    activate_position<Results, kBatch, kIntegers>(call, chunk, index, peaks);
+    activate_position<Results, kBatch, kIntegers, kPlain>(call, chunk, index, peaks);
   });
   pdl_wait();
 }
 
-template <class Results, int kBatch, Format kIntegers>
+template <class Results, int kBatch, Format kIntegers, bool kPlain>
 void launch_activate(const Call& call, int chunk, cudaStream_t stream) {
   // A small batch fills the chip by sharing each row between warps. Each warp has a cost of its own.
   const int blocks = call.width_blocks(), wanted_warps = 32 * call.card.multiprocessors;
   const int rows = call.row_blocks(call.chunk_capacity()), warps = max(ceil_div(wanted_warps, rows), blocks / 8);
   const Grid grid{dim3(rows), min(warps, min(kMaxWarps, ceil_div(blocks, kBatch))) * kWarp,
                   call.width * int(sizeof(float))};
-  launch(activate_kernel<Results, kBatch, kIntegers>, grid, stream, call, chunk);
+  launch(activate_kernel<Results, kBatch, kIntegers, kPlain>, grid, stream, call, chunk);
 }
 
-template <Format kIntegers>
+template <Format kIntegers, bool kPlain>
 void launch_streamed(const Call& call, cudaStream_t stream) {
-  if (call.expected_routes * kMaxWarps <= 32 * call.card.multiprocessors)
-    launch_activate<float4, 1, kIntegers>(call, 0, stream);
-  else launch_activate<float4, 2, kIntegers>(call, 0, stream);
+  if constexpr (kPlain) {
+    if (call.expected_routes * kMaxWarps > 32 * call.card.multiprocessors)
+      return launch_activate<float4, 2, kIntegers, kPlain>(call, 0, stream);
+  }
+  launch_activate<float4, 1, kIntegers, kPlain>(call, 0, stream);
+}
+
+template <bool kPlain>
+void launch_for_format(const Call& call, int chunk, cudaStream_t stream) {
+  if (call.int8) launch_activate<uint2, 2, Format::kInt8, kPlain>(call, chunk, stream);
+  else if (call.method != Method::kStream) launch_activate<uint2, 2, Format::kHalf, kPlain>(call, chunk, stream);
+  else if (call.scales.any_linear) launch_streamed<Format::kLimbs, kPlain>(call, stream);
+  else launch_streamed<Format::kHalf, kPlain>(call, stream);
 }
 
 }  // namespace
 
 void activate(const Call& call, int chunk, cudaStream_t stream) {
-  if (call.int8) launch_activate<uint2, 2, Format::kInt8>(call, chunk, stream);
-  else if (call.method != Method::kStream) launch_activate<uint2, 2, Format::kHalf>(call, chunk, stream);
-  else if (call.scales.any_linear) launch_streamed<Format::kLimbs>(call, stream);
-  else launch_streamed<Format::kHalf>(call, stream);
+  if (call.activation.is_swiglu() && !call.has_biases()) launch_for_format<true>(call, chunk, stream);
+  else launch_for_format<false>(call, chunk, stream);
 }
 
 }  // namespace laguna

@@ -123,8 +123,28 @@ struct RotateSums {
   }
 };
 
+// What the biases of down add to four of a row's channels. Each lane looks up one route.
+__device__ float4 biases_of_row(const Call& call, int row, int channel, int lane) {
+  float4 sum{};
+  for (int first = 0; first < call.routes_per_output; first += kWarp) {
+    const int route = row * call.routes_per_output + first + lane, count = min(kWarp, call.routes_per_output - first);
+    const int position = lane < count ? call.plan.positions[route] : -1;
+    const SortedRoute sorted = position < 0 ? SortedRoute{} : call.plan.sorted[position];
+    const float weight = position < 0 || call.weight_on_input ? 1 : call.router_weights[route];
+    const uint32_t live = __ballot_sync(kAllLanes, position >= 0);
+    const uint32_t hot = __ballot_sync(kAllLanes, sorted.kind == TileKind::kHot);
+    for (int i = 0; i < count; ++i) {
+      const int64_t slot = __shfl_sync(kAllLanes, sorted.slot, i);
+      const float factor = __shfl_sync(kAllLanes, weight, i) * call.routed_scale;
+      const float* biases = (hot >> i & 1 ? call.hot : call.tail).down_biases;
+      if (live >> i & 1) sum = multiply_add(load<float4>(biases + slot * call.hidden + channel), factor, sum);
+    }
+  }
+  return sum;
+}
+
 // A warp takes kSpan neighbouring blocks at a time, which share each term's look-up.
-template <template <int> class Sums, int kSpan>
+template <template <int> class Sums, int kSpan, bool kBiased>
 __device__ __forceinline__ void combine_row(const Call& call, const Gemm& down, int row) {
   constexpr int kBatch = Sums<kSpan>::kBatch, kSpanLines = kSpan * kBlock / kLineHalves;
   __shared__ int term_count;
@@ -143,6 +163,10 @@ __device__ __forceinline__ void combine_row(const Call& call, const Gemm& down, 
        block += gridDim.y * kWarps * kSpan) {
     const int channel = block * kBlock + 4 * lane;
     Sums<kSpan> total;
+    if constexpr (kBiased) {
+      static_assert(kSpan == 1);
+      total.sums[0] = biases_of_row(call, row, down.first_block * kBlock + channel, lane);
+    }
     for (int first = 0; first < count; first += kBatch) {
       // The next batch waits in L2, where it costs no registers.
       if (const int next = first + kBatch + lane / kSpanLines; lane < kBatch * kSpanLines && next < count) {
@@ -162,12 +186,13 @@ __device__ __forceinline__ void combine_row(const Call& call, const Gemm& down, 
   }
 }
 
-template <template <int> class Sums, int kSpan>
+template <template <int> class Sums, int kSpan, bool kBiased = false>
 __global__ void __launch_bounds__(kWarps* kWarp)
     combine_kernel(const __grid_constant__ Call call, const __grid_constant__ Gemm down) {
   pdl_release();
   pdl_wait();
-  for_each_live_row(call, call.outputs(), [&](int row) LAGUNA_INLINED { combine_row<Sums, kSpan>(call, down, row); });
+  for_each_live_row(call, call.outputs(),
+                    [&](int row) LAGUNA_INLINED { combine_row<Sums, kSpan, kBiased>(call, down, row); });
 }
 
 }  // namespace
@@ -180,6 +205,8 @@ void combine(const Call& call, const Gemm& down, cudaStream_t stream) {
   const bool wide = shares == 1 && blocks % (kWarps * kWideSpan) == 0;
   auto kernel = wide ? combine_kernel<RotateEach, kWideSpan> : combine_kernel<RotateEach, 1>;
   if (call.scales.shared_outputs) kernel = wide ? combine_kernel<RotateSums, kWideSpan> : combine_kernel<RotateSums, 1>;
+  if (call.has_biases())
+    kernel = call.scales.shared_outputs ? combine_kernel<RotateSums, 1, true> : combine_kernel<RotateEach, 1, true>;
   launch(kernel, {dim3(rows, shares), kWarps * kWarp, most_terms(call) * int(sizeof(Term))}, stream, call, down);
 }
 

@@ -23,6 +23,7 @@ from sglang.srt.layers.moe.token_dispatcher.standard import (
 from sglang.srt.layers.moe.utils import RegisteredMoeRunnerBackend
 
 from sglang_laguna.backend import NAME
+from sglang_laguna.formats.activation import Activation
 from sglang_laguna.ops.layer import HybridLayer
 from sglang_laguna.ops.moe import cast_output, fused_moe
 from sglang_laguna.ops.options import MoeOptions, Padding
@@ -88,13 +89,17 @@ class HybridRunnerCore(MoeRunnerCore):
 
 def expert_options(quant_info: HybridQuantInfo, config: MoeRunnerConfig) -> MoeOptions:
     """Those that do not depend on the dispatcher."""
-    sharpened = config.gemm1_alpha is not None
-    return MoeOptions(
-        swiglu_limit=config.gemm1_clamp_limit if sharpened else config.swiglu_limit,
-        gate_sharpness=config.gemm1_alpha if sharpened else 1.0,
-        up_offset=float(sharpened),
-        deterministic=quant_info.deterministic,
-    )
+    return MoeOptions(activation_of(config), deterministic=quant_info.deterministic)
+
+
+def activation_of(config: MoeRunnerConfig) -> Activation:
+    """As SGLang's Triton runner reads these fields."""
+    limit = config.gemm1_clamp_limit
+    if config.gemm1_alpha is not None:
+        return Activation(limit=limit, sharpness=config.gemm1_alpha, offset=1.0)
+    if limit is not None:
+        return Activation(limit=limit, limits_result=True)
+    return Activation(config.activation, config.swiglu_limit)
 
 
 def pre_permute(

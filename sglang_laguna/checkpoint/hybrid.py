@@ -83,7 +83,7 @@ class Checkpoint:
     @property
     def options(self) -> MoeOptions:
         """The model's activation, for callers that have no SGLang class to give it."""
-        return MoeOptions.for_activation(*self.spec.activation)
+        return MoeOptions(self.spec.activation)
 
     @cached_property
     def encodings(self) -> frozenset[Encoding]:

@@ -5,16 +5,28 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import torch
 
 from sglang_laguna.formats.encodings import Encoding
-from sglang_laguna.formats.exl3 import Exl3Matrix
+from sglang_laguna.formats.exl3 import ROTATION, Exl3Matrix
 from sglang_laguna.formats.mxfp4 import Mxfp4Matrix
 from sglang_laguna.formats.nvfp4 import Nvfp4Matrix
 
 Matrix = TypeVar("Matrix", Nvfp4Matrix, Mxfp4Matrix, Exl3Matrix)
+
+
+def padded(channels: int) -> int:
+    """As a trellis stores them."""
+    return -(-channels // ROTATION) * ROTATION
+
+
+class Biases(NamedTuple):
+    """float32, and added to each projection's results."""
+
+    front: torch.Tensor  # [experts, gate and up or up alone, width]
+    down: torch.Tensor  # [experts, stored hidden]
 
 
 @dataclass(frozen=True)
@@ -27,13 +39,21 @@ class Experts(Generic[Matrix]):
     """
 
     ids: tuple[int, ...]
-    gate: Matrix
+    gate: Matrix | None
     up: Matrix
     down: Matrix
+    biases: Biases | None = None
+
+    @classmethod
+    def of(
+        cls, ids: Sequence[int], matrices: Sequence[Matrix], biases: Biases | None = None
+    ) -> Experts[Matrix]:
+        *gate, up, down = matrices
+        return cls(tuple(ids), gate[0] if gate else None, up, down, biases)
 
     @property
-    def matrices(self) -> tuple[Matrix, Matrix, Matrix]:
-        return self.gate, self.up, self.down
+    def matrices(self) -> tuple[Matrix, ...]:
+        return (self.up, self.down) if self.gate is None else (self.gate, self.up, self.down)
 
     @property
     def encodings(self) -> tuple[Encoding, ...]:
@@ -41,30 +61,30 @@ class Experts(Generic[Matrix]):
 
     @property
     def slices(self) -> int:
-        return self.gate.svh.shape[1] if isinstance(self.gate, Exl3Matrix) else 1
+        return self.up.svh.shape[1] if isinstance(self.up, Exl3Matrix) else 1
 
     @property
     def width(self) -> int:
         """One expert's intermediate channels, over all its slices."""
-        if isinstance(self.gate, Exl3Matrix):
-            return self.slices * self.gate.svh.shape[-1]
-        return self.gate.codes.shape[-2]
+        if isinstance(self.up, Exl3Matrix):
+            return self.slices * self.up.svh.shape[-1]
+        return self.up.codes.shape[-2]
 
     @property
     def tensors(self) -> list[torch.Tensor]:
-        return [tensor for matrix in self.matrices for tensor in matrix.tensors]
+        stored = [tensor for matrix in self.matrices for tensor in matrix.tensors]
+        return [*stored, *(self.biases or ())]
 
     def to(self, device: torch.device | str) -> Experts[Matrix]:
-        return Experts(self.ids, self.gate.to(device), self.up.to(device), self.down.to(device))
+        biases = self.biases and Biases(*(bias.to(device) for bias in self.biases))
+        return Experts.of(self.ids, [matrix.to(device) for matrix in self.matrices], biases)
 
-    def dequantize(
-        self, slot: int, dtype: torch.dtype = torch.float32
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Gate and up `[width, hidden]` and down `[hidden, width]`, with any slices joined."""
-        gate, up, down = (matrix[slot].dequantize(dtype) for matrix in self.matrices)
-        if gate.dim() == 2:
-            return gate, up, down
-        return gate.flatten(0, 1), up.flatten(0, 1), down.transpose(0, 1).flatten(1)
+    def dequantize(self, slot: int, dtype: torch.dtype = torch.float32) -> tuple[torch.Tensor, ...]:
+        """Any gate, and up, `[width, hidden]`, and down `[hidden, width]`, with slices joined."""
+        *front, down = (matrix[slot].dequantize(dtype) for matrix in self.matrices)
+        if down.dim() == 2:
+            return *front, down
+        return *(matrix.flatten(0, 1) for matrix in front), down.transpose(0, 1).flatten(1)
 
 
 HotGroup: TypeAlias = Experts[Nvfp4Matrix] | Experts[Mxfp4Matrix]
@@ -76,14 +96,19 @@ class LayerWeights:
     """One rank's share of a layer, by the ids that the rank's router gives.
 
     An id in no group adds nothing. An id in several has other channels in each, and they add: so
-    an expert's slices may differ in width or in encoding.
+    an expert's slices may differ in width or in encoding. Their biases of down add too.
     """
 
     num_experts: int
-    hidden: int
+    hidden: int  # the model's
     width: int  # the most intermediate channels that one expert has here
     hot: tuple[HotGroup, ...] = ()
     tail: tuple[TailGroup, ...] = ()
+
+    @property
+    def stored_hidden(self) -> int:
+        """The matrices', whose further channels are fed zeros and dropped."""
+        return padded(self.hidden)
 
     @property
     def groups(self) -> tuple[Experts[Any], ...]:
@@ -107,6 +132,6 @@ def layer_of(num_experts: int, hidden: int, groups: Sequence[Experts[Any]]) -> L
     widths: Counter[int] = Counter()
     for group in groups:
         widths.update(dict.fromkeys(group.ids, group.width))
-    hot = tuple(group for group in groups if group.ids and not isinstance(group.gate, Exl3Matrix))
-    tail = tuple(group for group in groups if group.ids and isinstance(group.gate, Exl3Matrix))
+    hot = tuple(group for group in groups if group.ids and not isinstance(group.up, Exl3Matrix))
+    tail = tuple(group for group in groups if group.ids and isinstance(group.up, Exl3Matrix))
     return LayerWeights(num_experts, hidden, max(widths.values(), default=0), hot, tail)

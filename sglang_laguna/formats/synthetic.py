@@ -57,7 +57,7 @@ def random_group(
     rng: torch.Generator,
     slices: int = 1,
 ) -> Experts[Any]:
-    """`encodings` is one for all three matrices, or gate's, up's and down's."""
+    """`encodings` is one for gate, up and down, or one for each matrix that the experts have."""
 
     def draw(encoding: Encoding, is_down: bool) -> Any:
         channels = width // slices if isinstance(encoding, Trellis) else width
@@ -66,18 +66,18 @@ def random_group(
             return random_exl3((len(ids), slices), *sizes, encoding, rng)
         return (random_nvfp4 if encoding == NVFP4 else random_mxfp4)((len(ids),), *sizes, rng)
 
-    gate, up, down = encodings if isinstance(encodings, Sequence) else [encodings] * 3
-    return Experts(tuple(ids), draw(gate, False), draw(up, False), draw(down, True))
+    *front, down = encodings if isinstance(encodings, Sequence) else [encodings] * 3
+    return Experts.of(ids, [*(draw(each, False) for each in front), draw(down, True)])
 
 
 def with_shared_vectors(layer: LayerWeights) -> LayerWeights:
     """Give all gates and ups one `suh`, and all downs one `svh`."""
-    suh, svh = layer.tail[0].gate.suh[0, 0], layer.tail[0].down.svh[0, 0]
+    suh, svh = layer.tail[0].matrices[0].suh[0, 0], layer.tail[0].down.svh[0, 0]
 
     def shared(group: TailGroup) -> TailGroup:
-        gate, up = (replace(m, suh=suh.expand_as(m.suh).clone()) for m in (group.gate, group.up))
+        front = (replace(m, suh=suh.expand_as(m.suh).clone()) for m in group.matrices[:-1])
         down = replace(group.down, svh=svh.expand_as(group.down.svh).clone())
-        return Experts(group.ids, gate, up, down)
+        return Experts.of(group.ids, [*front, down], group.biases)
 
     return replace(layer, tail=tuple(map(shared, layer.tail)))
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from sglang_laguna.formats.activation import SWIGLU, Activation
 from sglang_laguna.storage.fields import as_integer, as_list, as_number, wrong
 
 Config = Mapping[str, Any]
@@ -18,14 +19,6 @@ MAX_LAYERS = 1 << 10
 ALL_TO_ALL = ("deepep", "mooncake", "nixl")
 ROUTER_BIAS = ("gate.e_score_correction_bias",)
 QKV = ("q_proj", "k_proj", "v_proj")
-
-
-class Activation(NamedTuple):
-    """`gate * sigmoid(sharpness * gate) * (up + offset)`, after both are clamped to `limit`."""
-
-    limit: float | None = None  # gate only from above
-    sharpness: float = 1.0
-    offset: float = 0.0
 
 
 class Altered(NamedTuple):
@@ -80,7 +73,7 @@ def hashed_layers(config: Config) -> int:
 
 
 def clamped_swiglu(config: Config) -> Activation:
-    return Activation(None if config.get("swiglu_limit") is None else swiglu_limit(config))
+    return Activation(limit=None if config.get("swiglu_limit") is None else swiglu_limit(config))
 
 
 def swiglu_limit(config: Config, usual: float | None = None) -> float:
@@ -101,7 +94,7 @@ class Family:
     width_key: str = "moe_intermediate_size"
     sparse_layers: Callable[[Config, int], list[int]] = every_layer
     hidden_acts: tuple[str, ...] = ("silu", "swish")
-    activation: Callable[[Config], Activation] = lambda config: Activation()
+    activation: Callable[[Config], Activation] = lambda config: SWIGLU
     # What `block` is in checkpoints that were saved without, or with, a wrapper.
     other_blocks: tuple[str, ...] = ()
     # The block of MTP layer 0, 1 and so on, unless they are numbered on from the model's own.

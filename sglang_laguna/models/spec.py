@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 import torch
 
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.formats.activation import SWIGLU, Activation
 from sglang_laguna.formats.exl3 import ROTATION
+from sglang_laguna.formats.experts import padded
 from sglang_laguna.models.families import FAMILIES
-from sglang_laguna.models.family import MAX_LAYERS, Activation, Config, Family, Tables
+from sglang_laguna.models.family import MAX_LAYERS, Config, Family, Tables
 from sglang_laguna.models.limits import MAX_CHANNELS, check_limits
 from sglang_laguna.storage.fields import as_integer, as_object, as_word, shown, wrong
 
@@ -32,11 +34,6 @@ class ExpertTensor(NamedTuple):
     suffix: str
 
 
-def padded(channels: int) -> int:
-    """As a trellis stores them."""
-    return -(-channels // ROTATION) * ROTATION
-
-
 @dataclass(frozen=True)
 class ModelSpec:
     family: Family
@@ -46,7 +43,7 @@ class ModelSpec:
     hidden: int
     width: int
     sparse_layers: tuple[int, ...]
-    activation: Activation = field(default_factory=Activation)
+    activation: Activation = SWIGLU
     # MTP layers, numbered on from the model's own. A checkpoint may lack them.
     draft_layers: tuple[int, ...] = ()
     draft_experts: int = 0  # in each of those

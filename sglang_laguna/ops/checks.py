@@ -62,17 +62,19 @@ def check_linear(weights: LinearWeights) -> None:
 
 
 def check_weights(weights: LayerWeights) -> None:
-    hidden, width = weights.hidden, weights.width
-    if min(hidden, width) <= 0 or hidden % BLOCK or width % BLOCK or max(hidden, width) > MAX_WIDTH:
+    hidden, width = weights.stored_hidden, weights.width
+    if min(hidden, width) <= 0 or width % BLOCK or max(hidden, width) > MAX_WIDTH:
         raise LagunaError(
-            f"The hidden size ({hidden}) and the expert width ({width}) must be multiples of "
-            f"{BLOCK}, and at most {MAX_WIDTH}."
+            f"The hidden size ({weights.hidden}) and the expert width ({width}) must be at most "
+            f"{MAX_WIDTH}, and the width a multiple of {BLOCK}."
         )
     if not 0 < weights.num_experts <= MAX_EXPERTS:
         raise LagunaError(f"A layer has 1 to {MAX_EXPERTS} experts, not {weights.num_experts}.")
     hot = {expert for group in weights.hot for expert in group.ids}
     if both := hot.intersection(expert for group in weights.tail for expert in group.ids):
         raise LagunaError(f"Expert {min(both)} is both hot and in the tail.")
+    if len({(group.gate is None, group.biases is None) for group in weights.groups}) > 1:
+        raise LagunaError("All of a layer's experts have a gate, or none; and so with biases.")
     channels: Counter[int] = Counter()
     slices: Counter[int] = Counter()
     for group in weights.groups:
@@ -115,7 +117,7 @@ def _check_group(group: Experts[Any], hidden: int) -> None:
     if len({type(matrix) for matrix in group.matrices}) > 1:
         names = ", ".join(map(str, group.encodings))
         raise LagunaError(f"One expert's matrices cannot be {names}.")
-    if isinstance(group.gate, Exl3Matrix) and group.gate.svh.dim() != 3:
+    if isinstance(group.up, Exl3Matrix) and group.up.svh.dim() != 3:
         raise LagunaError("A tail stack must lead with [experts, slices].")
     if group.width == 0 or group.width % (group.slices * BLOCK):
         raise LagunaError(
@@ -126,8 +128,14 @@ def _check_group(group: Experts[Any], hidden: int) -> None:
         matrix = getattr(group, name)
         if isinstance(matrix, Exl3Matrix):
             _check_trellis(f"tail {name}", matrix, (count, group.slices), inputs, outputs)
-        else:
+        elif matrix is not None:
             _check_floats(f"hot {name}", matrix, count, inputs, outputs)
+    if group.biases:
+        front = len(group.matrices) - 1
+        _expect(
+            "biases of gate and up", group.biases.front, torch.float32, count, front, group.width
+        )
+        _expect("biases of down", group.biases.down, torch.float32, count, hidden)
 
 
 def _check_floats(

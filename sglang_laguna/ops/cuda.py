@@ -168,8 +168,10 @@ def _schedule_fields(schedule: Schedule, card: Card, guard_bytes: int) -> Any:
 
 @lru_cache(maxsize=256)
 def _option_fields(options: MoeOptions) -> Any:
-    limit = math.inf if options.swiglu_limit is None else options.swiglu_limit
-    return as_fields(asdict(options) | {"swiglu_limit": limit})
+    fields, activation = asdict(options), options.activation
+    up_limit = math.inf if activation.limit is None else activation.limit
+    fields["activation"] |= {"gate_limit": activation.gate_limit, "up_limit": up_limit}
+    return as_fields(fields)
 
 
 def as_fields(values: dict[str, Any]) -> Any:

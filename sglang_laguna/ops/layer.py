@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import torch
 
 from sglang_laguna.formats.encodings import Encoding, Trellis
-from sglang_laguna.formats.experts import HotGroup, LayerWeights, TailGroup
+from sglang_laguna.formats.experts import HotGroup, LayerWeights, TailGroup, padded
 from sglang_laguna.ops.checks import check_weights, resolve_device
 from sglang_laguna.ops.options import PLAIN, MoeOptions
 from sglang_laguna.ops.quant_info import PackedTail, PackedTier, is_linear, pack_hot, pack_tail
@@ -22,7 +22,7 @@ TailQuantInfo: TypeAlias = PackedTail | tuple[TailGroup, ...]
 @dataclass(frozen=True)
 class HybridLayer:
     num_experts: int
-    hidden: int
+    hidden: int  # the model's
     width: int
     device: torch.device
     hot: HotQuantInfo
@@ -44,6 +44,20 @@ class HybridLayer:
         )
 
     @cached_property
+    def stored_hidden(self) -> int:
+        return padded(self.hidden)
+
+    @cached_property
+    def gated(self) -> bool:
+        tier = self.hot or self.tail
+        return tier.gated if isinstance(tier, PackedTier) else all(group.gate for group in tier)
+
+    @cached_property
+    def biased(self) -> bool:
+        tier = self.hot or self.tail
+        return tier.biased if isinstance(tier, PackedTier) else any(g.biases for g in tier)
+
+    @cached_property
     def any_linear(self) -> bool:
         return any(map(is_linear, self.encodings))
 
@@ -57,7 +71,7 @@ class HybridLayer:
         import tvm_ffi  # here, so that the CPU path works without it
 
         hot, tail = (vars(tier) if tier else {} for tier in (self.hot, self.tail))
-        sizes = {"num_experts": self.num_experts, "hidden": self.hidden, "width": self.width}
+        sizes = {"num_experts": self.num_experts, "hidden": self.stored_hidden, "width": self.width}
         return tvm_ffi.convert({**sizes, "hot": hot, "tail": tail})
 
 

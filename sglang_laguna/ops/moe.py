@@ -46,7 +46,9 @@ def fused_moe(
 
     check_dtype(x.dtype)
     kernels = kernels_for(layer, options.int8)
-    out = x.new_empty(shape, dtype=torch.float32)
+    if extra := layer.stored_hidden - layer.hidden:
+        x = torch.nn.functional.pad(x, (0, extra))
+    out = x.new_empty((*shape[:-1], layer.stored_hidden), dtype=torch.float32)
     inputs = (_aligned(x), topk_weights.detach().float().contiguous(), topk_ids.contiguous())
     pass_rows = workspace.pass_rows if workspace else most_pass_rows(top_k)
     with torch.cuda.device_of(x):
@@ -65,7 +67,7 @@ def fused_moe(
             kernels.run(
                 x_part, weights_part, ids_part, out_part, layer, options, schedule, scratch, rest
             )
-    return out
+    return out[..., : layer.hidden] if extra else out
 
 
 def hybrid_moe(
@@ -102,8 +104,8 @@ def uses_int8(layer: HybridLayer, rows: int, top_k: int, options: MoeOptions = P
 def cast_output(out: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Round a result of `fused_moe` to `dtype`."""
     kernels = loaded_kernels(out.device)
-    if kernels is None or dtype not in DTYPES or out.numel() == 0:
-        return out.to(dtype)
+    if kernels is None or dtype not in DTYPES or out.numel() == 0 or not out.is_contiguous():
+        return out.to(dtype).contiguous()
     rounded = torch.empty_like(out, dtype=dtype)
     with torch.cuda.device_of(out):
         kernels.cast(out, rounded)

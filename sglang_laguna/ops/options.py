@@ -4,14 +4,12 @@ from dataclasses import dataclass
 
 import torch
 
+from sglang_laguna.formats.activation import SWIGLU, Activation
+
 
 @dataclass(frozen=True)
 class MoeOptions:
-    # Clamps gate to at most this, and up to within it, before the activation.
-    swiglu_limit: float | None = None
-    # The activation is `gate * sigmoid(gate_sharpness * gate) * (up + up_offset)`.
-    gate_sharpness: float = 1.0
-    up_offset: float = 0.0
+    activation: Activation = SWIGLU
     # Multiplies the result.
     routed_scale: float = 1.0
     # The router's weight scales the expert's input instead of its output.
@@ -24,10 +22,6 @@ class MoeOptions:
     int8: bool = False
     # About one route in this many is for an expert of this rank. It only guides the schedule.
     ep_size: float = 1
-
-    @classmethod
-    def for_activation(cls, limit: float | None, sharpness: float, offset: float) -> "MoeOptions":
-        return cls(swiglu_limit=limit, gate_sharpness=sharpness, up_offset=offset)
 
 
 PLAIN = MoeOptions()

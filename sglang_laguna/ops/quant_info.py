@@ -1,13 +1,15 @@
 """Each tier's groups as the kernels read them. `kernels/host/binding.cc` takes the fields by name.
 
 An expert has a slot in its tier, and there up to `slices` slices, each with its own encodings.
+Without a gate, every table has up's entries in gate's place too.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import accumulate
+from typing import Any, TypeVar
 
 import torch
 
@@ -19,6 +21,7 @@ from sglang_laguna.ops.slices import SliceTable, join_slices
 CODEC_NUMBERS = {encoding: number for number, encoding in enumerate(ENCODINGS.values())}
 # Packing a few experts at a time keeps its temporaries far below the size of a layer.
 _EXPERTS_AT_ONCE = 8
+_Entry = TypeVar("_Entry")
 
 
 @dataclass(frozen=True)
@@ -29,8 +32,12 @@ class PackedTier:
     offsets: torch.Tensor  # int64 [slot, slice, (gate, up, down)], into `weights`
     codecs: torch.Tensor  # int32 [slot, slice, (gate, up, down)]
     multipliers: torch.Tensor  # float32 [slot, slice, (gate, up, down)]
+    gate_up_biases: torch.Tensor  # float32 [slot, (gate, up), width], or empty
+    down_biases: torch.Tensor  # float32 [slot, hidden], or empty
     slice_blocks: int  # of the widest slice
     paired: bool  # gate and up have one encoding and one input, and their blocks alternate
+    gated: bool
+    biased: bool
 
     @property
     def nbytes(self) -> int:
@@ -54,12 +61,12 @@ class PackedTail(PackedTier):
 
 def pack_hot(weights: LayerWeights, device: torch.device, store: torch.device) -> PackedTier:
     table = SliceTable(weights.hot)
-    return PackedTier(**_pack_matrices(table, weights, device, store, paired=True))
+    return PackedTier(**_pack_matrices(table, weights, device, store, may_pair=True))
 
 
 def pack_tail(weights: LayerWeights, device: torch.device, store: torch.device) -> PackedTail:
     table = SliceTable([join_slices(group) for group in weights.tail])
-    slices, hidden = (table.slot_count, table.most_slices), weights.hidden
+    slices, hidden = (table.slot_count, table.most_slices), weights.stored_hidden
     half: dict[str, Any] = {"dtype": torch.float16, "device": device}
     gate_up_in, down_out = (
         torch.zeros(*slices, 2, hidden, **half),
@@ -71,7 +78,7 @@ def pack_tail(weights: LayerWeights, device: torch.device, store: torch.device) 
     linear = torch.zeros(*slices, 3, dtype=torch.bool, device=device)
     for group, place in table.places(device):
         at, channels = (place.slots, place.slices), (place.slots, place.channels)
-        for index, matrix in enumerate(group.matrices):
+        for index, matrix in enumerate(_three(group.matrices)):
             suh, gains[*at, index] = normalise_input_scales(matrix.suh.to(device))
             linear[*at, index] = is_linear(matrix.encoding)
             svh = matrix.svh.to(device)
@@ -86,10 +93,10 @@ def pack_tail(weights: LayerWeights, device: torch.device, store: torch.device) 
     inputs = torch.cat([gate_up_in, linear[..., :2, None]], dim=-1)
     inputs, input_vectors, shared_inputs = _share(inputs, present[..., None].expand(-1, -1, 2))
     down_out, output_vectors, shared_outputs = _share(down_out, present)
-    paired = torch.equal(*input_vectors[present].unbind(-1)) and all(
-        group.gate.encoding == group.up.encoding for group in table.groups
+    may_pair = torch.equal(*input_vectors[present].unbind(-1)) and all(
+        len(set(group.encodings[:-1])) == 1 for group in table.groups
     )
-    matrices = _pack_matrices(table, weights, device, store, paired)
+    matrices = _pack_matrices(table, weights, device, store, may_pair)
     matrices["multipliers"] *= gains
     return PackedTail(
         **matrices,
@@ -129,13 +136,19 @@ def _share(vectors: torch.Tensor, present: torch.Tensor) -> tuple[torch.Tensor, 
 
 
 def _pack_matrices(
-    table: SliceTable, layer: LayerWeights, device: torch.device, store: torch.device, paired: bool
+    table: SliceTable,
+    layer: LayerWeights,
+    device: torch.device,
+    store: torch.device,
+    may_pair: bool,
 ) -> dict[str, Any]:
+    gated = table.groups[0].gate is not None
+    paired = may_pair and gated
     shape = (table.slot_count, table.most_slices, 3)
     offsets = torch.zeros(shape, dtype=torch.int64, device=device)
     codecs = torch.zeros(shape, dtype=torch.int32, device=device)
     multipliers = torch.zeros(shape, dtype=torch.float32, device=device)
-    sizes = [_slice_bytes(group, layer.hidden) for group in table.groups]
+    sizes = [_slice_bytes(group, layer.stored_hidden) for group in table.groups]
     totals = [
         len(g.ids) * g.slices * sum(size) for g, size in zip(table.groups, sizes, strict=True)
     ]
@@ -145,16 +158,16 @@ def _pack_matrices(
     for (group, place), size, region in zip(table.places(device), sizes, regions, strict=True):
         stack, at = (len(group.ids), group.slices), (place.slots, place.slices)
         starts = torch.arange(0, len(region), sum(size), device=device).view(*stack, 1)
-        within = offsets.new_tensor([0, size[0], size[0] + size[1]])
+        within = offsets.new_tensor(_three([0, *accumulate(size[:-1])]))
         offsets[at] = region.storage_offset() + starts + within
-        codecs[at] = codecs.new_tensor([CODEC_NUMBERS[encoding] for encoding in group.encodings])
+        codecs[at] = codecs.new_tensor([CODEC_NUMBERS[each] for each in _three(group.encodings)])
         for first in range(0, len(group.ids), _EXPERTS_AT_ONCE):
             some = slice(first, first + _EXPERTS_AT_ONCE)
             packed = [pack_matrix(matrix[some].to(device)) for matrix in group.matrices]
-            (gate, up, down), factors = zip(*packed, strict=True)
-            parts = [torch.cat([gate, up], dim=-1), down] if paired else [gate, up, down]
+            (*front, down), factors = zip(*packed, strict=True)
+            parts = [torch.cat(front, dim=-1), down] if paired else [*front, down]
             region.view(*stack, -1)[some] = torch.cat([part.flatten(2) for part in parts], dim=2)
-            multipliers[place.slots[some], place.slices[some]] = torch.stack(factors, dim=-1)
+            multipliers[place.slots[some], place.slices[some]] = torch.stack(_three(factors), -1)
 
     return {
         "slots": table.slots(layer.num_experts, device),
@@ -165,7 +178,26 @@ def _pack_matrices(
         "multipliers": multipliers,
         "slice_blocks": max(group.width // group.slices for group in table.groups) // BLOCK,
         "paired": paired,
+        "gated": gated,
+        **_pack_biases(table, layer, device),
     }
+
+
+def _pack_biases(table: SliceTable, layer: LayerWeights, device: torch.device) -> dict[str, Any]:
+    biased = table.groups[0].biases is not None
+    slots = table.slot_count if biased else 0
+    gate_up = torch.zeros(slots, 2, layer.width, dtype=torch.float32, device=device)
+    down = gate_up.new_zeros(slots, layer.stored_hidden)
+    for group, place in table.places(device):
+        if group.biases:
+            gate_up.mT[place.slots, place.channels] = group.biases.front.to(device).mT
+            down.index_add_(0, place.slots[:, 0], group.biases.down.to(device))
+    return {"gate_up_biases": gate_up, "down_biases": down, "biased": biased}
+
+
+def _three(entries: Sequence[_Entry]) -> list[_Entry]:
+    """For gate, up and down, given one for each matrix of an expert."""
+    return [entries[0], *entries[-2:]]
 
 
 def _slice_bytes(group: Experts[Any], hidden: int) -> Sequence[int]:

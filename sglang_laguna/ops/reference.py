@@ -28,26 +28,30 @@ def reference_moe(
 ) -> torch.Tensor:
     """Compute the layer in `dtype`, on the device that holds the inputs and the weights."""
     rows, top_k = topk_ids.shape
-    terms = x.new_zeros((rows, top_k, weights.hidden), dtype=dtype)
+    terms = x.new_zeros((rows, top_k, weights.stored_hidden), dtype=dtype)
+    x = torch.nn.functional.pad(x, (0, weights.stored_hidden - weights.hidden))
 
     def add(group: Experts[Any], live: torch.Tensor, in_int8: bool) -> None:
         for slot, expert in enumerate(group.ids):
             row, choice = torch.nonzero((topk_ids == expert) & live, as_tuple=True)
             if len(row) > 0:
                 inputs, weight = x[row].to(dtype), topk_weights[row, choice].to(dtype)[:, None]
-                for linears in (
-                    _int8_slices(group, slot) if in_int8 else [_exact(group, slot, dtype)]
-                ):
-                    terms[row, choice] += _expert(inputs, weight, *linears, options=options)
+                slices = _int8_slices(group, slot) if in_int8 else [_exact(group, slot, dtype)]
+                biases = [bias[slot].to(dtype) for bias in group.biases or ()]
+                if options.weight_on_input:
+                    terms[row, choice] += _expert(inputs * weight, slices, biases, options)
+                else:
+                    terms[row, choice] += _expert(inputs, slices, biases, options) * weight
 
     live = topk_weights != 0
     for group in weights.groups:
-        if options.int8 and isinstance(group.gate, Exl3Matrix):
+        if options.int8 and isinstance(group.up, Exl3Matrix):
             massive = is_massive(x)[:, None]
             add(join_slices(group), live & ~massive, in_int8=True)
             add(group, live & massive, in_int8=False)
         else:
             add(group, live, in_int8=False)
+    terms = terms[..., : weights.hidden]
     return (terms if options.no_combine else terms.sum(1)) * options.routed_scale
 
 
@@ -64,17 +68,15 @@ def _int8_slices(group: Experts[Exl3Matrix], slot: int) -> list[list[_Linear]]:
 
 
 def _expert(
-    x: torch.Tensor, weight: torch.Tensor, *linears: _Linear, options: MoeOptions
+    x: torch.Tensor, slices: list[list[_Linear]], biases: list[torch.Tensor], options: MoeOptions
 ) -> torch.Tensor:
-    gate, up, down = linears
-    if options.weight_on_input:
-        x = x * weight
-    gated, lifted = gate(x), up(x)
-    if (limit := options.swiglu_limit) is not None:
-        gated, lifted = gated.clamp(max=limit), lifted.clamp(-limit, limit)
-    gated = gated * torch.sigmoid(options.gate_sharpness * gated)
-    out = down(gated * (lifted + options.up_offset))
-    return out if options.weight_on_input else out * weight
+    out = biases[1] if biases else x.new_zeros(())
+    for index, (*front, down) in enumerate(slices):
+        projected = torch.stack([linear(x) for linear in front])
+        if biases:
+            projected += biases[0].chunk(len(slices), -1)[index][:, None]
+        out = out + down(options.activation(*projected))
+    return out
 
 
 def reference_linear(

@@ -42,14 +42,14 @@ class Problem:
     any_linear: bool
     ep_size: float = 1
     several_rates: bool = False
+    needs_tiles: bool = False  # only that path adds biases, or leaves out the gate
 
     @classmethod
     def of(cls, layer: HybridLayer, rows: int, top_k: int, ep_size: float = 1) -> Problem:
         tail = layer.tail
         shared = tail.shared_inputs if isinstance(tail, PackedTail) else not tail
-        return cls(
-            rows, top_k, layer.num_experts, shared, layer.any_linear, ep_size, layer.several_rates
-        )
+        kinds = layer.several_rates, layer.biased or not layer.gated
+        return cls(rows, top_k, layer.num_experts, shared, layer.any_linear, ep_size, *kinds)
 
     @property
     def routes(self) -> int:
@@ -84,7 +84,7 @@ def choose_schedule(
     most: float = _MOST_STREAMED_ROWS
     if hopper and problem.any_linear:
         most = _MOST_STREAMED_MIXED_ROWS if problem.several_rates else _MOST_STREAMED_LINEAR_ROWS
-    if rows <= most and problem.routes <= _MOST_STREAMED_ROUTES:
+    if rows <= most and problem.routes <= _MOST_STREAMED_ROUTES and not problem.needs_tiles:
         return stream_schedule(problem)
     method: Method = "hopper" if hopper else "tiled"
     # Counts scatter about their mean, and a second tile decodes the expert again.

@@ -16,7 +16,8 @@ from sglang_laguna.ops.packing import BLOCK
 
 def join_slices(group: TailGroup) -> TailGroup:
     """One slice an expert, if its slices have equal hidden-side vectors. Else `group` as it is."""
-    vectors = (group.gate.suh, group.up.suh, group.down.svh)
+    *front, down = group.matrices
+    vectors = (*(matrix.suh for matrix in front), down.svh)
     if group.slices == 1 or not all((vector == vector[:, :1]).all() for vector in vectors):
         return group
 
@@ -24,9 +25,8 @@ def join_slices(group: TailGroup) -> TailGroup:
         trellis = matrix.trellis.transpose(1, 2).flatten(2, 3)[:, None]
         return replace(matrix, trellis=trellis, suh=matrix.suh[:, :1], svh=_joined(matrix.svh))
 
-    down = group.down
     down = replace(down, trellis=_joined(down.trellis), suh=_joined(down.suh), svh=down.svh[:, :1])
-    return Experts(group.ids, by_outputs(group.gate), by_outputs(group.up), down)
+    return Experts.of(group.ids, [*map(by_outputs, front), down], group.biases)
 
 
 def _joined(stack: torch.Tensor) -> torch.Tensor:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from sglang_laguna.bench.accuracy import relative_errors
+from sglang_laguna.formats.activation import Activation
 from sglang_laguna.formats.codebooks import MUL1
 from sglang_laguna.formats.encodings import NVFP4, Trellis
 from sglang_laguna.formats.experts import layer_of
@@ -70,7 +71,7 @@ class Rank:
 
     def check(self, out, x, weights, ids):
         if len(x):
-            options = MoeOptions(swiglu_limit=LIMIT)
+            options = MoeOptions(Activation(limit=LIMIT))
             expected = reference_moe(x, weights, ids, self.weights, options)
             overall, worst = relative_errors(out, expected)
             assert overall < OVERALL_LIMIT and worst < ROW_LIMIT, (len(x), overall, worst)

@@ -20,8 +20,9 @@ from sglang_laguna.convert.quantizers.ldlq import feedback, ldlq
 from sglang_laguna.convert.quantizers.nvfp4 import compensate_experts, round_expert
 from sglang_laguna.convert.quantizers.scales import hidden_scales
 from sglang_laguna.convert.quantizers.search import load_search
-from sglang_laguna.convert.sources.expert import DenseExpert, Side, swiglu
+from sglang_laguna.convert.sources.expert import DenseExpert, Side
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.formats.activation import SWIGLU
 from sglang_laguna.formats.codebooks import MUL1
 from sglang_laguna.formats.encodings import Trellis
 from tests.convert.cases import relative
@@ -57,8 +58,8 @@ def test_hessians_hold_activations_far_outside_fp16s_range(scale):
     torch.manual_seed(0)
     expert = DenseExpert(*torch.randn(2, 384, 128) / 11, torch.randn(128, 384))
     x, weights = (scale * torch.randn(300, 128)).bfloat16(), torch.rand(300)
-    activation = swiglu(*DenseExpert(*(matrix.double() for matrix in expert)).project(x))
-    outer, inner = (routed_hessians(expert, swiglu, RoutedTokens(x, weights), s)[0] for s in Side)
+    activation = SWIGLU(*DenseExpert(*(matrix.double() for matrix in expert)).project(x))
+    outer, inner = (routed_hessians(expert, SWIGLU, RoutedTokens(x, weights), s)[0] for s in Side)
     assert relative(outer, moments(x.double() * weights[:, None], 128 / 300)) < 1e-5
     assert relative(inner, moments(activation * weights[:, None], 4 * 384 / 300)) < 1e-5
 
@@ -124,10 +125,10 @@ def test_coded_weights_are_hardly_weaker_than_the_source(expert, bits, with_hess
 
 def test_the_product_form_is_near_the_moments_of_the_true_gradients(expert):
     x, gradients = correlated(16384), correlated(16384)
-    pull_back = torch.func.vjp(swiglu, *expert.project(x))[1]
+    pull_back = torch.func.vjp(SWIGLU, *expert.project(x))[1]
     true = moments(torch.cat(pull_back(gradients @ expert.down), 1), 0)
     tokens = RoutedTokens(x, gradients.norm(dim=1))
-    found = fisher_hessians(expert, swiglu, tokens, Side.FRONT, gradient_hessian(gradients, CPU))
+    found = fisher_hessians(expert, SWIGLU, tokens, Side.FRONT, gradient_hessian(gradients, CPU))
     pair = torch.stack([m.triu(1).flatten() for m in (found.outputs, true)])
     assert torch.corrcoef(pair)[0, 1] > 0.9
 
@@ -149,9 +150,9 @@ def test_a_few_massive_tokens_are_spared_and_the_rest_lose_little(expert):
     def errors(rows):
         tokens = RoutedTokens(x[rows], gradients[rows].norm(dim=1))
         of_gradients = gradient_hessian(gradients[rows], CPU)
-        hessians = fisher_hessians(expert, swiglu, tokens, Side.DOWN, of_gradients)
+        hessians = fisher_hessians(expert, SWIGLU, tokens, Side.DOWN, of_gradients)
         error = encoded(expert.down, hessians).matrix.dequantize() - expert.down
-        found = swiglu(*expert.project(x)) @ error.mT @ gradients[:512].mT
+        found = SWIGLU(*expert.project(x)) @ error.mT @ gradients[:512].mT
         return found[:4].norm(), found[4:].norm()
 
     (massive, rest), (unseen_massive, best_rest) = errors(slice(None)), errors(slice(4, None))
@@ -193,12 +194,12 @@ def test_compensated_nvfp4_gains_from_its_scales_and_more_from_hessians(expert):
     expert = expert._replace(down=expert.down * (torch.arange(128) >= 16))
     seen, unseen = correlated(8192).chunk(2)
     tokens = RoutedTokens(seen, torch.ones(4096))
-    routed = {side: [routed_hessians(expert, swiglu, tokens, side)] for side in Side}
+    routed = {side: [routed_hessians(expert, SWIGLU, tokens, side)] for side in Side}
     plain = {side: [plain_hessians(expert.weight(side))] for side in Side}
     results = [round_expert(expert), *(compensate_experts([expert], h)[0] for h in (plain, routed))]
     assert results[2]["gate"].multiplier == results[2]["up"].multiplier
     exact, *outputs = (
-        swiglu(*it.project(unseen)) @ it.down.mT
+        SWIGLU(*it.project(unseen)) @ it.down.mT
         for it in (expert, *(DenseExpert.of(result, CPU) for result in results))
     )
     rounded, searched, compensated = (relative(output, exact) for output in outputs)

@@ -4,7 +4,9 @@ After each config come the experts, the width, the first sparse layer and the ac
 last layer, counting MTP's, and a matrix of it.
 """
 
-SILU, CLAMPED = (None, 1, 0), (10, 1, 0)
+from sglang_laguna.formats.activation import Activation
+
+SILU, CLAMPED = Activation(), Activation(limit=10)
 MTP = {"num_nextn_predict_layers": 1}
 LIMIT = {"swiglu_limit": 10.0}
 DSPARK = {"dspark_target_layer_ids": [40, 41, 42]}
@@ -91,7 +93,7 @@ PUBLISHED = {
     ),
     "minimax_m3_vl": (
         {"text_config": M3_1_FLASH},
-        (128, 3072, 3, (7, 1.702, 1)),
+        (128, 3072, 3, Activation(limit=7, sharpness=1.702, offset=1)),
         (59, "language_model.model.layers.59.block_sparse_moe.experts.0.w1"),
     ),
     "mimo_v2_flash": (

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import sglang_laguna
+from sglang_laguna.formats.activation import Activation
 from sglang_laguna.formats.encodings import MXFP4, Trellis
 from sglang_laguna.formats.experts import layer_of
 from sglang_laguna.formats.synthetic import random_group
@@ -38,7 +39,7 @@ def test_a_layer_meets_the_tolerance(family, hot, bits, tmp_path, device="cuda")
     # Large enough for the clamp to bind.
     x = 5 * torch.randn(2048, spec.hidden, generator=rng, device=device).bfloat16()
     routes = torch.rand(len(x), spec.num_experts, generator=rng, device=device).topk(spec.top_k)
-    expected = reference_moe(x, *routes, weights, MoeOptions(swiglu_limit=10.0), torch.float64)
+    expected = reference_moe(x, *routes, weights, MoeOptions(Activation(limit=10.0)), torch.float64)
     for rows in (1, 16, 256, len(x)):
         out = sglang_laguna.hybrid_moe(x[:rows], *(part[:rows] for part in routes), layer)
         print(check := compare(0, f"{family}, {rows} rows", out, expected[:rows]))

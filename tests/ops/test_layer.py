@@ -17,7 +17,7 @@ def with_part(weights, tier, projection, **parts):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda w: replace(w, hidden=192), "multiples of 128"),
+        (lambda w: replace(w, width=192), "a multiple of 128"),
         (lambda w: replace(w, hidden=256), r"hot gate codes must be torch.uint8 \[2, 256, 128\]"),
         (lambda w: replace(w, num_experts=10**6), "1 to 4096 experts"),
         (lambda w: replace(w, num_experts=3), r"lie in 0\.\.2"),

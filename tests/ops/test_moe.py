@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.formats.activation import Activation
 from sglang_laguna.ops import cuda
 from sglang_laguna.ops.moe import fused_moe, hybrid_moe
 from sglang_laguna.ops.options import MoeOptions
@@ -82,8 +83,8 @@ def test_a_batch_that_fills_the_chip_is_combined_in_wide_spans(scheduled_path, s
 @pytest.mark.parametrize(
     "options",
     [
-        MoeOptions(swiglu_limit=0.5),
-        MoeOptions(swiglu_limit=7, gate_sharpness=1.702, up_offset=1),
+        MoeOptions(Activation(limit=0.5)),
+        MoeOptions(Activation(limit=7, sharpness=1.702, offset=1)),
         MoeOptions(routed_scale=2.5),
         MoeOptions(weight_on_input=True),
         MoeOptions(no_combine=True),

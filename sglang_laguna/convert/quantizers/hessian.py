@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 
 from sglang_laguna.convert.devices import fast_type
-from sglang_laguna.convert.sources.expert import Activation, DenseExpert, Side
+from sglang_laguna.convert.sources.expert import DenseExpert, Side
+from sglang_laguna.formats.activation import Activation
 
 _ROWS_AT_ONCE = 4096
 _COLUMNS_AT_ONCE = 256

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from enum import StrEnum
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn.functional import pad, silu
+from torch.nn.functional import pad
 
 from sglang_laguna.convert.devices import has_room
 from sglang_laguna.formats.exl3 import ROTATION
 from sglang_laguna.formats.fp8 import Fp8Matrix
 from sglang_laguna.formats.mxfp4 import Mxfp4Matrix
 from sglang_laguna.formats.nvfp4 import Nvfp4Matrix
-from sglang_laguna.models.spec import ModelSpec
 
 SourceMatrix = Nvfp4Matrix | Mxfp4Matrix | Fp8Matrix | torch.Tensor
 SourceExpert = dict[str, SourceMatrix]  # by projection
-Activation = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # of gate's and up's outputs
 
 
 class Side(StrEnum):
@@ -43,21 +41,6 @@ class Side(StrEnum):
         self, hidden: torch.Tensor, intermediate: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         return (hidden, intermediate) if self == Side.FRONT else (intermediate, hidden)
-
-
-def activation_of(spec: ModelSpec) -> Activation:
-    limit, sharpness, offset = spec.activation
-
-    def activation(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-        if limit is not None:
-            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-        return silu(gate * sharpness) / sharpness * (up + offset)
-
-    return swiglu if (limit, sharpness, offset) == (None, 1, 0) else activation
-
-
-def swiglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-    return silu(gate) * up
 
 
 class DenseExpert(NamedTuple):

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from sglang_laguna.convert.sources.expert import Activation, DenseExpert, swiglu
+from sglang_laguna.convert.sources.expert import DenseExpert
+from sglang_laguna.formats.activation import SWIGLU, Activation
 
 
 class RoutedExperts(nn.Module):
@@ -21,7 +22,7 @@ class RoutedExperts(nn.Module):
     def __init__(self, experts: Sequence[DenseExpert]) -> None:
         super().__init__()
         self.experts = experts
-        self.activation: Activation = swiglu  # the model that takes them in sets its own
+        self.activation: Activation = SWIGLU  # the model that takes them in sets its own
 
     def forward(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         return _RoutedFunction.apply(self, x, ids, weights)

@@ -11,7 +11,6 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from sglang_laguna.convert.sources.expert import activation_of
 from sglang_laguna.convert.sources.model import body_path, empty_model, experts_path
 from sglang_laguna.convert.sources.names import stored_names
 from sglang_laguna.convert.sources.routed import RoutedExperts
@@ -170,7 +169,7 @@ class StreamedModel:
         if index in self._source.spec.sparse_layers:
             if experts is None:
                 experts = RoutedExperts(self._source.dense_experts(index, self.device, self.dtype))
-            experts.activation = activation_of(self._source.spec)
+            experts.activation = self._source.spec.activation
             layer.set_submodule(experts_path(layer), experts)
         return layer
 

@@ -25,7 +25,7 @@ from sglang_laguna.convert.quantizers.trellis import (
     encode_matrices,
     error_limit,
 )
-from sglang_laguna.convert.sources.expert import DenseExpert, Side, SourceMatrix, activation_of
+from sglang_laguna.convert.sources.expert import DenseExpert, Side, SourceMatrix
 from sglang_laguna.convert.stages.linears import encoded_linears
 from sglang_laguna.convert.work.folder import RoutedInputs, Work
 from sglang_laguna.convert.work.linears import LinearWork
@@ -136,7 +136,7 @@ class LayerEncoder:
         weight = expert.weight(side)
         if job.calibrated:
             tokens = self._inputs(device).tokens_of(job.expert)
-            given = expert, activation_of(self._spec), tokens, side
+            given = expert, self._spec.activation, tokens, side
             if self._of_gradients:
                 hessians = fisher_hessians(*given, self._of_gradients(device))
             else:

@@ -10,7 +10,7 @@ from sglang_laguna.convert.devices import compute_device, on_every_device
 from sglang_laguna.convert.quantizers.hessian import Hessians, plain_hessians, routed_hessians
 from sglang_laguna.convert.quantizers.nvfp4 import compensate_experts, global_scale, round_expert
 from sglang_laguna.convert.quantizers.trellis import batch_size
-from sglang_laguna.convert.sources.expert import DenseExpert, Side, activation_of
+from sglang_laguna.convert.sources.expert import DenseExpert, Side
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.work.folder import Work
 from sglang_laguna.formats.nvfp4 import Nvfp4Matrix
@@ -57,7 +57,7 @@ def _compensated(source: Source, work: Work, layer: int, hot: list[int]) -> Iter
     def hessians(number: int, expert: DenseExpert, side: Side) -> Hessians:
         if number in starved:
             return plain_hessians(expert.weight(side))
-        return routed_hessians(expert, activation_of(spec), inputs.tokens_of(number), side)
+        return routed_hessians(expert, spec.activation, inputs.tokens_of(number), side)
 
     def quantize(batch: list[int], device: torch.device) -> list[Quantized]:
         experts = {n: DenseExpert.of(source.read_expert(layer, n), device) for n in batch}

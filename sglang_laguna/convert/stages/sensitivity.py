@@ -14,9 +14,10 @@ from sglang_laguna.convert.quantizers.hessian import (
     softened,
 )
 from sglang_laguna.convert.quantizers.scales import hidden_scales, intermediate_sizes
-from sglang_laguna.convert.sources.expert import Activation, DenseExpert, Side, activation_of
+from sglang_laguna.convert.sources.expert import DenseExpert, Side
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.work.folder import GradientSummary, Sensitivity, Work
+from sglang_laguna.formats.activation import Activation
 from sglang_laguna.progress import progress
 
 
@@ -44,7 +45,7 @@ def summarise(gradients: torch.Tensor) -> GradientSummary:
 
 def _of_layer(source: Source, work: Work, layer: int) -> dict[Side, Sensitivity]:
     experts, files = source.dense_experts(layer, compute_device()), work.layer(layer)
-    rng, activation = torch.Generator().manual_seed(layer), activation_of(source.spec)
+    rng, activation = torch.Generator().manual_seed(layer), source.spec.activation
     shared = {
         side: hidden_scales((side.by_hidden(expert.weight(side)) for expert in experts), rng)
         for side in Side

@@ -2,14 +2,16 @@
 
 from dataclasses import replace
 
+from sglang_laguna.formats.activation import Activation
 from sglang_laguna.models.families.mixtral import MIXTRAL
-from sglang_laguna.models.family import Activation, Config, by_layer_flags, swiglu_limit
+from sglang_laguna.models.family import Config, by_layer_flags, swiglu_limit
 from sglang_laguna.storage.fields import as_number
 
 
 def _activation(config: Config) -> Activation:
     limit = swiglu_limit(config, usual=7.0)
-    return Activation(limit, as_number(config.get("swiglu_alpha", 1.702), "swiglu_alpha"), 1.0)
+    sharpness = as_number(config.get("swiglu_alpha", 1.702), "swiglu_alpha")
+    return Activation(limit=limit, sharpness=sharpness, offset=1.0)
 
 
 MINIMAX_M3_VL = replace(
