@@ -91,11 +91,8 @@ def _encode(run: Conversion) -> None:
     jobs = [job for layer in layers for job in output.jobs(layer)]
     if not (pending := output.pending(jobs)):
         return
-    if (device := compute_device()).type == "cuda":
-        run.say("Loading exllamav3. The first time, it compiles for several minutes.")
-    else:
-        run.say("Compiling the trellis search.")
-    prepare_search(device, {job.encoding for job in pending})
+    run.say("Compiling the trellis search.")
+    prepare_search(compute_device(), {job.encoding for job in pending})
 
     total = sum(job.weights for job in jobs)
     done = total - sum(job.weights for job in pending)

@@ -10,7 +10,7 @@ from sglang_laguna.checkpoint.hybrid import open_checkpoint
 from sglang_laguna.convert import preflight, steps
 from sglang_laguna.convert.data import text as text_files
 from sglang_laguna.convert.outputs.companions import find_companions
-from sglang_laguna.convert.quantizers import search
+from sglang_laguna.convert.quantizers import gpu_search
 from sglang_laguna.convert.quantizers.cpu_search import compiled_search
 from sglang_laguna.convert.work.records import read_tensors, write_tensors
 from sglang_laguna.errors import LagunaError
@@ -145,10 +145,11 @@ def test_tiny_weights_that_large_ones_make_up_for_are_not_dropped(
         convert(edited_copy(sources("qwen"), tmp_path / "source", rescale), out, text, bpw=3.3)
 
 
-def test_a_dry_run_needs_no_exllamav3(sources, out, monkeypatch, capsys):
+def test_a_dry_run_needs_neither_the_corpus_nor_nvcc(sources, out, monkeypatch, capsys):
     monkeypatch.setattr(preflight, "compute_device", lambda: torch.device("cuda"))
-    for module in (search, text_files):
-        monkeypatch.setattr(module, "find_spec", lambda name: None)
+    monkeypatch.setattr(text_files, "find_spec", lambda name: None)
+    monkeypatch.setattr(gpu_search, "card_arch", lambda device: 90)
+    monkeypatch.setattr("sglang_laguna.ops.toolkit._candidates", list)
     assert not convert(sources("qwen"), out, None, bpw=3.0, dry_run=True)
     said = capsys.readouterr().out
     assert said.count("Before the real run") == 2 and "the whole model" in said

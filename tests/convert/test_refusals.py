@@ -13,7 +13,7 @@ from sglang_laguna.checkpoint.markers import UNFINISHED_MARKER
 from sglang_laguna.cli.convert import command
 from sglang_laguna.convert import preflight, request
 from sglang_laguna.convert.options import Stage
-from sglang_laguna.convert.quantizers import search
+from sglang_laguna.convert.quantizers import gpu_search
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.stages import encode
 from sglang_laguna.convert.work import lock
@@ -85,19 +85,13 @@ def test_the_estimate_comes_before_the_download(hub, text, out, capsys):
 
 
 @pytest.mark.parametrize(
-    ("device", "installed", "message"),
-    [
-        ("cpu", (), r"needs a C\+\+ compiler"),
-        ("cuda", (), "needs exllamav3"),
-        ("cuda", ("exllamav3",), "pip's is not enough"),
-    ],
+    ("device", "message"),
+    [("cpu", r"needs a C\+\+ compiler"), ("cuda", "nvcc was not found.*`convert` extra.*the CPU")],
 )
-def test_a_missing_tool_is_reported_at_once(
-    hub, text, out, monkeypatch, device, installed, message
-):
+def test_a_missing_tool_is_reported_at_once(hub, text, out, monkeypatch, device, message):
     monkeypatch.setattr(preflight, "compute_device", lambda: torch.device(device))
-    monkeypatch.setattr(search, "find_spec", lambda name: name in installed or None)
-    monkeypatch.setattr("torch.utils.cpp_extension.CUDA_HOME", None)
+    monkeypatch.setattr(gpu_search, "card_arch", lambda device: 90)
+    monkeypatch.setattr("sglang_laguna.ops.toolkit._candidates", list)
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(LagunaError, match=message):
         convert(hub(), out, text)

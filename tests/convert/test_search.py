@@ -1,5 +1,4 @@
 import platform
-import sys
 
 import pytest
 import torch
@@ -9,7 +8,6 @@ from sglang_laguna.convert.quantizers import search
 from sglang_laguna.convert.quantizers.cpu_search import cpu_search
 from sglang_laguna.convert.quantizers.distortion import distortion as usual_distortion
 from sglang_laguna.convert.quantizers.trellis import pack_states, ring_cells
-from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.codebooks import MCG, MUL1, PAIR
 from sglang_laguna.formats.encodings import Trellis
 from sglang_laguna.formats.exl3 import decode_inner
@@ -65,26 +63,12 @@ def test_a_path_that_reached_an_outlier_is_kept_through_a_costly_next_step():
     assert distortion(tile, found, RATES[4]) < 1.5 * distortion(tile, exact, RATES[4])
 
 
-def test_exllamav3s_build_finds_ninja_and_its_failure_is_one_line(tmp_path, monkeypatch):
-    (tmp_path / "exllamav3.py").write_text(
-        "from torch.utils.cpp_extension import verify_ninja_availability\n"
-        "verify_ninja_availability()\n"
-        "raise RuntimeError('no compiler\\nits log')"
-    )
-    monkeypatch.syspath_prepend(tmp_path)
-    for name in [name for name in sys.modules if name.partition(".")[0] == "exllamav3"]:
-        monkeypatch.delitem(sys.modules, name)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(LagunaError, match=r"exllamav3 did not load .*: no compiler$"):
-        search.load_search(torch.device("cuda"))
-
-
 @pytest.mark.gpu
-@pytest.mark.parametrize("encoding", [*RATES, Trellis(3, MCG)], ids=str)
+@pytest.mark.parametrize("encoding", [*RATES, *PAIRS, Trellis(3, MCG)], ids=str)
 def test_the_two_back_ends_agree_within_2_percent(encoding):
-    pytest.importorskip("exllamav3.modules.quant.exl3_lib.quantize")
     tiles = gaussian_tiles(400, encoding)
     states = search.load_search(torch.device("cuda"))(tiles.cuda(), encoding)
-    assert torch.equal(decoded(states, encoding), encoding.codebook.values("cuda")[states])
+    values = encoding.codebook.values("cuda")[states].flatten(1)
+    assert torch.equal(decoded(states, encoding), values)
     ours = distortion(tiles, cpu_search(tiles, encoding), encoding)
     assert ours == pytest.approx(distortion(tiles, states, encoding), rel=0.02)

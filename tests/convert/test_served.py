@@ -3,11 +3,11 @@
 import os
 import shlex
 from dataclasses import replace
-from importlib.util import find_spec
 
 import pytest
 
 from sglang_laguna.backend import FLAG
+from sglang_laguna.checkpoint.hybrid import open_checkpoint
 from sglang_laguna.demo.run import MODEL
 from sglang_laguna.reports.evaluate import evaluate
 from sglang_laguna.testing.check import Reference, ask
@@ -30,12 +30,12 @@ def served_error(out, device, scratch, arguments=""):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not find_spec("exllamav3"), reason="needs the convert extra")
 @pytest.mark.parametrize("options", [{}, {"bpw": 3.5}], ids=["tier", "bpw"])
-def test_exllamav3_to_a_gpu_server(text, tmp_path, out, options):
+def test_encoding_on_a_gpu_to_a_gpu_server(text, tmp_path, out, options):
     source = tmp_path / "source"
     write_stock(replace(MODEL, bf16_layers=(2,)), source)
     assert convert(source, out, text, tokens=4096, **options)
+    assert bool(open_checkpoint(out).packed_linears) == bool(options)
     divergence = evaluate(str(out), str(source), text, 1024).kl_divergence
     error = served_error(out, "cuda", tmp_path, os.environ.get("LAGUNA_TEST_SERVER_ARGS", ""))
     print(f"KL from the source {divergence:.4f}, served log-probability error {error:.4f}")

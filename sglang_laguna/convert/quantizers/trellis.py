@@ -60,7 +60,7 @@ def encode_matrices(tasks: Sequence[Task], encoding: Trellis, search: TileSearch
         [matrix.inputs for matrix in prepared],
         [matrix.outputs for matrix in prepared if matrix.outputs],
         quantize,
-        wave_size(device, encoding),
+        wave_size(device),
         TILE * TILE // encoding.codebook.weights_a_state,
     )
     results = []

@@ -14,13 +14,13 @@ from sglang_laguna.ops import jit, toolkit
 HERE = Path(__file__).parent
 
 
-def build_for_host(target, folder, sources=None):
+def build_for_host(target, folder, sources=None, tuning=("-Og",)):
     """`folder` may be shared between processes, and keeps what one build can leave to the next."""
     sources = sources or target.sources
     own = folder / hashlib.sha256(repr((target.codecs_header, sources)).encode()).hexdigest()[:12]
     own.mkdir(parents=True, exist_ok=True)
     headers = toolkit.toolkit_root(toolkit.find_nvcc()) / "include"
-    flags = ["-std=c++17", "-Og", "-fPIC", "-fvisibility=hidden", "-fno-gnu-unique"]
+    flags = ["-std=c++17", *tuning, "-fPIC", "-fvisibility=hidden", "-fno-gnu-unique"]
     # The checked longjmp refuses to change stacks.
     flags += ["-U_FORTIFY_SOURCE", "-fno-strict-aliasing", *target.defines]
     flags += [f"-I{HERE}", f"-I{own}", f"-I{headers}", *jit.include_flags()]
