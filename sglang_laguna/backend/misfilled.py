@@ -11,31 +11,31 @@ from sglang.srt.runtime_context import get_parallel
 
 from sglang_laguna.backend.symbolic import PlainSource, SymbolicWeight
 from sglang_laguna.backend.tracing import Place, Trace, place_of
+from sglang_laguna.backend.unread import Reading, Rules
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.models.inventory import listed
 from sglang_laguna.models.needless import is_borrowed, is_in_tower
-from sglang_laguna.models.spec import ModelSpec
 
 
 class Filling:
     """Made before a model is loaded, and checked afterwards."""
 
-    def __init__(self, model: torch.nn.Module, spec: ModelSpec) -> None:
-        self._model, self._spec = model, spec
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
         self._places = {name: place_of(it) for name, it in self._parameters()}
         # A packed module gives these up at the end of the loading.
         self._symbolic = {n: it for n, it in self._parameters() if isinstance(it, SymbolicWeight)}
 
-    def check(self, traces: Mapping[str, Trace]) -> None:
+    def check(self, reading: Reading) -> None:
         sources: dict[Place, dict[str, Trace]] = defaultdict(dict)
-        for name, trace in traces.items():
+        for name, trace in reading.traces.items():
             for write in trace.writes:
                 sources[write.place][name] = trace
         for name, parameter in self._parameters():
             place = place_of(self._symbolic.get(name, parameter))
             if place != self._places.get(name) or not (stored := sources.get(place)):
                 continue
-            if rivals := self._rivals(name, parameter, stored):
+            if rivals := self._rivals(name, parameter, stored, reading.rules):
                 trellis = " and a trellis" if self._trellis_bytes(name) else ""
                 raise LagunaError(
                     f"{name} is stored twice over, in {listed(rivals)}{trellis}: "
@@ -62,7 +62,9 @@ class Filling:
         blocks = (it for it in weight.blocks if not isinstance(it.source, PlainSource | None))
         return sum(block.area.size for block in blocks) * weight.element_size()
 
-    def _rivals(self, name: str, parameter: torch.Tensor, stored: Mapping[str, Trace]) -> list[str]:
+    def _rivals(
+        self, name: str, parameter: torch.Tensor, stored: Mapping[str, Trace], rules: Rules
+    ) -> list[str]:
         """The stored tensors, if together they wrote more than the parameter holds."""
         weight = self._symbolic.get(name, parameter)
         place, trellis = self._places[name], self._trellis_bytes(name)
@@ -73,7 +75,7 @@ class Filling:
         # A draft is also offered tensors of its target and of other MTP layers.
         layers = defaultdict(list)
         for source in stored:
-            layers[self._spec.is_draft(source), self._spec.any_layer_of(source)].append(source)
+            layers[rules.section(source)].append(source)
         for names in layers.values():
             writes = {it for n in names for it in stored[n].writes if it.place == place}
             origins = len({write.traces for write in writes}) + bool(trellis)

@@ -104,6 +104,16 @@ class Traced(torch.Tensor):
         return _mapped(result, torch.Tensor, lambda tensor: cls.of(tensor, traces))
 
 
+def release_kept(model: torch.nn.Module) -> None:
+    """A loader may keep a stored tensor as an attribute, as EAGLE3's does its token map."""
+    for module in model.modules():
+        for name, value in (*vars(module).items(), *module.named_buffers(recurse=False)):
+            if type(value) is Traced:
+                setattr(module, name, value.plain)
+                for trace in value.traces:
+                    trace.is_used = True
+
+
 def _mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     """Several times as fast as torch's `tree_map`: a loader makes many calls for each expert."""
     if type(value) in (list, tuple):

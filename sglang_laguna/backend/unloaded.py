@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,11 +12,11 @@ from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 
 from sglang_laguna.backend import NAME
 from sglang_laguna.backend.misfilled import Filling
-from sglang_laguna.backend.unread import NamedTensor, Reading, is_on_other_stage
+from sglang_laguna.backend.unread import CheckpointRules, NamedTensor, Reading, is_on_other_stage
 from sglang_laguna.checkpoint.hybrid import Checkpoint
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.models.inventory import ZERO_BIAS_NOTE, has_zero_router_bias, listed
-from sglang_laguna.models.needless import is_borrowed, is_draft_vector, is_in_tower, is_preset
+from sglang_laguna.models.needless import is_borrowed, is_in_tower, is_preset
 from sglang_laguna.storage.files import errors_at
 
 logger = logging.getLogger(__name__)
@@ -48,76 +48,70 @@ def requiring_every_weight(
             return False
         return not (is_borrowed(name) if mtp else is_on_other_stage(name))
 
-    watched = {name for name, _ in _loadable(model) if is_watched(name)}
-    known = {name for name, _ in model.named_parameters()}
-    for name, values in _loadable(model):
-        if name in watched:
-            values.fill_(_mark(values))
+    marks = Marks(model, is_watched)
     if has_zero_router_bias(spec, names):
         logger.warning("%s: %s: %s", NAME, checkpoint.model_dir, ZERO_BIAS_NOTE)
         for name, bias in model.named_parameters():
             if name.endswith(spec.family.router_biases):
                 bias.data.zero_()
 
-    if not any(name.endswith("input_scale") for name in known):  # Qwen3-Next's loader would raise
+    # Qwen3-Next's loader would raise.
+    if not any(name.endswith("input_scale") for name, _ in model.named_parameters()):
         weights = (item for item in weights if not item[0].endswith(".input_scale"))
-    reading, filling = Reading(weights, spec, mtp), Filling(model, spec)
-    with _naming_the_tensor(reading, checkpoint):
+    reading, filling = Reading(weights, CheckpointRules(spec, mtp)), Filling(model)
+    with naming_the_tensor(reading, checkpoint.model_dir):
         yield reading
-    # A loader may join parameters into a new one, and the marks with them.
-    unfilled = [
-        name
-        for name, values in _loadable(model)
-        if (name in watched or (name not in known and is_watched(name))) and _is_marked(values)
-    ]
-    if unfilled:
+    if unfilled := marks.left():
         raise _lacking(checkpoint, unfilled, reading.unexplained())
     with errors_at(checkpoint.model_dir):
         reading.check()
-        filling.check(reading.traces)
+        filling.check(reading)
 
 
-@contextmanager
-def requiring_draft_weights(model: torch.nn.Module, draft_path: str) -> Iterator[None]:
-    """For a draft from another checkpoint, of whose class no family's rules speak.
+class Marks:
+    """Made before a model is loaded. It marks each watched parameter, to see what overwrites it."""
 
-    Some of its vectors may have defaults, but no class has one for a matrix.
-    """
-    needed = {
-        name
-        for name, parameter in model.named_parameters()
-        if is_draft_vector(name) or (name.endswith((".weight", "_weight")) and parameter.dim() > 1)
-        if not (is_borrowed(name) or is_in_tower(name))
-    }
+    def __init__(
+        self, model: torch.nn.Module, is_watched: Callable[[str], bool], each_expert: bool = False
+    ) -> None:
+        self._model, self._is_watched, self._each_expert = model, is_watched, each_expert
+        self._known = {name for name, _ in model.named_parameters()}
+        self._marked = {name for name, _ in self._loadable() if is_watched(name)}
+        for name, values in self._loadable():
+            if name in self._marked:
+                values.fill_(_mark(values))
 
-    def watched() -> Iterator[tuple[str, torch.Tensor]]:
-        return (it for it in _loadable(model) if it[0] in needed and it[1].is_floating_point())
+    def left(self) -> list[str]:
+        """A loader may join parameters into a new one, and the marks with them."""
+        return [
+            name
+            for name, values in self._loadable()
+            if name in self._marked or (name not in self._known and self._is_watched(name))
+            if _is_marked(values)
+        ]
 
-    for _, values in watched():
-        values.fill_(_mark(values))
-    yield
-    if unfilled := [name for name, values in watched() if _is_marked(values)]:
-        raise LagunaError(
-            f"the draft {draft_path} lacks a tensor of {listed(unfilled)}, or holds NaN in it: "
-            "download it again, and check that --speculative-algorithm suits it."
-        )
+    def _loadable(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Of each parameter that a checkpoint can fill, the values that it must fill."""
+        for name, parameter in self._model.named_parameters():
+            values, (path, _, leaf) = parameter.data, name.rpartition(".")
+            module = self._model.get_submodule(path)
+            if type(values) is not torch.Tensor or values.is_meta or not values.numel():
+                continue  # a packed linear checks its own parts
+            global_scale = leaf.replace("input_scale", "weight_scale_2")
+            if "input_scale" in leaf and hasattr(module, global_scale):
+                continue  # ModelOpt's NVFP4 has none where only the weights are quantized
+            if isinstance(module, FusedMoE):
+                if not hasattr(parameter, "weight_loader"):
+                    continue  # the method derives it
+                values = self._sample(values) if values.dim() == 3 else values
+            yield name, values.view(torch.uint8) if values.element_size() == 1 else values
 
-
-def _loadable(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """Of each parameter that a checkpoint can fill, the values that it must fill."""
-    for name, parameter in model.named_parameters():
-        values, (path, _, leaf) = parameter.data, name.rpartition(".")
-        module = model.get_submodule(path)
-        if type(values) is not torch.Tensor or values.is_meta or not values.numel():
-            continue  # a packed linear checks its own parts
-        if "input_scale" in leaf and hasattr(module, leaf.replace("input_scale", "weight_scale_2")):
-            continue  # ModelOpt's NVFP4 has none where only the weights are quantized
-        if isinstance(module, FusedMoE):
-            if not hasattr(parameter, "weight_loader"):
-                continue  # the method derives it
-            # These stacks may be padded. That each expert has each tensor was checked by name.
-            values = values[0, 0, :_SAMPLE] if values.dim() == 3 else values
-        yield name, values.view(torch.uint8) if values.element_size() == 1 else values
+    def _sample(self, stack: torch.Tensor) -> torch.Tensor:
+        """Stacks of experts may be padded, but not at the start of their gates or their ups."""
+        if not self._each_expert:  # that each has each tensor was checked by name
+            return stack[0, 0, :_SAMPLE]
+        half = max(1, stack.shape[1] // 2)
+        return stack[:, : 2 * half : half, :_SAMPLE]
 
 
 def _mark(values: torch.Tensor) -> float:
@@ -133,7 +127,7 @@ def _is_marked(values: torch.Tensor) -> bool:
 
 
 @contextmanager
-def _naming_the_tensor(reading: Reading, checkpoint: Checkpoint) -> Iterator[None]:
+def naming_the_tensor(reading: Reading, source: object) -> Iterator[None]:
     try:
         yield
     except (torch.OutOfMemoryError, torch.AcceleratorError):
@@ -143,7 +137,7 @@ def _naming_the_tensor(reading: Reading, checkpoint: Checkpoint) -> Iterator[Non
         suspects = [reading.in_hand] if reading.in_hand else reading.unexplained()
         what = listed(suspects) or "its tensors"
         raise LagunaError(
-            f"{checkpoint.model_dir}: SGLang's model could not take {what} "
+            f"{source}: SGLang's model could not take {what} "
             f"({error!r}): check that config.json belongs to these weights."
         ) from error
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 import torch
 from sglang.srt.runtime_context import get_parallel
@@ -30,11 +32,59 @@ def is_on_other_stage(name: str) -> bool:
     )
 
 
+class Section(NamedTuple):
+    """Where a stored tensor lies."""
+
+    is_mtp: bool
+    layer: int | None
+
+
+class Rules(Protocol):
+    """Which stored tensors one model may pass over."""
+
+    @property
+    def is_mtp(self) -> bool: ...
+
+    def may_be_unread(self, name: str) -> bool: ...
+
+    def kin(self, name: str) -> Hashable:
+        """Equal for the same tensor of each expert of a layer, which ranks may share out."""
+
+    def section(self, name: str) -> Section: ...
+
+    def optional_module(self, name: str) -> str | None:
+        """The part that holds the tensor, if SGLang may leave that out as a whole."""
+
+
+@dataclass(frozen=True)
+class CheckpointRules:
+    """For the served checkpoint's model, or for its MTP layers."""
+
+    spec: ModelSpec
+    is_mtp: bool
+
+    def may_be_unread(self, name: str) -> bool:
+        # A draft is also offered what lies outside its target's layers.
+        is_others = not self.spec.is_draft(name) if self.is_mtp else is_on_other_stage(name)
+        return is_others or may_be_unread(self.spec, name)
+
+    def kin(self, name: str) -> Hashable:
+        tensor = self.spec.parse(name)
+        is_expert = tensor and tensor.expert < self.spec.experts_in(tensor.layer)
+        return tensor._replace(expert=0) if tensor and is_expert else name
+
+    def section(self, name: str) -> Section:
+        return Section(self.spec.is_draft(name), self.spec.any_layer_of(name))
+
+    def optional_module(self, name: str) -> str | None:
+        return optional_module(self.spec, name)
+
+
 class Reading:
     """The weights for one model's loader, and what it did with each."""
 
-    def __init__(self, weights: Iterable[NamedTensor], spec: ModelSpec, mtp: bool) -> None:
-        self._weights, self._spec, self._mtp = weights, spec, mtp
+    def __init__(self, weights: Iterable[NamedTensor], rules: Rules) -> None:
+        self._weights, self.rules = weights, rules
         self.traces: dict[str, Trace] = {}
         self._unread: list[str] = []
         self.in_hand: str | None = None  # the tensor that the loader is working on
@@ -56,18 +106,18 @@ class Reading:
 
     def unexplained(self) -> list[str]:
         """The tensors that were not used, though no rule makes them needless."""
-        used = {self._kin(name) for name, trace in self.traces.items() if trace.is_used}
+        rules, used = self.rules, [name for name, trace in self.traces.items() if trace.is_used]
         unread = [name for name, trace in self.traces.items() if not trace.is_used]
-        used_layers = {self._spec.any_layer_of(name) for name, _ in used}
-        used_modules = {optional_module(self._spec, name) for name, _ in used}
+        used_kin, used_sections = set(map(rules.kin, used)), set(map(rules.section, used))
+        used_modules = set(map(rules.optional_module, used))
 
         def is_explained(name: str) -> bool:
-            layer, module = self._spec.any_layer_of(name), optional_module(self._spec, name)
-            if self._is_others(name) or may_be_unread(self._spec, name) or self._kin(name) in used:
+            if rules.may_be_unread(name) or rules.kin(name) in used_kin:
                 return True
             # Had SGLang built the layer or the module, its parameters would show what they lack.
-            if layer is not None and layer not in used_layers:
-                return self._mtp or get_parallel().pp_size > 1
+            section, module = rules.section(name), rules.optional_module(name)
+            if section.layer is not None and section not in used_sections:
+                return rules.is_mtp or get_parallel().pp_size > 1
             return module is not None and module not in used_modules
 
         return [name for name in (*unread, *self._unread) if not is_explained(name)]
@@ -90,22 +140,11 @@ class Reading:
                     "makes it: use the config.json that belongs to these weights."
                 )
 
-    def _is_others(self, name: str) -> bool:
-        """A draft is also offered what lies outside its target's layers."""
-        return not self._spec.is_draft(name) if self._mtp else is_on_other_stage(name)
-
-    def _kin(self, name: str) -> tuple[str, bool]:
-        """Equal for the same tensor of each expert of a layer, which ranks may share out."""
-        spec = self._spec
-        if (tensor := spec.parse(name)) and tensor.expert < spec.experts_in(tensor.layer):
-            return f"{spec.matrix_name(tensor.layer, 0, tensor.projection)}.{tensor.suffix}", True
-        return name, False
-
     def _is_cut_short(self, name: str, trace: Trace) -> bool:
         """A parallel layer takes its share from the front of a tensor of any size."""
         ranks = get_parallel()
         # Only the first rank is sure of a full share.
-        if ranks.tp_rank or not trace.taken or is_in_tower(name) or may_be_unread(self._spec, name):
+        if ranks.tp_rank or not trace.taken or is_in_tower(name) or self.rules.may_be_unread(name):
             return False
         return any(
             padded(channels * ranks.tp_size) < trace.shape[axis]

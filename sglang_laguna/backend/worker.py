@@ -20,6 +20,7 @@ from sglang.srt.utils.model_file_verifier import verify
 from sglang_laguna.backend import NAME, all_to_all, compat
 from sglang_laguna.backend.compat import Hook, Original, lost_hook
 from sglang_laguna.backend.expert_location import ExpertLocations, placed_experts
+from sglang_laguna.backend.foreign_draft import requiring_draft_weights
 from sglang_laguna.backend.kv_scales import has_scaled_cache, load_kv_scales
 from sglang_laguna.backend.linear import compute_logits
 from sglang_laguna.backend.linear_source import LinearSource
@@ -35,7 +36,8 @@ from sglang_laguna.backend.runner import register_runner
 from sglang_laguna.backend.served import open_served_checkpoint
 from sglang_laguna.backend.source import ExpertSource
 from sglang_laguna.backend.summary import export_fields, linear_fields, log_fields, uses_int8
-from sglang_laguna.backend.unloaded import requiring_draft_weights, requiring_every_weight
+from sglang_laguna.backend.uneven import naming_uneven_shares
+from sglang_laguna.backend.unloaded import requiring_every_weight
 from sglang_laguna.backend.warmup import planned_rows, warm_up, warm_up_linears
 from sglang_laguna.backend.weights import NamedTensor, sglang_share
 from sglang_laguna.checkpoint.hybrid import Checkpoint
@@ -121,7 +123,8 @@ class Worker:
         linears = LinearSource(self.checkpoint, packed, mtp, is_ours)
         build = self.build = Build(runner, source, linears, mtp)
         try:
-            original(runner, *args, **kwargs)
+            with naming_uneven_shares(runner.model_config.model_path):
+                original(runner, *args, **kwargs)
         finally:
             self.build = None
         self.locations.name_layers_to_recorder(runner)
@@ -196,8 +199,8 @@ class Worker:
         if not self.build:
             return original(model, weights, *args, **kwargs)
         if not self.build.source:
-            with requiring_draft_weights(model, self.build.runner.model_config.model_path):
-                return original(model, weights, *args, **kwargs)
+            with requiring_draft_weights(model, weights, self.build.runner) as reading:
+                return original(model, iter(reading), *args, **kwargs)
         runner, linears, mtp = self.build.runner, self.build.linears, self.build.mtp
         with requiring_every_weight(model, weights, self.checkpoint, runner, mtp) as reading:
             result = original(model, iter(reading), *args, **kwargs)

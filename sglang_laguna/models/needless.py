@@ -1,6 +1,7 @@
 """The rules by which a stored tensor may go unread, or a parameter of SGLang's unloaded.
 
-Each family adds its own. Anything that no rule covers stops the server.
+Each family adds its own; a draft of no known family has no `spec`. Anything that no rule covers
+stops the server.
 """
 
 from __future__ import annotations
@@ -27,13 +28,6 @@ _PRESET = (
     r"[._](weight_shape|g_idx_sort_indices)$|\.w\d+_(weight_)?g_idx$",
     # N-gram tables, whose memory may be shared or a file. They are checked by name.
     r"\.engram\.embed\.|\.ngram_embedding\.",
-)
-# Of a draft's other vectors, some are built in vain: EAGLE's `fc.bias`, and EAGLE3's
-# `hidden_norm` after the first layer.
-_DRAFT_VECTORS = (
-    r"\.(input|post_attention)_layernorm\.weight$",
-    r"^(model\.)?((layers\.0|midlayer)\.)?(hidden_)?norm\.weight$",
-    r"\.attention_sink_bias$",
 )
 _HEAD = re.compile(r"(^|\.)(lm_)?head\.")
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed|tok_emb)\.")
@@ -62,11 +56,6 @@ def is_borrowed(name: str) -> bool:
     return is_head(name) or is_embedding(name)
 
 
-def is_draft_vector(parameter: str) -> bool:
-    """Whether any draft whose class builds this vector must also store it."""
-    return _matches(_DRAFT_VECTORS, parameter)
-
-
 def stage_of(name: str) -> Literal["first", "last"] | None:
     """The pipeline stage that needs something outside the layers."""
     if is_in_tower(name) or is_embedding(name):
@@ -78,8 +67,10 @@ def is_never_needed(name: str) -> bool:
     return _NEVER_NEEDED.search(name) is not None
 
 
-def may_be_unread(spec: ModelSpec, name: str) -> bool:
+def may_be_unread(spec: ModelSpec | None, name: str) -> bool:
     """Whether the answers are right without this stored tensor, if SGLang has no place for it."""
+    if spec is None:
+        return _matches(_MAY_BE_UNREAD, name)
     if spec.is_draft(name):
         if is_borrowed(name):
             return True
@@ -94,17 +85,18 @@ def is_needless(spec: ModelSpec, name: str) -> bool:
     return is_never_needed(name) or may_be_unread(spec, name)
 
 
-def optional_module(spec: ModelSpec, name: str) -> str | None:
+def optional_module(spec: ModelSpec | None, name: str) -> str | None:
     """The part that a tensor belongs to, if SGLang may leave that part out as a whole."""
     if is_in_tower(name):
         return "towers"
-    matches = (re.match(pattern, name) for pattern in spec.family.optional_modules)
+    patterns = spec.family.optional_modules if spec else ()
+    matches = (re.match(pattern, name) for pattern in patterns)
     return next((match[0] for match in matches if match), None)
 
 
-def is_preset(spec: ModelSpec, parameter: str) -> bool:
+def is_preset(spec: ModelSpec | None, parameter: str) -> bool:
     """Whether SGLang's own value is right for a parameter that the checkpoint does not fill."""
-    return _matches((*_PRESET, *spec.family.preset), parameter)
+    return _matches((*_PRESET, *(spec.family.preset if spec else ())), parameter)
 
 
 def _matches(patterns: Iterable[str], name: str) -> bool:

@@ -1,6 +1,7 @@
 """SGLang's own start-up, step by step and without a server. For `in_sglang` tests only."""
 
 import multiprocessing.connection
+import os
 
 from sglang_laguna.backend import FLAG
 
@@ -59,6 +60,12 @@ def start_worker(folder, arguments="", device="cpu"):
     server_args = resolve(folder, arguments, device=device)
     publish(server_args)
     return load_model(server_args)
+
+
+def bind_cpu_ranks():
+    cores = sorted(os.sched_getaffinity(0))
+    os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = f"{cores[0]}|{cores[-1]}"
+    os.environ["SGLANG_NCCL_SO_PATH"] = "/nonexistent"
 
 
 def run_two_ranks(run):

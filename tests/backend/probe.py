@@ -56,13 +56,16 @@ def register():
         module = torch.get_device_module()
         module.is_current_stream_capturing = module.empty_cache = lambda: False
     if "LAGUNA_PROBE_DEEPEP" in os.environ:
-        from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
-
         from tests.backend import deepep
 
         deepep.install()
+    if os.environ.keys() & {"LAGUNA_PROBE_DEEPEP", "LAGUNA_PROBE_PADDED_BATCHES"}:
+        from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+
         # Batches are padded to a multiple of the ranks, for which the CPU's attention lacks this.
         TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda backend: 1
+    if "LAGUNA_PROBE_UNPINNED" in os.environ and not torch.cuda.is_available():
+        pin_nothing()
     if "LAGUNA_PROBE_CPU_TRANSFER" in os.environ:
         from sglang.srt.disaggregation.mooncake.conn import MooncakeKVSender
 
@@ -73,6 +76,16 @@ def register():
 
         # DFlash rehearses sampling at start-up, which needs FlashInfer. Greedy requests do not.
         dflash_utils._DFLASH_SAMPLING_VERIFY_AVAILABLE = False
+
+
+def pin_nothing():
+    """LoRA pins memory, which needs a GPU."""
+
+    def unpinned(make):
+        return lambda *args, **kwargs: make(*args, **kwargs | {"pin_memory": False})
+
+    torch.tensor, torch.zeros = unpinned(torch.tensor), unpinned(torch.zeros)
+    torch.Tensor.pin_memory = lambda tensor: tensor
 
 
 def without_sinks(forward, *args, sinks=None, **kwargs):

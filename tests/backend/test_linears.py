@@ -167,13 +167,11 @@ def test_features_that_read_a_matrix_get_it_decoded(tmp_path):
         assert {module.rpartition(".")[2] for module in left} == expected, line
 
 
-def unpinned(make):
-    return lambda *args, **kwargs: make(*args, **kwargs | {"pin_memory": False})
-
-
 @torch.no_grad()
 def test_an_adapter_adds_to_packed_attention(tmp_path):
     from sglang.srt.model_executor.forward_batch_info import ForwardMode
+
+    from tests.backend.probe import pin_nothing
 
     a, b = (torch.randn(8, 256) / 16).bfloat16(), torch.randn(256, 8).bfloat16()
     prefix, targets = f"base_model.model.{ATTENTION}.o_proj", ["o_proj"]
@@ -185,9 +183,7 @@ def test_an_adapter_adds_to_packed_attention(tmp_path):
     server_args = resolve(QWEN, f"--lora-paths one={tmp_path} {flags}")
     server_args.check_server_args()
     publish(server_args)
-    for name in ("tensor", "zeros"):  # pinned memory needs a GPU
-        setattr(torch, name, unpinned(getattr(torch, name)))
-    torch.Tensor.pin_memory = lambda tensor: tensor
+    pin_nothing()
     runner = load_model(server_args)
     manager, attention = runner.lora_manager, runner.model.get_submodule(ATTENTION)
     manager.fetch_new_loras(set(manager.loras))

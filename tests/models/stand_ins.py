@@ -73,12 +73,15 @@ def load_draft(runner):
     from sglang.srt.layers.moe import utils
 
     server_args = runner.server_args
+    path = server_args.speculative_draft_model_path  # `None` for the checkpoint's MTP layers
     with ExitStack() as stack:
         if hasattr(utils, "speculative_moe_backend_context"):  # later runners choose for themselves
             stack.enter_context(utils.speculative_moe_backend_context())
             stack.enter_context(utils.speculative_moe_a2a_backend_context())
         return type(runner)(
-            model_config=ModelConfig.from_server_args(server_args, is_draft_model=True),
+            model_config=ModelConfig.from_server_args(
+                server_args, model_path=path, is_draft_model=True
+            ),
             mem_fraction_static=0.8,
             gpu_id=0,
             nccl_port=runner.dist_port,

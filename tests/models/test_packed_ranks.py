@@ -1,13 +1,12 @@
 """Each rank's packed linears, against the share that SGLang's loader takes of the decoded twin."""
 
-import os
 import re
 from unittest import mock
 
 import pytest
 
 from sglang_laguna.testing.network import free_port
-from tests.backend.in_process import run_two_ranks
+from tests.backend.in_process import bind_cpu_ranks, run_two_ranks
 from tests.models import recipes, writers
 from tests.models.stand_ins import load_draft, worker
 from tests.models.test_all_to_all import PAD_HEADS
@@ -49,9 +48,7 @@ def model(request, tmp_path, monkeypatch):
     indirect=True,
 )
 def test_two_ranks_hold_their_shares(model):
-    cores = sorted(os.sched_getaffinity(0))
-    os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = f"{cores[0]}|{cores[-1]}"
-    os.environ["SGLANG_NCCL_SO_PATH"] = "/nonexistent"
+    bind_cpu_ranks()
     port = free_port()
     run_two_ranks(lambda rank: check_rank(*model, rank, port))
 
