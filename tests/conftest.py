@@ -1,9 +1,19 @@
+import gc
+
 import pytest
 import torch
 
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also run the tests marked thorough")
+    parser.addoption(
+        "--cold-servers", action="store_true", help="start each CPU server in new interpreters"
+    )
+
+
+def pytest_collection_finish():
+    """Collections would otherwise walk all that torch and transformers have made, every time."""
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(config, items):

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -19,6 +19,7 @@ from sglang_laguna.errors import LagunaError
 from sglang_laguna.testing.network import HOST, free_port, needs_tcp_store
 
 CPU_SHIM = Path(__file__).parent / "cpu_shim"
+Launch = Callable[..., "subprocess.Popen[bytes]"]
 
 # What the `sglang` script runs, under this interpreter whatever PATH holds.
 _SGLANG = (sys.executable, "-c", "from sglang.cli.main import main; main()")
@@ -37,7 +38,12 @@ class Process:
     """A program that serves HTTP on `port`. It is killed, with its children, on exit."""
 
     def __init__(
-        self, command: Sequence[str], port: int, log: Path, env: Mapping[str, str]
+        self,
+        command: Sequence[str],
+        port: int,
+        log: Path,
+        env: Mapping[str, str],
+        launch: Launch = subprocess.Popen,
     ) -> None:
         self.url = f"http://{HOST}:{port}"
         self.log = log
@@ -46,7 +52,7 @@ class Process:
         if not needs_tcp_store(list(map(str, command))):
             env = {**env, _STORE_SETTING: f"file://{self._scratch.name}/store"}
         with log.open("wb") as stream:
-            self.process = subprocess.Popen(
+            self.process = launch(
                 [*command, "--host", HOST, "--port", str(port)],
                 stdin=subprocess.DEVNULL,
                 stdout=stream,
@@ -105,11 +111,12 @@ def start_server(
     log: Path,
     arguments: Sequence[str] = (),
     env: Mapping[str, str] | None = None,
+    launch: Launch = subprocess.Popen,
 ) -> Process:
     """Later `arguments` override the trial's own, and `env` overrides its environment."""
     command = [*_SGLANG, "serve", "--model-path", str(model), "--max-total-tokens", "4096"]
     command += [*_ARGUMENTS[device].split(), *arguments]
-    return Process(command, free_port(), log, server_environment(device) | dict(env or {}))
+    return Process(command, free_port(), log, server_environment(device) | dict(env or {}), launch)
 
 
 def server_environment(device: str) -> dict[str, str]:

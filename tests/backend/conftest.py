@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import shlex
 import shutil
+import subprocess
 import traceback
 from contextlib import ExitStack
 from pathlib import Path
@@ -22,6 +23,7 @@ from sglang_laguna.testing.check import Reference
 from sglang_laguna.testing.network import loopback_only
 from sglang_laguna.testing.server import server_environment, start_server
 from sglang_laguna.testing.writers import write_dequantized, write_hybrid
+from tests.backend import warm
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -55,7 +57,7 @@ def cleanup():
 
 
 @pytest.fixture
-def serve(tmp_path, cleanup):
+def serve(tmp_path, cleanup, pytestconfig):
     """Start a server without waiting for it. `path` goes in front of its PYTHONPATH."""
     numbers = itertools.count()
 
@@ -65,7 +67,9 @@ def serve(tmp_path, cleanup):
         folders = [*map(str, path), server_environment(device).get("PYTHONPATH")]
         env = {"PYTHONPATH": os.pathsep.join(filter(None, folders))} | (env or {})
         log = tmp_path / f"server-{next(numbers)}.log"
-        return cleanup.enter_context(start_server(model, device, log, arguments, env))
+        is_warm = device == "cpu" and not pytestconfig.getoption("--cold-servers")
+        launch = warm.Fork if is_warm else subprocess.Popen
+        return cleanup.enter_context(start_server(model, device, log, arguments, env, launch))
 
     return start
 
@@ -95,13 +99,12 @@ def pytest_pyfunc_call(pyfuncitem):
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}
     on_gpu = pyfuncitem.get_closest_marker("gpu") is not None
     # A process that has touched CUDA cannot fork.
-    context = multiprocessing.get_context("spawn" if on_gpu else "forkserver")
-    with mock.patch.dict(os.environ, server_environment("cuda" if on_gpu else "cpu"), clear=True):
-        context.set_forkserver_preload(
-            ["sglang.srt.managers.scheduler", "sglang.srt.models.registry"]
-        )
+    context = multiprocessing.get_context("spawn") if on_gpu else warm.context()
+    env = server_environment("cuda" if on_gpu else "cpu")
+    with mock.patch.dict(os.environ, env, clear=True):
         reader, writer = context.Pipe(duplex=False)
-        child = context.Process(target=run_test, args=(test, arguments, writer))
+        inherited = None if on_gpu else env
+        child = context.Process(target=run_test, args=(test, arguments, inherited, writer))
         child.start()
     writer.close()
     try:
@@ -114,8 +117,10 @@ def pytest_pyfunc_call(pyfuncitem):
     return True
 
 
-def run_test(test, arguments, report):
+def run_test(test, arguments, env, report):
     try:
+        if env:
+            warm.adopt(env)
         with loopback_only():
             test(**arguments)
     except BaseException:

@@ -5,7 +5,10 @@ import pytest
 
 from sglang_laguna.convert.quantizers import trellis
 from sglang_laguna.convert.stages import encode, linears
+from tests.backend.conftest import cleanup, serve
 from tests.convert import cases
+
+__all__ = ["cleanup", "serve"]
 
 
 @pytest.fixture(scope="session")
