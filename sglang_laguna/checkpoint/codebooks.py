@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sglang_laguna.checkpoint.stored import StoredMatrix
-from sglang_laguna.formats.codebooks import CODEBOOKS, THREE_INST
+from sglang_laguna.formats.codebooks import CODEBOOKS, MUL1, PAIR, THREE_INST
 from sglang_laguna.storage.fields import as_word
 from sglang_laguna.storage.files import INDEX_LIMITS, read_json
 
@@ -30,6 +30,8 @@ def check_markers(matrices: Iterable[StoredMatrix], described: set[str], model_d
     """Where `described` has only codebooks with markers, the pack must show that it mixes them."""
     if not described or not described <= set(_MARKED):
         return
+    if PAIR.name in described:  # such a pack has mul1 at the rates that pair lacks
+        described = described | {MUL1.name}
     unmarked, seen = [], set()
     for matrix in matrices:
         if matrix.marker:

@@ -13,6 +13,7 @@ import torch
 from sglang_laguna.checkpoint.matrix import read_matrix
 from sglang_laguna.checkpoint.stored import StoredMatrix
 from sglang_laguna.checkpoint.trellis import (
+    CODES_SUFFIXES,
     TRELLIS_SUFFIXES,
     find_trellis,
     stored_shape,
@@ -129,7 +130,7 @@ def find_dense(
     for name in names:
         module, _, suffix = name.rpartition(".")
         # A vector without its trellis is a fault too.
-        if suffix in ("trellis", "suh", "svh"):
+        if suffix in (*CODES_SUFFIXES, "suh", "svh"):
             if module.rpartition(".")[2].startswith("rank"):
                 raise tensors[name].fault("is a slice, but only routed experts may be sliced.")
             if suffix == "trellis" and len(tensors.info(name).shape) == 2:

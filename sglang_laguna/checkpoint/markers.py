@@ -22,7 +22,8 @@ UNFINISHED_MARKER = "laguna-conversion-unfinished"
 # Version 1 is the published layout. A pack says the lowest version that can read it.
 EXPERTS_ONLY_VERSION = 2
 PACKED_LINEARS_VERSION = 3  # a reader of 2 would undo exllamav3's folds, which ours lack
-NEWEST_VERSION = PACKED_LINEARS_VERSION
+PAIR_VERSION = 4  # some matrix has the pair codebook
+NEWEST_VERSION = PAIR_VERSION
 
 
 class _Marker(BaseModel):

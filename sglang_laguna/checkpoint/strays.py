@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from sglang_laguna.checkpoint.nvfp4_layouts import COMPRESSED_TENSORS, MODELOPT
 from sglang_laguna.checkpoint.others import WEIGHT_SCALES
 from sglang_laguna.checkpoint.stored import StoredExpert, matrices_of
-from sglang_laguna.checkpoint.trellis import TRELLIS_SUFFIXES
+from sglang_laguna.checkpoint.trellis import TRELLIS_SUFFIXES, has_trellis
 from sglang_laguna.formats.encodings import Trellis
 from sglang_laguna.models.spec import ModelSpec
 from sglang_laguna.storage.tensor_folder import TensorFolder
@@ -32,8 +32,8 @@ def refuse_strays(
             has_original = any(f"{prefix}.{suffix}" in tensors for suffix in _WEIGHTS)
             is_other_form = has_original and tensor.suffix in (*_WEIGHTS, *WEIGHT_SCALES)
         else:
-            has_trellis = f"{name.rpartition('.')[0]}.trellis" in tensors
-            is_other_form = has_trellis and last in TRELLIS_SUFFIXES
+            module = name.rpartition(".")[0]
+            is_other_form = has_trellis(tensors, module) and last in TRELLIS_SUFFIXES
         if not (is_other_form or tensor.suffix in NEEDLESS):
             raise tensors[name].fault(
                 "is not part of its expert's matrices; expert biases, per-channel input scales "

@@ -15,6 +15,7 @@ from sglang_laguna.convert.options import (
     LEAST_BPW,
     MOST_BPW,
     USUAL_LINEAR_BITS,
+    CodebookName,
     Stage,
 )
 
@@ -40,7 +41,17 @@ def command(
     rates: Annotated[
         str | None,
         _option(
-            "Plan", "The rates that --bpw may use, as in 2,3,4 (default: four near it).", "LIST"
+            "Plan", "The rates that --bpw may use, as in 2,3,4 (default: those near it).", "LIST"
+        ),
+    ] = None,
+    codebook: Annotated[
+        CodebookName | None,
+        typer.Option(
+            help="With --bpw: mul1 (the default) is EXL3's. pair decodes faster and has half "
+            "rates, but only this backend reads it.",
+            case_sensitive=False,
+            rich_help_panel="Plan",
+            show_default=False,
         ),
     ] = None,
     linear_bits: Annotated[
@@ -152,6 +163,7 @@ def command(
             rates,
             compensate,
             linear_bits,
+            codebook=codebook,
         ),
         accept_uncalibrated,
         accept_errors,

@@ -8,8 +8,8 @@ import torch
 
 from sglang_laguna.convert.jobs import Job, Matrix
 from sglang_laguna.convert.options import COPIED, LEAST_HEAD_BITS
-from sglang_laguna.formats.codebooks import MUL1
-from sglang_laguna.formats.encodings import Trellis
+from sglang_laguna.convert.quantizers.distortion import encoding_at
+from sglang_laguna.formats.codebooks import CODEBOOKS, MUL1
 from sglang_laguna.formats.fp8 import FP8_TYPES
 from sglang_laguna.models.dense_sizes import true_shape
 from sglang_laguna.models.family import Config
@@ -31,6 +31,7 @@ class Linear:
     outputs: int
     inputs: int
     bits: int
+    codebook: str = MUL1.name  # the one asked for
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -39,7 +40,7 @@ class Linear:
     @property
     def job(self) -> Job:
         matrix = Matrix(self.module, self.outputs, self.inputs)
-        return Job(self.layer, (matrix,), Trellis(self.bits, MUL1))
+        return Job(self.layer, (matrix,), encoding_at(self.bits, CODEBOOKS[self.codebook]))
 
     @property
     def nbytes(self) -> int:

@@ -10,6 +10,11 @@ USUAL_LINEAR_BITS = LEAST_HEAD_BITS = 6
 COPIED = 16  # as `--linear-bits`: the linear layers stay as the source has them
 
 
+class CodebookName(StrEnum):
+    MUL1 = "mul1"
+    PAIR = "pair"
+
+
 class Stage(StrEnum):
     CALIBRATE = "calibrate"
     PLAN = "plan"

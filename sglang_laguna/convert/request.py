@@ -202,7 +202,11 @@ class Conversion:
             return files.planned()
         source = self.source
         found = find_linears(source.config, source.spec, source.base, settings.linear_bits)
-        return [linear for linear in found if linear.layer not in settings.keep_layers]
+        return [
+            replace(linear, codebook=settings.codebook)
+            for linear in found
+            if linear.layer not in settings.keep_layers
+        ]
 
     @cached_property
     def chosen_linears(self) -> list[Linear]:

@@ -6,6 +6,7 @@ import hashlib
 import json
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import MISSING, asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,17 @@ from sglang_laguna.convert.options import (
     DEFAULT_MIN_ROUTED_TOKENS,
     LEAST_BPW,
     MOST_BPW,
+    CodebookName,
     default_linear_bits,
 )
+from sglang_laguna.convert.quantizers.distortion import encoding_at, rates_with
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.formats.codebooks import CODEBOOKS, MUL1
+from sglang_laguna.formats.encodings import Trellis
 from sglang_laguna.models.spec import ModelSpec
 
 _TIERS = ("TR2", "TR3")
+_RATE = r"\s*[1-8](\.[05]0*)?\s*"
 _DIGESTS = {"source": "the source model", "text": "the --calibration text"}
 
 
@@ -51,6 +57,7 @@ class PlanOptions:
     rates: str | None = None
     compensate: bool | None = None
     linear_bits: int | None = None
+    codebook: str | None = None
 
     def __post_init__(self) -> None:
         if self.tier is not None and self.tier.upper() not in _TIERS:
@@ -66,10 +73,12 @@ class PlanOptions:
                 f"--linear-bits must be from 1 to 8, or {COPIED} to copy the linear layers, "
                 f"not {self.linear_bits}"
             )
-        if self.rates is not None and not re.fullmatch(r"\s*[1-8]\s*(,\s*[1-8]\s*)*", self.rates):
+        if self.rates is not None and not re.fullmatch(rf"{_RATE}(,{_RATE})*", self.rates):
             raise LagunaError(
-                f"--rates takes whole bits from 1 to 8, as in 2,3,4, not {self.rates!r}"
+                f"--rates takes bits from 1 to 8, as in 2,3,4 or 2.5,3, not {self.rates!r}"
             )
+        if self.codebook not in (None, *CodebookName):
+            raise LagunaError(f"--codebook must be mul1 or pair, not {self.codebook!r}")
         if self.expert_gib is not None and not 0 < self.expert_gib < math.inf:
             raise LagunaError(f"--expert-gib must be a positive number, not {self.expert_gib}")
         if self.bits not in (None, *BIT_WIDTHS):
@@ -104,8 +113,17 @@ class PlanOptions:
         for option, value in (("--rates", self.rates), ("--linear-bits", self.linear_bits)):
             if value is not None and not bpw:
                 raise LagunaError(f"{option} goes with --bpw")
+        if self.codebook is not None and not bpw:
+            raise LagunaError("--codebook goes with --bpw; the published layout has its own")
         unsized = replace(
-            usual, tier=None, expert_gib=None, bits=0, bpw=None, rates=[], linear_bits=COPIED
+            usual,
+            tier=None,
+            expert_gib=None,
+            bits=0,
+            bpw=None,
+            rates=[],
+            linear_bits=COPIED,
+            codebook=MUL1.name,
         )
         if tier:
             return replace(unsized, tier=tier.upper(), bits=int(tier[-1]))
@@ -113,9 +131,15 @@ class PlanOptions:
             bits = self.bits or (usual.bits if usual.expert_gib else 3)
             return replace(unsized, expert_gib=gib, bits=bits)
         assert bpw
-        rates = sorted(set(map(int, self.rates.split(",")))) if self.rates else usual.rates
+        rates = _parse_rates(self.rates) if self.rates else usual.rates
+        codebook = str(self.codebook or usual.codebook)
+        if lacking := [it for it in rates if it not in rates_with(CODEBOOKS[codebook])]:
+            raise LagunaError(
+                f"--rates has {lacking[0]:g}, but the only half rates are 1.5, 2.5 and 3.5, "
+                "with --codebook pair"
+            )
         bits = self.linear_bits or (usual.linear_bits if usual.bpw else default_linear_bits(bpw))
-        return replace(unsized, bpw=float(bpw), rates=rates, linear_bits=bits)
+        return replace(unsized, bpw=float(bpw), rates=rates, linear_bits=bits, codebook=codebook)
 
     def _with_compensation(self, settings: PlanSettings, usual: PlanSettings) -> PlanSettings:
         same_kind = (settings.bpw is None) == (usual.bpw is None)
@@ -141,14 +165,15 @@ class PlanSettings:
     min_routed_tokens: int
     # A new field needs a default that means what earlier releases did: see `record_of`.
     bpw: float | None = None
-    rates: list[int] = field(default_factory=list)  # that `bpw` may use; if empty, those near it
+    rates: list[float] = field(default_factory=list)  # that `bpw` may use; if empty, those near it
     compensate: bool = False
     linear_bits: int = COPIED
+    codebook: str = MUL1.name
 
     def options(self) -> PlanOptions:
         """Those that resolve to these settings."""
 
-        def listed(numbers: list[int]) -> str | None:
+        def listed(numbers: Sequence[float]) -> str | None:
             return ",".join(map(str, numbers)) or None
 
         usual_linear_bits = default_linear_bits(self.bpw) if self.bpw else COPIED
@@ -163,7 +188,12 @@ class PlanSettings:
             listed(self.rates),
             None if self.compensate == bool(self.bpw) else self.compensate,
             None if self.linear_bits == usual_linear_bits else self.linear_bits,
+            codebook=None if self.codebook == MUL1.name else self.codebook,
         )
+
+    def encoding(self, bits: float) -> Trellis:
+        """Of a matrix at this rate, under `bpw`."""
+        return encoding_at(bits, CODEBOOKS[self.codebook])
 
     @property
     def map_tier(self) -> str:
@@ -231,6 +261,13 @@ def parse_layers(option: str, text: str, spec: ModelSpec) -> list[int]:
             )
         chosen.update(found)
     return sorted(chosen)
+
+
+def _parse_rates(text: str) -> list[float]:
+    """Whole ones are integers, since ids are made of the numbers as they are written."""
+    return sorted(
+        {int(rate) if rate.is_integer() else rate for rate in map(float, text.split(","))}
+    )
 
 
 def _digest(*settings: Any) -> str:

@@ -10,7 +10,7 @@ import torch
 
 from sglang_laguna.checkpoint.markers import CONFIG_KEY, EXPERTS_ONLY_VERSION
 from sglang_laguna.checkpoint.nvfp4_layouts import COMPRESSED_TENSORS, Nvfp4Layout
-from sglang_laguna.formats.codebooks import THREE_INST
+from sglang_laguna.checkpoint.trellis import trellis_tensors
 from sglang_laguna.formats.exl3 import Exl3Matrix
 from sglang_laguna.formats.experts import LayerWeights
 from sglang_laguna.formats.mxfp4 import Mxfp4Matrix
@@ -70,13 +70,10 @@ def matrix_tensors(prefix: str, matrix: Any, naming: Nvfp4Layout = COMPRESSED_TE
     """Copies, since safetensors refuses tensors that share memory."""
     if isinstance(matrix, Nvfp4Matrix):
         return {name: tensor.clone() for name, tensor in naming.tensors(prefix, matrix).items()}
-    if isinstance(matrix, Mxfp4Matrix):
-        parts = {
-            "weight": matrix.codes.view(torch.int8),
-            "scale": matrix.scales.view(torch.float8_e8m0fnu),
-        }
-    else:
-        parts = {"trellis": matrix.trellis, "suh": matrix.suh, "svh": matrix.svh}
-        if matrix.codebook != THREE_INST:
-            parts[matrix.codebook.name] = torch.tensor(matrix.codebook.multiplier).to(torch.int32)
+    if not isinstance(matrix, Mxfp4Matrix):
+        return trellis_tensors(prefix, matrix)
+    parts = {
+        "weight": matrix.codes.view(torch.int8),
+        "scale": matrix.scales.view(torch.float8_e8m0fnu),
+    }
     return {f"{prefix}.{suffix}": tensor.clone() for suffix, tensor in parts.items()}

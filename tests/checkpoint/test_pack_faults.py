@@ -129,8 +129,8 @@ def test_other_containers_are_refused_by_name(tmp_path, refused, file, maker):
 
 
 def test_a_later_format_is_refused(tmp_path, refused):
-    with refused("format_version is 4", "upgrade"):
-        open_checkpoint(packs.experts_only(laguna_hybrid={"format_version": 4}).write(tmp_path))
+    with refused("format_version is 99", "upgrade"):
+        open_checkpoint(packs.experts_only(laguna_hybrid={"format_version": 99}).write(tmp_path))
 
 
 def laguna(divisors, **config):

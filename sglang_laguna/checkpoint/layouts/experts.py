@@ -12,7 +12,13 @@ from sglang_laguna.checkpoint.stored import (
     matrix_shapes,
 )
 from sglang_laguna.checkpoint.strays import NEEDLESS, refuse_strays
-from sglang_laguna.checkpoint.trellis import TRELLIS_SUFFIXES, find_trellis, stored_shape
+from sglang_laguna.checkpoint.trellis import (
+    CODES_SUFFIXES,
+    TRELLIS_SUFFIXES,
+    find_trellis,
+    has_trellis,
+    stored_shape,
+)
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.models.spec import PROJECTIONS, ExpertTensor, ModelSpec
 from sglang_laguna.storage.tensor_folder import TensorFolder
@@ -38,8 +44,8 @@ class ExpertFinder:
     def find_layer(self, layer: int, names: list[str]) -> list[StoredExpert]:
         """None of them, if the layer is left to the stock method."""
         spec = self.spec
-        has_trellis = any(name.endswith(".trellis") for name in names)
-        if not has_trellis and not self._find_hot(layer, 0):
+        has_codes = any(name.rpartition(".")[2] in CODES_SUFFIXES for name in names)
+        if not has_codes and not self._find_hot(layer, 0):
             return []
         experts = [self._find_expert(layer, expert) for expert in range(spec.experts_in(layer))]
         refuse_strays(self.tensors, spec, experts, names)
@@ -50,8 +56,8 @@ class ExpertFinder:
         keeps_hot = self._keeps_hot(tensor.layer, tensor.expert)
         if tensor.suffix.rpartition(".")[2] in TRELLIS_SUFFIXES:
             return bool(keeps_hot)
-        trellises = f"{prefix}.trellis", f"{prefix}.rank0.trellis"
-        return not keeps_hot and any(name in self.tensors for name in trellises)
+        modules = prefix, f"{prefix}.rank0"
+        return not keeps_hot and any(has_trellis(self.tensors, module) for module in modules)
 
     def _find_expert(self, layer: int, expert: int) -> StoredExpert:
         keeps_hot = self._keeps_hot(layer, expert)
@@ -87,7 +93,7 @@ class ExpertFinder:
 
     def _find_tail(self, layer: int, expert: int) -> StoredExpert:
         prefixes = [self.spec.matrix_name(layer, expert, name) for name in PROJECTIONS]
-        if not any(f"{prefix}.trellis" in self.tensors for prefix in prefixes):
+        if not any(has_trellis(self.tensors, prefix) for prefix in prefixes):
             return ()
         return (self._find_slice(layer, prefixes, "", self.spec.padded_width),)
 

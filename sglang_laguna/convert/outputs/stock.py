@@ -8,12 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
-from functools import partial
+from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
-
-import torch
 
 from sglang_laguna.checkpoint.description import quantization_config
 from sglang_laguna.checkpoint.float4 import hot_expert_bytes
@@ -21,7 +20,9 @@ from sglang_laguna.checkpoint.markers import (
     CONFIG_KEY,
     EXPERTS_ONLY_VERSION,
     PACKED_LINEARS_VERSION,
+    PAIR_VERSION,
 )
+from sglang_laguna.checkpoint.trellis import trellis_tensors
 from sglang_laguna.convert.jobs import Job, expert_job
 from sglang_laguna.convert.linears import nearest_sparse_layer
 from sglang_laguna.convert.outputs.description import portable_files
@@ -32,9 +33,9 @@ from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.stages.hot import hot_tensors
 from sglang_laguna.convert.stages.plan_rates import fixed_bits
 from sglang_laguna.convert.work.provenance import read_provenance
-from sglang_laguna.convert.work.records import TRELLIS_FIELDS, read_trellis, write_trellis
-from sglang_laguna.formats.codebooks import MUL1
-from sglang_laguna.formats.encodings import NVFP4, Trellis
+from sglang_laguna.convert.work.records import read_trellis, write_trellis
+from sglang_laguna.formats.codebooks import MUL1, PAIR
+from sglang_laguna.formats.encodings import NVFP4
 from sglang_laguna.formats.exl3 import Exl3Matrix
 from sglang_laguna.models.spec import PROJECTIONS
 
@@ -63,7 +64,7 @@ class StockOutput(Output):
             )
             for n, expert in enumerate(split.tail)
             for side in Side
-            for encoding in [Trellis(split.rates[side][n], MUL1)]
+            for encoding in [self.settings.encoding(split.rates[side][n])]
         ]
 
     def path(self, job: Job) -> Path:
@@ -103,13 +104,13 @@ class StockOutput(Output):
             "quant_method": "exl3",
             **self._scope(),
             "bits": round(self.mean_bits(source), 4),
-            "codebook": MUL1.name,
+            "codebook": (PAIR if self._has_pairs else MUL1).name,
         }
         if raw:
             config["quantization_config"]["non_routed_quantization"] = raw
         provenance = read_provenance(self.work)
         config[CONFIG_KEY] = {
-            "format_version": PACKED_LINEARS_VERSION if self.linears else EXPERTS_ONLY_VERSION,
+            "format_version": self._format_version,
             "conversion_id": self.work.conversion_id(),
             "source": {
                 "name": provenance.name,
@@ -130,6 +131,20 @@ class StockOutput(Output):
             rates = sum(len(job.matrices) * job.encoding.bits for job in self.expert_jobs(layer))
             total += rates / len(PROJECTIONS) * spec.padded_width / spec.width
         return total / (len(spec.sparse_layers) * spec.num_experts)
+
+    @cached_property
+    def _has_pairs(self) -> bool:
+        experts = (
+            job for n in self.settings.split_layers(self.spec) for job in self.expert_jobs(n)
+        )
+        jobs = chain(experts, (linear.job for linear in self.linears))
+        return any(job.encoding.codebook == PAIR for job in jobs)
+
+    @property
+    def _format_version(self) -> int:
+        if self._has_pairs:
+            return PAIR_VERSION
+        return PACKED_LINEARS_VERSION if self.linears else EXPERTS_ONLY_VERSION
 
     def _scope(self) -> dict[str, Any]:
         if not self.linears:
@@ -154,11 +169,11 @@ class StockOutput(Output):
     def _tensors(self, job: Job) -> Tensors:
         stack, tensors = cut_outputs(self._read(job), len(job.matrices)), Tensors()
         for number, matrix in enumerate(job.matrices):
-            tensors |= _stored(matrix.module, stack[number])
+            tensors |= trellis_tensors(matrix.module, stack[number])
         return tensors
 
     def _read(self, job: Job) -> Exl3Matrix:
-        return read_trellis(self.path(job), self._origin(job))
+        return read_trellis(self.path(job), self._origin(job), job.encoding.codebook)
 
     def _origin(self, job: Job) -> str:
         layer = f"{job.layer}-" if job.sides else ""  # a module's name has its layer
@@ -170,12 +185,6 @@ def _name(job: Job) -> str:
         return f"{quote(job.name, safe='')}-{job.encoding}"
     kind = "" if job.calibrated else "-uncalibrated"
     return f"expert-{job.expert:03d}-{job.sides[0]}-{job.encoding}{kind}"
-
-
-def _stored(module: str, matrix: Exl3Matrix) -> Tensors:
-    marker = torch.tensor(MUL1.multiplier, dtype=torch.uint32).view(torch.int32)
-    named = zip((*TRELLIS_FIELDS, MUL1.name), (*matrix.tensors, marker), strict=True)
-    return {f"{module}.{name}": tensor.clone() for name, tensor in named}
 
 
 def _copied(source: Source, name: str) -> Tensors:

@@ -9,34 +9,32 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import TypeVar
 
 import torch
 
 from sglang_laguna.convert.quantizers.allocation import allocate
-from sglang_laguna.convert.quantizers.distortion import unbiased_distortion
+from sglang_laguna.convert.quantizers.distortion import rates_with, unbiased_distortion
 from sglang_laguna.convert.settings import PlanSettings
 from sglang_laguna.convert.sources.expert import Side
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.work.folder import LayerSplit, LayerWork, Work
 from sglang_laguna.errors import LagunaError
-from sglang_laguna.formats.codebooks import MUL1
-from sglang_laguna.formats.encodings import NVFP4, Trellis
+from sglang_laguna.formats.codebooks import CODEBOOKS
+from sglang_laguna.formats.encodings import NVFP4
 from sglang_laguna.models.spec import PROJECTIONS, ModelSpec
 
 _MATRICES = len(PROJECTIONS)
-_RATE_COUNT = 4  # each is a kernel to build, and a fifth gains next to nothing
+_RATE_COUNT = 4  # whole ones; each is a kernel to build, and a fifth gains next to nothing
 # The share of the loss that LDLQ leaves on new text. Hidden states favour some directions much more
 # than activations do, so there is more to gain in gate and up.
 _AFTER_LDLQ = {Side.FRONT: 0.54, Side.DOWN: 0.77}
 _ROUNDING = 1e-9
-_Rate = TypeVar("_Rate", int, float)
 
 
 @dataclass(frozen=True)
 class Budget:
     size: float  # for all experts of the split layers
-    rates: list[int]
+    rates: list[float]
 
 
 def layer_weights(spec: ModelSpec) -> int:
@@ -57,7 +55,7 @@ def budget_of(spec: ModelSpec, settings: PlanSettings, fixed: Mapping[int, float
     assert settings.bpw
     layers, padding = len(settings.split_layers(spec)), spec.padded_width / spec.width
     spare = settings.bpw * len(spec.sparse_layers) - sum(fixed.values())
-    rates = settings.rates or _rates_near(spare / max(layers, 1) / padding)
+    rates = settings.rates or _rates_near(spare / max(layers, 1) / padding, settings)
     if spare + _ROUNDING < layers * rates[0] * padding:
         least = (sum(fixed.values()) + layers * rates[0] * padding) / len(spec.sparse_layers)
         raise LagunaError(
@@ -103,18 +101,18 @@ def pair_size(pair: Sequence[float]) -> float:
     return sum(side.matrices * rate for side, rate in zip(Side, pair, strict=True))
 
 
-def pair_distortion(pair: Sequence[_Rate], at_rate: Callable[[_Rate], float]) -> list[float]:
+def pair_distortion(pair: Sequence[float], at_rate: Callable[[float], float]) -> list[float]:
     """What LDLQ leaves in each side, of the search's distortion `at_rate`."""
     return [_AFTER_LDLQ[side] * at_rate(rate) for side, rate in zip(Side, pair, strict=True)]
 
 
 def _options(
-    source: Source, work: Work, layer: int, pairs: list[tuple[int, ...]], settings: PlanSettings
+    source: Source, work: Work, layer: int, pairs: list[tuple[float, ...]], settings: PlanSettings
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The size and the loss of each expert at each pair of rates, and last as it is stored."""
     spec, sensitivity = source.spec, sensitivities(work.layer(layer), settings)
     distortion = [
-        pair_distortion(pair, lambda bits: unbiased_distortion(Trellis(bits, MUL1)))
+        pair_distortion(pair, lambda bits: unbiased_distortion(settings.encoding(bits)))
         for pair in pairs
     ]
     distortion.append([0.0] * len(Side))
@@ -125,6 +123,7 @@ def _options(
     return losses.new_tensor(sizes).expand_as(losses), losses
 
 
-def _rates_near(mean: float) -> list[int]:
-    lowest = 1 if mean < 2.5 else min(max(math.ceil(mean) - 2, 2), 8 - _RATE_COUNT + 1)
-    return list(range(lowest, lowest + _RATE_COUNT))
+def _rates_near(mean: float, settings: PlanSettings) -> list[float]:
+    rates = rates_with(CODEBOOKS[settings.codebook])
+    lowest = 1 if mean < 2.5 else min(max(math.ceil(mean) - 2, 2), rates[-1] - _RATE_COUNT + 1)
+    return [rate for rate in rates if lowest <= rate <= lowest + _RATE_COUNT - 1]

@@ -31,7 +31,7 @@ from sglang_laguna.convert.work.records import (
     write_record,
     write_tensors,
 )
-from sglang_laguna.formats.codebooks import MUL1
+from sglang_laguna.formats.codebooks import PAIR
 from sglang_laguna.models.spec import ModelSpec, model_spec
 from sglang_laguna.storage.files import errors_at, read_json
 
@@ -60,14 +60,14 @@ class LayerSplit:
     tail: list[int]
     uncalibrated: list[int]  # of the tail
     # Under `--bpw`: for each side, the rate of each expert of the tail.
-    rates: dict[str, list[int]] = field(default_factory=dict)
+    rates: dict[str, list[float]] = field(default_factory=dict)
 
     def fits(self, experts: int, with_rates: bool) -> bool:
         rates = [self.rates.get(side, []) for side in Side if with_rates]
         return (
             sorted(self.hot + self.tail) == list(range(experts))
             and set(self.uncalibrated) <= set(self.tail)
-            and all(len(it) == len(self.tail) and set(it) <= {*rates_with(MUL1)} for it in rates)
+            and all(len(it) == len(self.tail) and set(it) <= {*rates_with(PAIR)} for it in rates)
         )
 
 

@@ -41,7 +41,10 @@ class LinearWork:
 
         def is_sound(plan: _Plan) -> bool:
             parsed = (records.parse_record(Linear, it) for it in plan.linears)
-            return all(it and it.bits in rates_with(MUL1) for it in parsed)
+            return all(
+                it and it.bits in rates_with(MUL1) and it.codebook == self._work.plan().codebook
+                for it in parsed
+            )
 
         path, origin = self._work.linears_path, self._work.conversion_id()
         plan = records.read_record(path, _Plan, "plan", origin, is_sound)

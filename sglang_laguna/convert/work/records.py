@@ -23,7 +23,7 @@ from safetensors import SafetensorError, safe_open
 from sglang_laguna.convert.settings import record_of
 from sglang_laguna.convert.sources.expert import SourceMatrix
 from sglang_laguna.errors import LagunaError
-from sglang_laguna.formats.codebooks import MUL1
+from sglang_laguna.formats.codebooks import Codebook
 from sglang_laguna.formats.exl3 import Exl3Matrix
 from sglang_laguna.formats.fp8 import Fp8Matrix
 from sglang_laguna.formats.mxfp4 import Mxfp4Matrix
@@ -113,9 +113,9 @@ def write_trellis(path: Path, matrix: Exl3Matrix, origin: str) -> None:
     write_tensors(path, dict(zip(TRELLIS_FIELDS, matrix.tensors, strict=True)), origin)
 
 
-def read_trellis(path: Path, origin: str) -> Exl3Matrix:
+def read_trellis(path: Path, origin: str, codebook: Codebook) -> Exl3Matrix:
     tensors = read_tensors(path, "encode", origin)
-    return Exl3Matrix(tensors["trellis"], tensors["suh"], tensors["svh"], MUL1)
+    return Exl3Matrix(tensors["trellis"], tensors["suh"], tensors["svh"], codebook)
 
 
 def require(path: Path, stage: str) -> None:
