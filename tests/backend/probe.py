@@ -47,6 +47,10 @@ def register():
         HookRegistry.register(norms, plain_norms, HookType.REPLACE)
         backend = "sglang.srt.layers.attention.base_attn_backend.AttentionBackend.forward"
         HookRegistry.register(backend, without_sinks, HookType.AROUND)
+    if "LAGUNA_PROBE_ATTENTION" in os.environ:
+        from tests.models import attention
+
+        attention.install()
     if "LAGUNA_PROBE_DRAFTS" in os.environ:
         HookRegistry.register(f"{runner}.forward", record_draft, HookType.AROUND)
         if not torch.cuda.is_available():
@@ -136,6 +140,10 @@ def log_memory(moment):
 
 def on_flush(scheduler, *args, **kwargs):
     log_memory("flushed")
+    if "LAGUNA_PROBE_SWAP_STOCK_EXPERTS" in os.environ:
+        for name, stack in scheduler.tp_worker.model_runner.model.named_parameters():
+            if name.endswith(("w13_weight", "w2_weight")):
+                stack.data.copy_(stack.roll(1, 0))
     if "LAGUNA_PROBE_SABOTAGE" not in os.environ:
         return
     order = Path(os.environ["LAGUNA_PROBE_SABOTAGE"])
