@@ -3,7 +3,8 @@ import json
 import pytest
 
 from benchmarks import encoder as encoder_benchmark
-from benchmarks import encoder_layer, quality, quality_served
+from benchmarks import encoder_layer
+from benchmarks.quality import served as quality_served, whole as quality
 from sglang_laguna.convert.data.text import read_documents
 from sglang_laguna.convert.options import Stage
 from sglang_laguna.convert.work.folder import Work

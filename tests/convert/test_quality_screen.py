@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from benchmarks import quality, quality_screen
-from benchmarks.quality_trellis import Scales, modelled
+from benchmarks.quality import screen as quality_screen, whole as quality
+from benchmarks.quality.noise import Scales, modelled
 from sglang_laguna.convert.data.text import read_documents
 from sglang_laguna.convert.quantizers.cpu_search import cpu_search
 from sglang_laguna.convert.quantizers.hessian import Hessians

@@ -1,6 +1,6 @@
 """Serve a whole conversion with SGLang, and hold its log-probabilities against transformers'.
 
-    python -m benchmarks.quality_served FOLDER --json FILE [-- SERVER ARGUMENTS]
+    python -m benchmarks.quality.served FOLDER --json FILE [-- SERVER ARGUMENTS]
 
 The reference is transformers' model on the decoded weights, in fp32, as in `eval`. Two controls
 show that the comparison can fail. The server is also asked some plain questions. It needs no

@@ -1,7 +1,7 @@
 """What each recipe costs a whole model, on held-out text.
 
-    python -m benchmarks.quality measure FOLDER... --reference MODEL --json FILE
-    python -m benchmarks.quality plot FILE PICTURE
+    python -m benchmarks.quality.whole measure FOLDER... --reference MODEL --json FILE
+    python -m benchmarks.quality.whole plot FILE PICTURE
 
 `measure` computes what `sglang-laguna eval` does, but runs the reference only once. It adds a row
 to FILE for each conversion, under its folder's name.

@@ -1,6 +1,6 @@
 """What single changes to the `--bpw` recipe do to a whole model's KL, with a modelled trellis.
 
-    python -m benchmarks.quality_screen MODEL WORK --json FILE
+    python -m benchmarks.quality.screen MODEL WORK --json FILE
 
 WORK is the scratch folder of a `--bpw` conversion of MODEL on the default text, kept with
 `--keep-work`; its `calibrate` stage is enough. All recipes go through the model side by side, on
@@ -20,8 +20,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.quality import TOKENS, held_out_rows, reference_predictions
-from benchmarks.quality_trellis import Scales, distortion, modelled
+from benchmarks.quality.whole import TOKENS, held_out_rows, reference_predictions
+from benchmarks.quality.noise import Scales, distortion, modelled
 from sglang_laguna.bench.versions import versions
 from sglang_laguna.convert.data.text import default_documents
 from sglang_laguna.convert.data.tokens import token_rows, tokens_digest
