@@ -2,8 +2,8 @@
 
     python -m benchmarks.quality.screen MODEL WORK --json FILE
 
-WORK is the scratch folder of a `--bpw` conversion of MODEL on the default text, kept with
-`--keep-work`; its `calibrate` stage is enough. All recipes go through the model side by side, on
+WORK is the scratch folder of a `--bpw` conversion of MODEL, kept with `--keep-work`;
+its `calibrate` stage is enough. All recipes go through the model side by side, on
 the same text and the same noise. With `--cache`, a stopped run goes on from its last layer.
 """
 
@@ -20,11 +20,11 @@ from typing import Any
 
 import torch
 
-from benchmarks.quality.whole import TOKENS, held_out_rows, reference_predictions
+from benchmarks.quality.held_out import screening_rows
 from benchmarks.quality.noise import Scales, distortion, modelled
+from benchmarks.quality.whole import reference_predictions
 from sglang_laguna.bench.versions import versions
-from sglang_laguna.convert.data.text import default_documents
-from sglang_laguna.convert.data.tokens import token_rows, tokens_digest
+from sglang_laguna.convert.data.tokens import tokens_digest
 from sglang_laguna.convert.devices import fast_type
 from sglang_laguna.convert.jobs import expert_job
 from sglang_laguna.convert.quantizers.allocation import allocate
@@ -50,6 +50,7 @@ from sglang_laguna.storage.files import replacing, write_json
 from sglang_laguna.storage.hub import fetch_model
 
 CPU = torch.device("cpu")
+TOKENS = 16400
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def screen(
     model: str, work: Work, names: Sequence[str], tokens: int, cache_folder: Path | None
 ) -> dict[str, Any]:
     source = Source(fetch_model(model))
-    rows = held_out_rows(source, tokens)
+    rows = screening_rows(source, tokens)
     text, recipes = tokens_digest(torch.cat(rows)), {n: RECIPES[n] for n in (BASELINE, *names)}
     saved = (
         cache_folder / f"{work.conversion_id()}-{text}-{'-'.join(recipes)}"
@@ -173,11 +174,9 @@ def last_states(
 
 
 def _calibration_rows(source: Source, work: Work) -> list[torch.Tensor]:
-    recorded = work.calibration()
-    rows = token_rows(source, default_documents(held_out=False), recorded.tokens)
-    if (source.identity(), tokens_digest(torch.cat(rows))) != (recorded.source, recorded.text):
-        raise SystemExit(f"{work.folder} was not calibrated from this model on the default text")
-    return rows
+    if source.identity() != work.calibration().source:
+        raise SystemExit(f"{work.folder} was not calibrated from this model")
+    return work.tokens()
 
 
 def _modelled_layer(

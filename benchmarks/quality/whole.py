@@ -1,10 +1,10 @@
 """What each recipe costs a whole model, on held-out text.
 
-    python -m benchmarks.quality.whole measure FOLDER... --reference MODEL --json FILE
-    python -m benchmarks.quality.whole plot FILE PICTURE
+    python -m benchmarks.quality.whole FOLDER [--rows NAME...]
 
-`measure` computes what `sglang-laguna eval` does, but runs the reference only once. It adds a row
-to FILE for each conversion, under its folder's name.
+This converts the model by each recipe into FOLDER, measures it, and writes the results and their
+picture. Stop it at any time: the same command goes on from there. The recipes share what they can
+of calibration and encoding, and a row is measured again only if its conversion or the text is new.
 """
 
 from __future__ import annotations
@@ -13,68 +13,126 @@ import argparse
 import json
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 
+from benchmarks.quality.held_out import CORPUS, OTHER, RECALL, TOKENS, judged_rows
 from sglang_laguna.bench.versions import versions
-from sglang_laguna.convert.data.text import default_documents
-from sglang_laguna.convert.data.tokens import token_rows, tokens_digest
+from sglang_laguna.convert.data.defaults import CHAT
+from sglang_laguna.convert.data.tokens import tokens_digest
 from sglang_laguna.convert.devices import compute_device
 from sglang_laguna.convert.options import COPIED
+from sglang_laguna.convert.pipeline import convert
+from sglang_laguna.convert.request import Request
+from sglang_laguna.convert.settings import CalibrationOptions, PlanOptions
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.sources.stream import StreamedModel
 from sglang_laguna.convert.stages.plan_rates import layer_weights
-from sglang_laguna.ops.settings import wants_int8
-from sglang_laguna.reports.evaluate import compare
+from sglang_laguna.convert.work.begun import finished_id
+from sglang_laguna.reports.evaluate import Sums, block_sums, standard_error, summarise
 from sglang_laguna.reports.predictions import HybridSource, Predictions, open_source, predict
-from sglang_laguna.storage.files import write_json
+from sglang_laguna.storage.files import replacing, save_tensors, write_json
 from sglang_laguna.storage.hub import fetch_model
 
-# The last of a row has no next token, so a few more than 16,384 give that many predictions.
-TOKENS = 16400
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+CALIBRATION_TOKENS = 32768
+_ROOT = Path(__file__).parents[2]
+PLAIN = "bpw-plain"  # the recipe before there were chats in the calibration
+# The first calibrates for all that follow, but for the last.
+RECIPES = {
+    "bpw": PlanOptions(bpw=3.0, linear_bits=COPIED),
+    "nvfp4": PlanOptions(hot_layers="all", compensate=False),
+    "nvfp4-compensated": PlanOptions(hot_layers="all"),
+    "default": PlanOptions(linear_bits=COPIED),
+    "default-linears": PlanOptions(),
+    "bpw-pair": PlanOptions(bpw=3.0, linear_bits=COPIED, codebook="pair"),
+    PLAIN: PlanOptions(bpw=3.0, linear_bits=COPIED, hedge=False),
+}
+# A row, its figure, the row that it is set beside, and the most that their ratio may be.
+BARS = (
+    ("bpw", "kl", PLAIN, 0.85),
+    ("bpw-pair", "kl", PLAIN, 0.9),
+    ("default", "kl", "nvfp4-compensated", 1.0),
+    ("bpw", "kl_chat", "nvfp4", 1.1),
+    ("bpw", "kl_recall", PLAIN, 0.75),
+)
+_KINDS = {
+    "kl": (CORPUS, OTHER, CHAT),
+    **{f"kl_{it}": (it,) for it in (CORPUS, OTHER, CHAT, RECALL)},
+}
 
 
-def measure(
-    folders: Sequence[Path], reference: str, tokens: int, report: Path, cache: Path | None
-) -> None:
-    original = Source(fetch_model(reference))
-    rows = held_out_rows(original, tokens)
-    theirs, text = reference_predictions(original, rows, cache), tokens_digest(torch.cat(rows))
-    for folder in folders:
-        source = open_source(str(folder))
-        assert isinstance(source, HybridSource), f"{folder} is not a conversion"
-        name = folder.name + ("-int8" if wants_int8() else "")
-        found = compare(predict(source, rows, name), theirs, rows)
-        row = {
-            "name": name,
-            "bits": round(expert_bits(source), 4),
-            "linear_bits": round(linear_bits(source), 4),
-            "kl": found.kl_divergence,
-            "kl_standard_error": found.kl_standard_error,
-            "top1_agreement": found.top1_agreement,
-            "perplexity": found.perplexity,
-        }
-        print(json.dumps(row), flush=True)
-        earlier = json.loads(report.read_text()) if report.exists() else {}
-        # Rows that were measured on other text cannot stand beside this one.
-        kept = earlier["rows"] if earlier.get("text_digest") == text else []
-        results = {
-            "model": reference,
+def run(
+    model: str, folder: Path, names: Sequence[str], calibration_tokens: int, tokens: int
+) -> Iterator[dict[str, Any]]:
+    """The results so far, after each of `names`. They hold earlier runs' rows too."""
+    original = Source(fetch_model(model))
+    rows = judged_rows(original, tokens)
+    ids, cache_folder = [row.tokens for row in rows], folder / "measured"
+    text = tokens_digest(torch.cat(ids))
+    reference = cache(lambda: reference_predictions(original, ids, cache_folder))
+
+    def sums_path(name: str) -> Path:
+        return cache_folder / f"{name}-{finished_id(folder / name)}-{text}.safetensors"
+
+    for name in names:
+        if not sums_path(name).exists():
+            calibration = CalibrationOptions(
+                None, calibration_tokens, False if name == PLAIN else None
+            )
+            work = folder / ("work-plain" if name == PLAIN else "work")
+            convert(
+                Request(model, folder / name, calibration, RECIPES[name], work=work, keep_work=True)
+            )
+            found = predict(open_source(str(folder / name)), ids, name)
+            save_tensors(sums_path(name), block_sums(found, reference(), rows))
+        sums = {it: load_file(sums_path(it)) for it in RECIPES if sums_path(it).exists()}
+        whole = summarise({kind: sums[name][kind] for kind in _KINDS["kl"]})
+        yield {
+            "model": model,
             "versions": versions(),
-            "tokens": found.tokens,
+            "calibration_tokens": calibration_tokens,
+            "tokens": whole.tokens,
+            "recall_tokens": int(sums[name][RECALL][:, 0].sum()),
             "text_digest": text,
-            "reference_perplexity": found.reference_perplexity,
-            "rows": [*(other for other in kept if other["name"] != name), row],
+            "reference_perplexity": whole.reference_perplexity,
+            "rows": [_row(folder / it, sums[it]) for it in sums],
+            "bars": [_bar(sums, *bar) for bar in BARS if {bar[0], bar[2]} <= sums.keys()],
         }
-        write_json(report, results)
 
 
-def held_out_rows(source: Source, tokens: int) -> list[torch.Tensor]:
-    rows = token_rows(source, default_documents(held_out=True), tokens)
-    return [row for row in rows if len(row) > 1]
+def _row(folder: Path, sums: Sums) -> dict[str, Any]:
+    source = open_source(str(folder))
+    assert isinstance(source, HybridSource)
+    row: dict[str, Any] = {"name": folder.name, "bits": round(expert_bits(source), 4)}
+    row["linear_bits"] = round(linear_bits(source), 4)
+    for figure, kinds in _KINDS.items():
+        found = summarise({kind: sums[kind] for kind in kinds})
+        row |= {figure: found.kl_divergence, f"{figure}_standard_error": found.kl_standard_error}
+        if figure == "kl":
+            row |= {"top1_agreement": found.top1_agreement, "perplexity": found.perplexity}
+    return row
+
+
+def _bar(sums: dict[str, Sums], name: str, figure: str, peer: str, most: float) -> dict[str, Any]:
+    ours, theirs = (
+        torch.cat([sums[it][kind][:, 1] for kind in _KINDS[figure]]) for it in (name, peer)
+    )
+    ratio = float(ours.sum() / theirs.sum())
+    return {
+        "row": name,
+        "figure": figure,
+        "over": peer,
+        "ratio": ratio,
+        "standard_error": standard_error(ours, theirs) if len(ours) > 1 else None,
+        "most": most,
+        "met": ratio <= most,
+    }
 
 
 def expert_bits(source: HybridSource) -> float:
@@ -98,14 +156,15 @@ def linear_bits(source: HybridSource) -> float:
 
 
 def reference_predictions(
-    original: Source, rows: list[torch.Tensor], cache: Path | None
+    original: Source, rows: list[torch.Tensor], folder: Path | None
 ) -> Predictions:
-    if cache is None:
+    if folder is None:
         return predict(original, rows, "reference")
-    path = cache / f"{original.identity()}-{tokens_digest(torch.cat(rows))}.pt"
+    path = folder / f"{original.identity()}-{tokens_digest(torch.cat(rows))}.pt"
     if not path.exists():
-        cache.mkdir(parents=True, exist_ok=True)
-        torch.save(predict(original, rows, "reference").hidden, path)
+        hidden = predict(original, rows, "reference").hidden
+        with replacing(path) as partial:
+            torch.save(hidden, partial)
     return Predictions(StreamedModel(original, rows, compute_device()), torch.load(path))
 
 
@@ -115,11 +174,9 @@ def plot(results: dict[str, Any], picture: Path) -> None:
 
     figure = Figure(figsize=(6.4, 4), layout="constrained")
     axes = figure.subplots()
-    for row in (
-        row for row in results["rows"] if not row["name"].endswith(("-int8", "-linears", "-fp32"))
-    ):
+    for row in (row for row in results["rows"] if row["linear_bits"] == COPIED):
         place = row["bits"], row["kl"]
-        color = "#0072B2" if row["name"].startswith("bpw") else "#777777"
+        color = "#0072B2" if row["name"].startswith(("bpw", "default")) else "#777777"
         axes.errorbar(*place, row["kl_standard_error"], fmt="o", color=color, capsize=3)
         axes.annotate(row["name"], place, (8, -3), textcoords="offset points", color=color)
     axes.set(xlabel="Bits a weight of the routed experts", ylabel="KL from the original, in nats")
@@ -133,20 +190,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    steps = parser.add_subparsers(dest="step", required=True)
-    first, second = map(steps.add_parser, ("measure", "plot"))
-    first.add_argument("folders", type=Path, nargs="+")
-    first.add_argument("--reference", required=True)
-    first.add_argument("--json", type=Path, required=True)
-    first.add_argument("--tokens", type=int, default=TOKENS)
-    first.add_argument("--cache", type=Path, help="a folder that keeps the reference's results")
-    second.add_argument("json", type=Path)
-    second.add_argument("picture", type=Path)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--rows", nargs="+", choices=RECIPES, default=list(RECIPES))
+    parser.add_argument(
+        "--json", type=Path, default=_ROOT / "benchmarks/results/quality/granite.json"
+    )
+    parser.add_argument("--picture", type=Path, default=_ROOT / "docs/quality.svg")
     args = parser.parse_args(argv)
-    if args.step == "measure":
-        measure(args.folders, args.reference, args.tokens, args.json, args.cache)
-    else:
-        plot(json.loads(args.json.read_text()), args.picture)
+    for results in run(MODEL, args.folder, args.rows, CALIBRATION_TOKENS, TOKENS):
+        write_json(args.json, results)
+        plot(results, args.picture)
+    print(*map(json.dumps, results["rows"] + results["bars"]), sep="\n")
 
 
 if __name__ == "__main__":

@@ -10,12 +10,14 @@ from sglang_laguna.backend import FLAG
 from sglang_laguna.cli.options import Revision, check_revision
 from sglang_laguna.convert.options import (
     COPIED,
+    DEFAULT_BPW,
     DEFAULT_MIN_ROUTED_TOKENS,
     DEFAULT_TOKENS,
     LEAST_BPW,
     MOST_BPW,
     USUAL_LINEAR_BITS,
     CodebookName,
+    Engine,
     Stage,
 )
 
@@ -34,7 +36,8 @@ def command(
         float | None,
         _option(
             "Plan",
-            f"The routed experts' mean bits a weight, {LEAST_BPW:g} to {MOST_BPW:g}.",
+            f"The routed experts' mean bits a weight, {LEAST_BPW:g} to {MOST_BPW:g} "
+            f"(default {DEFAULT_BPW:g}).",
             "BITS",
         ),
     ] = None,
@@ -63,8 +66,20 @@ def command(
             "BITS",
         ),
     ] = None,
+    hedge: Annotated[
+        bool | None,
+        _option(
+            "Plan",
+            "Allow for text unlike the calibration's when choosing rates (the default).",
+            None,
+            "--hedge/--no-hedge",
+        ),
+    ] = None,
+    engine: Annotated[
+        Engine | None, _option("Plan", "Write a pack that this engine loads too.", None, "--for")
+    ] = None,
     tier: Annotated[
-        str | None, _option("Plan", "The published layout: TR3 (the default) or TR2.", "TIER")
+        str | None, _option("Plan", "Write the published layout instead: TR3 or TR2.", "TIER")
     ] = None,
     expert_gib: Annotated[
         float | None,
@@ -85,7 +100,7 @@ def command(
         bool | None,
         _option(
             "Plan",
-            "Make new NVFP4 experts by GPTQ (the default with --bpw), or by plain rounding.",
+            "Make new NVFP4 experts by GPTQ (the default), or by plain rounding.",
             None,
             "--compensate/--no-compensate",
         ),
@@ -117,13 +132,22 @@ def command(
         Path | None,
         _option(
             "Calibration",
-            "Plain text, or texts or chats in JSON or Parquet (default: exllamav3's corpus).",
+            "Plain text, or texts or chats in JSON or Parquet (default: our chats and a corpus).",
             "FILE",
         ),
     ] = None,
     tokens: Annotated[
         int | None,
         _option("Calibration", f"How many tokens to use (default {DEFAULT_TOKENS}).", "N"),
+    ] = None,
+    chats: Annotated[
+        bool | None,
+        _option(
+            "Calibration",
+            "Mix chats into the default text (the default), or use exllamav3's corpus alone.",
+            None,
+            "--chats/--no-chats",
+        ),
     ] = None,
     stage: Annotated[Stage | None, _option("Splitting the work", "Run only this stage.")] = None,
     layers: Annotated[
@@ -151,7 +175,7 @@ def command(
     request = Request(
         source,
         out,
-        CalibrationOptions(calibration, tokens),
+        CalibrationOptions(calibration, tokens, chats),
         PlanOptions(
             tier,
             expert_gib,
@@ -164,6 +188,8 @@ def command(
             compensate,
             linear_bits,
             codebook=codebook,
+            hedge=hedge,
+            engine=engine,
         ),
         accept_uncalibrated,
         accept_errors,

@@ -45,6 +45,8 @@ def check_before_download(run: Conversion) -> bool:
         empty_model(run.description)
     if not run.draws_text:
         return True
+    if run.text_file and run.request.calibration.chats is not None:
+        raise LagunaError(f"--chats and --no-chats are for the default text, not {run.text_file}")
     if not (run.text_file or _is_installed(run, lambda: run.documents)):
         return False
     check_token_count(run.documents, run.wanted_tokens)

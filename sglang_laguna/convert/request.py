@@ -11,11 +11,13 @@ from pathlib import Path
 import torch
 
 from sglang_laguna.checkpoint.nvfp4_layouts import MODELOPT_FILE
-from sglang_laguna.convert.data.text import Documents, default_documents, read_documents
-from sglang_laguna.convert.data.tokens import token_rows, tokens_digest
+from sglang_laguna.convert.data.defaults import corpus_documents, mixed_rows
+from sglang_laguna.convert.data.text import Documents, read_documents
+from sglang_laguna.convert.data.tokens import Tokenizer, token_rows, tokens_digest
 from sglang_laguna.convert.linears import Linear, find_linears, nearest_sparse_layer
-from sglang_laguna.convert.options import DEFAULT_TOKENS, Stage
+from sglang_laguna.convert.options import DEFAULT_TOKENS, Stage, Text
 from sglang_laguna.convert.outputs.companions import LEGAL_FILES, WEIGHT_FILES
+from sglang_laguna.convert.recipes.exllamav3 import Exllamav3Recipe
 from sglang_laguna.convert.recipes.rates import RatesRecipe
 from sglang_laguna.convert.recipes.recipe import Recipe
 from sglang_laguna.convert.recipes.tiers import TiersRecipe
@@ -64,6 +66,7 @@ class Conversion:
         self.request, self.say = request, say
         self.stages = [request.stage] if request.stage else list(Stage)
         self.out = user_path(request.out)
+        self.drawn_from: Text | None = None
         self.begun = begun = read_begun(self.out)
         work = request.work or (begun and begun.work)
         self.work = Work(user_path(work) if work else self.out / WORK_FOLDER)
@@ -127,17 +130,26 @@ class Conversion:
         if recorded is None:
             return Stage.CALIBRATE in self.stages
         asked = self.begun and self.begun.wanted_tokens
-        return given.file is not None or given.tokens not in (None, recorded.tokens, asked)
+        names_text = given.file is not None or given.chats is not None
+        return names_text or given.tokens not in (None, recorded.tokens, asked)
 
     @cached_property
     def documents(self) -> Documents:
         if self.text_file:
             return read_documents(self.text_file, self.say)
-        return default_documents(held_out=False)
+        return corpus_documents(held_out=False)
 
     @cached_property
     def _drawn(self) -> list[torch.Tensor]:
-        rows = token_rows(self.source, self.documents, wanted := self.wanted_tokens)
+        wanted, chats = self.wanted_tokens, self.request.calibration.chats
+        rows = token_rows(self.source, self.documents, wanted)
+        self.drawn_from = Text.FILE if self.text_file else Text.CORPUS
+        if chats is None:  # what was begun on the corpus alone goes on with it
+            recorded = self._recorded_calibration
+            chats = not (recorded and recorded.text == tokens_digest(torch.cat(rows)))
+        if chats and not self.text_file:
+            rows = mixed_rows(Tokenizer(self.source), list(self.documents), wanted)
+            self.drawn_from = Text.MIXED
         del self.documents
         if (count := sum(map(len, rows))) < wanted:
             self.say(f"The calibration text has only {count} tokens, not {wanted}; using them all.")
@@ -189,7 +201,8 @@ class Conversion:
 
     @cached_property
     def recipe(self) -> Recipe:
-        kind = RatesRecipe if self.settings.bpw else TiersRecipe
+        by_rates = Exllamav3Recipe if self.settings.engine else RatesRecipe
+        kind = by_rates if self.settings.bpw else TiersRecipe
         chosen = parse_layers("--layers", self.request.layers or "all", self.spec)
         return kind(self.out, self.work, self.spec, self.settings, chosen, bool(self.request.stage))
 
@@ -205,7 +218,7 @@ class Conversion:
         return [
             replace(linear, codebook=settings.codebook)
             for linear in found
-            if linear.layer not in settings.keep_layers
+            if self.recipe.encodes(linear, source)
         ]
 
     @cached_property

@@ -14,10 +14,12 @@ from typing import Any
 from sglang_laguna.checkpoint.layouts.published.tier_map import BIT_WIDTHS
 from sglang_laguna.convert.options import (
     COPIED,
+    DEFAULT_BPW,
     DEFAULT_MIN_ROUTED_TOKENS,
     LEAST_BPW,
     MOST_BPW,
     CodebookName,
+    Engine,
     default_linear_bits,
 )
 from sglang_laguna.convert.quantizers.distortion import encoding_at, rates_with
@@ -37,6 +39,7 @@ class CalibrationOptions:
 
     file: Path | None = None
     tokens: int | None = None
+    chats: bool | None = None
 
     def __post_init__(self) -> None:
         if self.tokens is not None and self.tokens < 1:
@@ -58,6 +61,8 @@ class PlanOptions:
     compensate: bool | None = None
     linear_bits: int | None = None
     codebook: str | None = None
+    hedge: bool | None = None
+    engine: str | None = None
 
     def __post_init__(self) -> None:
         if self.tier is not None and self.tier.upper() not in _TIERS:
@@ -79,6 +84,8 @@ class PlanOptions:
             )
         if self.codebook not in (None, *CodebookName):
             raise LagunaError(f"--codebook must be mul1 or pair, not {self.codebook!r}")
+        if self.engine not in (None, *Engine):
+            raise LagunaError(f"--for must be {Engine.EXLLAMAV3}, not {self.engine!r}")
         if self.expert_gib is not None and not 0 < self.expert_gib < math.inf:
             raise LagunaError(f"--expert-gib must be a positive number, not {self.expert_gib}")
         if self.bits not in (None, *BIT_WIDTHS):
@@ -88,7 +95,7 @@ class PlanOptions:
 
     def resolve(self, spec: ModelSpec, recorded: PlanSettings | None = None) -> PlanSettings:
         """Options that were left out take their recorded values, or else their defaults."""
-        usual = recorded or PlanSettings("TR3", None, 3, [], [], DEFAULT_MIN_ROUTED_TOKENS)
+        usual = recorded or PlanSettings(None, None, 0, [], [], DEFAULT_MIN_ROUTED_TOKENS)
         kept, hot = usual.keep_layers, usual.hot_layers
         if self.keep_layers is not None:
             kept = parse_layers("--keep-layers", self.keep_layers, spec)
@@ -102,15 +109,23 @@ class PlanOptions:
             raise LagunaError(f"layer {both[0]} is in both --hot-layers and --keep-layers")
         minimum = self.min_routed_tokens or usual.min_routed_tokens
         settings = replace(usual, hot_layers=hot, keep_layers=kept, min_routed_tokens=minimum)
-        return self._with_compensation(self._with_size(settings), usual)
+        # With nothing left to size, the result is an ordinary NVFP4 checkpoint.
+        sized = self._with_size(settings, is_all_hot=not settings.split_layers(spec))
+        return self._with_engine(self._with_switches(sized, recorded))
 
-    def _with_size(self, usual: PlanSettings) -> PlanSettings:
+    def _with_size(self, usual: PlanSettings, is_all_hot: bool) -> PlanSettings:
         # One of the three ways to give a size puts the recorded one aside.
         given = self.tier, self.expert_gib, self.bpw
         tier, gib, bpw = given if any(given) else (usual.tier, usual.expert_gib, usual.bpw)
+        if not (tier or gib or bpw):
+            tier, bpw = ("TR3", None) if is_all_hot else (None, DEFAULT_BPW)
         if self.bits is not None and not gib:
             raise LagunaError("--bits goes with --expert-gib; a tier has its own bit width")
-        for option, value in (("--rates", self.rates), ("--linear-bits", self.linear_bits)):
+        for option, value in {
+            "--rates": self.rates,
+            "--linear-bits": self.linear_bits,
+            "--hedge": self.hedge,
+        }.items():
             if value is not None and not bpw:
                 raise LagunaError(f"{option} goes with --bpw")
         if self.codebook is not None and not bpw:
@@ -141,10 +156,32 @@ class PlanOptions:
         bits = self.linear_bits or (usual.linear_bits if usual.bpw else default_linear_bits(bpw))
         return replace(unsized, bpw=float(bpw), rates=rates, linear_bits=bits, codebook=codebook)
 
-    def _with_compensation(self, settings: PlanSettings, usual: PlanSettings) -> PlanSettings:
-        same_kind = (settings.bpw is None) == (usual.bpw is None)
-        default = usual.compensate if same_kind else settings.bpw is not None
-        return replace(settings, compensate=default if self.compensate is None else self.compensate)
+    def _with_switches(self, settings: PlanSettings, recorded: PlanSettings | None) -> PlanSettings:
+        compensate, hedge = True, bool(settings.bpw)
+        if recorded and bool(recorded.bpw) == bool(settings.bpw):
+            compensate, hedge = recorded.compensate, recorded.hedge
+        return replace(
+            settings,
+            compensate=compensate if self.compensate is None else self.compensate,
+            hedge=hedge if self.hedge is None else self.hedge,
+        )
+
+    def _with_engine(self, settings: PlanSettings) -> PlanSettings:
+        if not (engine := self.engine or settings.engine):
+            return settings
+        for option, is_set in {
+            "--hot-layers": settings.hot_layers,
+            "--keep-layers": settings.keep_layers,
+            "--tier": settings.tier,
+            "--expert-gib": settings.expert_gib,
+            f"--codebook {settings.codebook}": settings.codebook != MUL1.name,
+        }.items():
+            if is_set:
+                raise LagunaError(
+                    f"{option} contradicts --for {engine}, whose experts are all EXL3 trellises "
+                    "in ordinary shards; leave one of them out"
+                )
+        return replace(settings, engine=str(engine))
 
 
 @dataclass(frozen=True)
@@ -169,6 +206,8 @@ class PlanSettings:
     compensate: bool = False
     linear_bits: int = COPIED
     codebook: str = MUL1.name
+    hedge: bool = False
+    engine: str | None = None  # that must load the result too
 
     def options(self) -> PlanOptions:
         """Those that resolve to these settings."""
@@ -186,9 +225,11 @@ class PlanSettings:
             None if self.min_routed_tokens == DEFAULT_MIN_ROUTED_TOKENS else self.min_routed_tokens,
             self.bpw,
             listed(self.rates),
-            None if self.compensate == bool(self.bpw) else self.compensate,
+            None if self.compensate else False,
             None if self.linear_bits == usual_linear_bits else self.linear_bits,
             codebook=None if self.codebook == MUL1.name else self.codebook,
+            hedge=None if self.hedge == bool(self.bpw) else self.hedge,
+            engine=self.engine,
         )
 
     def encoding(self, bits: float) -> Trellis:
@@ -234,11 +275,14 @@ def differences(old: Any, new: Any) -> str:
     def change(name: str) -> str:
         if name in _DIGESTS:
             return f"{_DIGESTS[name]} differs"
-        option = f"--{name.replace('_', '-')}"
-        return f"{option} was {_shown(before[name])}, is now {_shown(after[name])}"
+        return f"--{option_name(name)} was {_shown(before[name])}, is now {_shown(after[name])}"
 
     changed = (name for name in before if before[name] != after[name] and name != "row_length")
     return "; ".join(map(change, changed))
+
+
+def option_name(field_name: str) -> str:
+    return "for" if field_name == "engine" else field_name.replace("_", "-")
 
 
 def parse_layers(option: str, text: str, spec: ModelSpec) -> list[int]:

@@ -54,7 +54,7 @@ def _calibrate(run: Conversion) -> None:
     def rows() -> list[torch.Tensor]:
         found = run.rows()
         with turn(run.work, "provenance"):
-            record_text(run.work, prefix_digests(found))
+            record_text(run.work, prefix_digests(found), run.drawn_from)
         if not run.work.tokens_path.exists():
             run.work.write_tokens(found)
         return found

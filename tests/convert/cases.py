@@ -16,6 +16,7 @@ from sglang_laguna.checkpoint.nvfp4_layouts import COMPRESSED_TENSORS, MODELOPT
 from sglang_laguna.convert import pipeline
 from sglang_laguna.convert.request import Request
 from sglang_laguna.convert.settings import CalibrationOptions, PlanOptions
+from sglang_laguna.convert.work.begun import read_begun
 from sglang_laguna.models.spec import PROJECTIONS
 from sglang_laguna.storage.checksums import CHECKSUMS_NAME, read_checksums
 from sglang_laguna.storage.files import read_json, save_tensors, write_json
@@ -131,6 +132,12 @@ def write_text(path, seed=0, letters=567):
 
 
 def request(source, out, text, tokens=TOKENS, **options):
+    """A new output with no size gets TR3 with plain rounding, which is the quickest."""
+    is_new = text and not (out.is_dir() and read_begun(out))
+    if is_new and not {"bpw", "rates", "linear_bits", "codebook", "engine"} & options.keys():
+        options.setdefault("compensate", False)
+        if not {"tier", "expert_gib"} & options.keys():
+            options["tier"] = "TR3"
     options.setdefault("min_routed_tokens", 8)
     plan = {key: options.pop(key) for key in PlanOptions.__annotations__ if key in options}
     calibration = CalibrationOptions(text, tokens if text else None)

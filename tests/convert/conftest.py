@@ -1,5 +1,7 @@
 import functools
 import hashlib
+import random
+import sys
 
 import pytest
 
@@ -27,6 +29,21 @@ def sources(tmp_path_factory):
 @pytest.fixture(scope="session")
 def text(tmp_path_factory):
     return cases.write_text(tmp_path_factory.mktemp("text") / "calibration.txt")
+
+
+@pytest.fixture
+def corpus(tmp_path, monkeypatch):
+    """A package in the place of exllamav3, with two files of 20 passages. Gives their folder."""
+    folder = tmp_path / "site/exllamav3/conversion/standard_cal_data"
+    folder.mkdir(parents=True)
+    (folder.parents[1] / "__init__.py").write_text("raise ImportError('would compile')")
+    for name in ("c4", "wiki"):
+        rng = random.Random(name)
+        lines = ("".join(rng.choices("0123456789", k=1500)) + "\n" for _ in range(20))
+        (folder / f"{name}.utf8").write_text("".join(lines))
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    monkeypatch.delitem(sys.modules, "exllamav3", raising=False)
+    return folder
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import torch
 
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
 from sglang_laguna.convert import preflight, steps
-from sglang_laguna.convert.data import text as text_files
+from sglang_laguna.convert.data import defaults
 from sglang_laguna.convert.outputs.companions import find_companions
 from sglang_laguna.convert.quantizers import gpu_search
 from sglang_laguna.convert.quantizers.cpu_search import compiled_search
@@ -147,7 +147,7 @@ def test_tiny_weights_that_large_ones_make_up_for_are_not_dropped(
 
 def test_a_dry_run_needs_neither_the_corpus_nor_nvcc(sources, out, monkeypatch, capsys):
     monkeypatch.setattr(preflight, "compute_device", lambda: torch.device("cuda"))
-    monkeypatch.setattr(text_files, "find_spec", lambda name: None)
+    monkeypatch.setattr(defaults, "find_spec", lambda name: None)
     monkeypatch.setattr(gpu_search, "card_arch", lambda device: 90)
     monkeypatch.setattr("sglang_laguna.ops.toolkit._candidates", list)
     assert not convert(sources("qwen"), out, None, bpw=3.0, dry_run=True)
@@ -169,4 +169,4 @@ def test_compiling_is_announced_and_is_not_timed_as_encoding(
     compiled_search.cache_clear()
     monkeypatch.setattr(steps, "progress", checked)
     convert(sources("qwen"), out, text, bpw=3.0, rates="3")
-    assert searches == [2, 2]
+    assert searches == [2]

@@ -41,7 +41,9 @@ def test_a_config_that_asks_for_router_logits_is_no_obstacle(sources, text, tmp_
 def test_the_commands_report_what_whole_models_give(encoder, sources, text, tmp_path, out):
     source, runner = sources("bf16"), CliRunner()
     options = ["--calibration", text, "--tokens", 600, "--min-routed-tokens", 8, "--keep-layers", 1]
-    converted = runner.invoke(app, list(map(str, ["convert", source, out, *options])))
+    converted = runner.invoke(
+        app, list(map(str, ["convert", source, out, "--tier", "TR3", *options]))
+    )
     assert f"--model-path '{out}' --moe-runner-backend laguna_hybrid" in converted.stdout
     options = ["--reference", source, "--text", text, "--tokens", 300, "--json"]
     result = json.loads(runner.invoke(app, list(map(str, ["eval", out, *options]))).stdout)
@@ -61,10 +63,8 @@ def test_the_commands_report_what_whole_models_give(encoder, sources, text, tmp_
         "perplexity": functions.nll_loss(ours, targets).exp(),
         "reference_perplexity": functions.nll_loss(theirs, targets).exp(),
     }
-    assert result.pop("kl_standard_error") > 0 and result.pop("on_calibration_text") in (
-        True,
-        False,
-    )
+    assert result["kl_standard_error"] > 0
+    result = {key: result[key] for key in expected}
     assert result == pytest.approx({key: float(value) for key, value in expected.items()}, rel=1e-4)
     assert result["kl_divergence"] > 1e-3
 

@@ -71,7 +71,7 @@ def test_linears_are_encoded_and_the_rest_is_copied(encoder, sources, text, out,
     assert "scope" not in config["quantization_config"]
     assert "9 linear layers" in capsys.readouterr().out
     card = (out / "README.md").read_text()
-    assert "8 at 4 bits and 1 at 6 bits" in card and "--linear-bits 4" in card
+    assert "shared experts | 4 |" in card and "| Head | 6 |" in card and "--linear-bits 4" in card
 
 
 def test_a_tied_head_and_a_kept_layer_are_copied(encoder, sources, text, tmp_path, out):

@@ -35,6 +35,7 @@ def planned(sources, tmp_path):
     work.layer(2).write_stats(LayerStats([5e9, 4e9, 6e9, 3e9], [900] * 4, 1, [1] * 4))
 
     def run(accept=False, min_routed_tokens=10, **options):
+        options = options if "expert_gib" in options else options | {"tier": "TR3"}
         settings = PlanOptions(min_routed_tokens=min_routed_tokens, **options).resolve(SPEC)
         write_record(work.plan_path, settings)
         plan(Source(sources()), work, settings, [1, 2], split_by_saliency, accept)
@@ -83,10 +84,10 @@ def test_the_gate_names_the_expert_and_the_ways_out(planned, tmp_path):
 @pytest.mark.parametrize(
     ("options", "tier"),
     [
-        ({}, "TR3"),
+        ({"tier": "TR3"}, "TR3"),
         ({"tier": "tr2"}, "TR2"),
         ({"tier": "TR2", "hot_layers": "1"}, "custom"),
-        ({"keep_layers": "1"}, "custom"),
+        ({"tier": "TR3", "keep_layers": "1"}, "custom"),
         ({"expert_gib": 1.0}, "custom"),
     ],
 )
@@ -103,15 +104,15 @@ def test_only_a_plain_tier_keeps_its_name(options, tier):
         ({"bpw": 3.0, "tier": "TR3"}, "only one"),
         ({"bpw": 1.4}, "from 1.5 to 8"),
         ({"bpw": float("nan")}, "from 1.5 to 8"),
-        ({"linear_bits": 6}, "--linear-bits goes with --bpw"),
+        ({"tier": "TR3", "linear_bits": 6}, "--linear-bits goes with --bpw"),
         ({"bpw": 3.0, "linear_bits": 12}, "from 1 to 8, or 16"),
         ({"bpw": 3.0, "linear_bits": 0}, "from 1 to 8, or 16"),
-        ({"rates": "3"}, "--rates goes with --bpw"),
+        ({"tier": "TR3", "rates": "3"}, "--rates goes with --bpw"),
         ({"bpw": 3.0, "rates": "2.5,3"}, "with --codebook pair"),
         ({"bpw": 3.0, "rates": "3,4.5", "codebook": "pair"}, "only half rates"),
         ({"bpw": 3.0, "rates": "2,5;3"}, "as in 2,3,4"),
         ({"bpw": 3.0, "codebook": "mcg"}, "mul1 or pair"),
-        ({"codebook": "pair"}, "--codebook goes with --bpw"),
+        ({"tier": "TR3", "codebook": "pair"}, "--codebook goes with --bpw"),
         ({"bits": 5, "expert_gib": 1.0}, "2, 3 or 4"),
         ({"expert_gib": float("nan")}, "positive"),
         ({"hot_layers": "1", "keep_layers": "1"}, "layer 1 is in both"),
@@ -131,9 +132,9 @@ def test_options_that_are_left_out_keep_their_recorded_values():
     recorded = PlanOptions(expert_gib=1.0, bits=2, hot_layers="1").resolve(SPEC)
     assert PlanOptions().resolve(SPEC, recorded) == recorded
     assert PlanOptions(expert_gib=2.0).resolve(SPEC, recorded) == replace(recorded, expert_gib=2.0)
-    assert PlanOptions("TR3", hot_layers="none").resolve(SPEC, recorded) == PlanOptions().resolve(
-        SPEC
-    )
+    assert PlanOptions("TR3", hot_layers="none").resolve(SPEC, recorded) == PlanOptions(
+        "TR3"
+    ).resolve(SPEC)
 
 
 def test_new_settings_change_the_id_only_when_they_are_used():
@@ -141,7 +142,13 @@ def test_new_settings_change_the_id_only_when_they_are_used():
     released = '[{"row_length": 100, "source": "source", "text": "text", "tokens": 900}, '
     released += '{"bits": 3, "expert_gib": null, "hot_layers": [], "keep_layers": [], '
     released += '"min_routed_tokens": 256, "tier": "TR3"}]'
-    choices = {}, {"compensate": True}, {"bpw": 3}, {"bpw": 3.1}, {"bpw": 3, "rates": "3"}
+    choices = (
+        {"tier": "TR3", "compensate": False},
+        {"tier": "TR3"},
+        {"bpw": 3},
+        {"bpw": 3.1},
+        {"bpw": 3, "rates": "3"},
+    )
     ids = [conversion_id(calibration, PlanOptions(**options).resolve(SPEC)) for options in choices]
     assert ids[0] == hashlib.sha256(released.encode()).hexdigest()[:16]
     assert len(set(ids)) == len(choices)

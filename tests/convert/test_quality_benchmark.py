@@ -1,14 +1,16 @@
 import json
+import shutil
+from dataclasses import replace
 
 import pytest
 
 from benchmarks import encoder as encoder_benchmark
 from benchmarks import encoder_layer
-from benchmarks.quality import served as quality_served, whole as quality
-from sglang_laguna.convert.data.text import read_documents
+from benchmarks.quality import held_out
+from benchmarks.quality import served as quality_served
+from benchmarks.quality import whole as quality
 from sglang_laguna.convert.options import Stage
 from sglang_laguna.convert.work.folder import Work
-from sglang_laguna.reports.evaluate import evaluate
 from tests.convert.cases import convert
 
 
@@ -27,19 +29,27 @@ def test_the_encoder_benchmarks_layer_is_encoded_for_both_layouts(tmp_path):
         assert len(list(tmp_path.glob(pattern))) == (4 if as_bpw else 2)
 
 
-def test_rows_are_what_eval_gives_and_are_plotted(encoder, sources, text, tmp_path, monkeypatch):
-    monkeypatch.setattr(quality, "default_documents", lambda held_out: read_documents(text))
-    source, report = str(sources("qwen")), tmp_path / "report.json"
-    for name, options in {"tr3": {}, "bpw": {"bpw": 3.0}}.items():
-        convert(source, tmp_path / name, text, **options)
-        quality.measure([tmp_path / name], source, 600, report, tmp_path / "cache")
-    results = json.loads(report.read_text())
-    assert [(row["name"], row["bits"]) for row in results["rows"]] == [("tr3", 3.375), ("bpw", 3)]
-    assert [row["linear_bits"] for row in results["rows"]] == [16, 6]
-    expected = evaluate(str(tmp_path / "bpw"), source, text, 600).kl_divergence
-    assert results["rows"][1]["kl"] == pytest.approx(expected)
+def test_the_rows_share_their_work_and_resume(encoder, sources, corpus, tmp_path, monkeypatch):
+    source, text = str(sources("qwen")), shutil.copytree(held_out.TEXT, tmp_path / "text")
+    chat = [{"role": "user", "content": "Count."}, {"role": "assistant", "content": "1 2 3 " * 20}]
+    (text / "answers.jsonl").write_text(json.dumps([{"messages": chat}] * 3))
+    monkeypatch.setattr(held_out, "TEXT", text)
+    for name, options in quality.RECIPES.items():
+        monkeypatch.setitem(quality.RECIPES, name, replace(options, min_routed_tokens=1))
+    *_, results = quality.run(source, tmp_path, ["bpw", "nvfp4"], 600, 600)
+    assert (results["tokens"], results["recall_tokens"]) == (600, 75)
+    assert [(row["name"], row["bits"]) for row in results["rows"]] == [("bpw", 3), ("nvfp4", 4.5)]
+    ours, theirs = results["rows"]
+    thirds = [ours[f"kl_{kind}"] for kind in ("corpus", "other", "chat")]
+    assert ours["kl"] == pytest.approx(sum(thirds) / 3) and ours["kl_recall"] > 0
+    (bar,) = results["bars"]
+    assert bar["ratio"] == pytest.approx(ours["kl_chat"] / theirs["kl_chat"])
+
+    monkeypatch.setattr(quality, "convert", pytest.fail)
+    monkeypatch.setattr(quality, "predict", pytest.fail)
+    assert list(quality.run(source, tmp_path, ["nvfp4"], 600, 600)) == [results]
     quality.plot(results, tmp_path / "plot.svg")
-    assert "tr3" in (tmp_path / "plot.svg").read_text()
+    assert "nvfp4" in (tmp_path / "plot.svg").read_text()
 
 
 @pytest.mark.server

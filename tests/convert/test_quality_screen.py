@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from benchmarks.quality import screen as quality_screen, whole as quality
+from benchmarks.quality import held_out
+from benchmarks.quality import screen as quality_screen
 from benchmarks.quality.noise import Scales, modelled
 from sglang_laguna.convert.data.text import read_documents
 from sglang_laguna.convert.quantizers.cpu_search import cpu_search
@@ -49,8 +50,7 @@ def test_a_change_is_judged_block_by_block():
 def test_the_screen_follows_the_converter_and_resumes(
     encoder, sources, text, tmp_path, out, monkeypatch
 ):
-    for module in (quality, quality_screen):
-        monkeypatch.setattr(module, "default_documents", lambda **_: read_documents(text))
+    monkeypatch.setattr(held_out, "corpus_documents", lambda **_: list(read_documents(text)))
     source, work = str(sources("uneven")), Work(out / "work")
     convert(source, out, text, bpw=3.0, keep_work=True)
     plan = quality_screen.plan_rates(work, "whole")

@@ -1,7 +1,6 @@
 import gzip
 import json
 import shutil
-import sys
 import time
 
 import pyarrow.parquet
@@ -9,7 +8,7 @@ import pytest
 import torch
 
 from sglang_laguna.convert.data import tokens
-from sglang_laguna.convert.data.text import default_documents, read_documents
+from sglang_laguna.convert.data.text import read_documents
 from sglang_laguna.convert.data.tokens import token_rows
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.errors import LagunaError
@@ -117,19 +116,6 @@ def test_chats_go_through_the_models_template(read, sources):
     (chat,) = token_rows(source, read(json.dumps({"messages": messages})), 100)
     (plain,) = token_rows(source, ["user: hi\nassistant: yes\n"], 100)
     assert chat.tolist() == plain.tolist()
-
-
-def test_the_default_corpus_keeps_evaluation_text_apart(tmp_path, monkeypatch):
-    folder = tmp_path / "exllamav3" / "conversion" / "standard_cal_data"
-    folder.mkdir(parents=True)
-    (tmp_path / "exllamav3" / "__init__.py").write_text("raise ImportError('would compile')")
-    for name in "ab":
-        (folder / f"{name}.utf8").write_text("".join(f"{name}{n:1500}\n" for n in range(20)))
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.delitem(sys.modules, "exllamav3", raising=False)
-    calibration, held_out = default_documents(held_out=False), default_documents(held_out=True)
-    assert (len(calibration), len(held_out)) == (36, 4)
-    assert not set(calibration) & set(held_out)
 
 
 ASKED = [{"role": "user", "content": "hi\n\nthere"}, {"role": "assistant", "content": "yes"}]

@@ -1,4 +1,4 @@
-"""Calibration and evaluation text: from a file or exllamav3's corpus to documents."""
+"""Calibration and evaluation text: from a file to documents, in a fixed random order."""
 
 from __future__ import annotations
 
@@ -6,18 +6,15 @@ import random
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 from typing import TypeAlias
 
 from sglang_laguna.convert.data.files import records
-from sglang_laguna.convert.data.passages import passages
 from sglang_laguna.convert.data.records import Document, characters_in, document_of
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.storage.files import errors_at
 
-_HELD_OUT_SHARE = 0.1
 _LARGE_BYTES = 1 << 28
 
 
@@ -66,25 +63,6 @@ Documents: TypeAlias = FileDocuments | list[Document]
 def read_documents(path: Path, say: Callable[[str], object] = print) -> Documents:
     """Check all of a Parquet file, or of plain text or JSON that may be compressed."""
     return FileDocuments(path, say)
-
-
-def default_documents(*, held_out: bool) -> list[Document]:
-    """exllamav3's corpus. The end of each of its files is kept back for evaluation."""
-    package = find_spec("exllamav3")  # importing it would compile its extension
-    folders = package.submodule_search_locations if package else None
-    pattern = "conversion/standard_cal_data/*.utf8"
-    files = sorted(path for folder in folders or () for path in Path(folder).glob(pattern))
-    if not files:
-        raise LagunaError(
-            "the default text comes with exllamav3, which is not installed: install this "
-            f"package's `convert` extra, or pass {'--text' if held_out else '--calibration'} FILE"
-        )
-    documents: list[Document] = []
-    for path in files:
-        found = passages(path.read_text("utf-8-sig"))
-        split = round(len(found) * (1 - _HELD_OUT_SHARE))
-        documents += found[split:] if held_out else found[:split]
-    return documents
 
 
 def total_characters(documents: Documents) -> int:

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+from contextlib import suppress
+from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +25,64 @@ _CUT_MARGIN = 256  # tokens; cutting a text may change its last few
 _SHORTEST_PREFIX = 64
 _MOST_TOKENS = 1 << 24  # terabytes of scratch, even for a small model
 _MOST_TOKENS_A_CHARACTER = 4  # a token has at least one byte
+# Some templates name the day, and a rerun on another must draw the same tokens.
+_TODAY = datetime(2025, 6, 15, 12)
+
+
+class Tokenizer:
+    """A source's own, with its chat template."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self._inner = source, load_tokenizer(source.folder)
+        end = self._inner.eos_token_id
+        self.separator: list[int] = [] if end is None else [end]
+        self.row_length = min(_ROW_LENGTH, context_length(source) or _ROW_LENGTH)
+
+    def tokens(self, document: Document, wanted: int) -> list[int]:
+        """At least `wanted` of them, without the time and memory that all may take."""
+        text = self._render(document) if isinstance(document, Chat) else document
+        return self._encode(text, isinstance(document, Chat), wanted)
+
+    def prompt_length(self, chat: Chat) -> int:
+        """The count of tokens before its first answer."""
+        roles = [message["role"] for message in chat.messages]
+        asked = replace(chat, messages=chat.messages[: roles.index("assistant")])
+        return len(self._encode(self._render(asked, is_prompt=True), True, self.row_length))
+
+    def takes(self, chat: Chat) -> bool:
+        with suppress(LagunaError):
+            return bool(self._render(chat))
+        return False
+
+    def _encode(self, text: str, is_chat: bool, wanted: int) -> list[int]:
+        length = (wanted + _CUT_MARGIN) * _CHARACTERS_A_TOKEN
+        while True:
+            found = self._inner(text[:length], add_special_tokens=not is_chat, verbose=False)
+            tokens = found["input_ids"]
+            if length >= len(text) or len(tokens) >= wanted + _CUT_MARGIN:
+                break
+            length *= 2
+        if max(tokens + self.separator, default=0) >= vocabulary_size(self._source):
+            folder = self._source.folder
+            raise LagunaError(f"the tokenizer of {folder} has more tokens than its model")
+        return tokens
+
+    def _render(self, chat: Chat, is_prompt: bool = False) -> str:
+        if not (template := self._inner.chat_template):
+            raise LagunaError(f"{chat.origin}: the model has no chat template; use 'text' records")
+        messages = chat.messages
+        if "developer" not in str(template):
+            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        try:
+            return self._inner.apply_chat_template(
+                messages,
+                chat.tools,
+                tokenize=False,
+                add_generation_prompt=is_prompt,
+                strftime_now=_TODAY.strftime,
+            )
+        except Exception as error:  # a template may raise anything
+            raise LagunaError(f"{chat.origin}: the chat template failed: {error}") from error
 
 
 def check_token_count(documents: Documents, count: int) -> None:
@@ -39,17 +100,16 @@ def check_token_count(documents: Documents, count: int) -> None:
 def token_rows(source: Source, documents: Documents, count: int) -> list[torch.Tensor]:
     """Up to `count` tokens from documents drawn in a fixed random order, cut into rows."""
     check_token_count(documents, count)
-    tokenizer = load_tokenizer(source.folder)
-    separator = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    return drawn_rows(Tokenizer(source), documents, count)
+
+
+def drawn_rows(tokenizer: Tokenizer, documents: Documents, count: int) -> list[torch.Tensor]:
     tokens: list[int] = []
     for document in drawn(documents, 2 * _CHARACTERS_A_TOKEN * count):
-        tokens += _tokenize(tokenizer, document, count - len(tokens)) + separator
+        tokens += tokenizer.tokens(document, count - len(tokens)) + tokenizer.separator
         if len(tokens) >= count:
             break
-    if max(tokens, default=0) >= vocabulary_size(source):
-        raise LagunaError(f"the tokenizer of {source.folder} has more tokens than its model")
-    length = min(_ROW_LENGTH, context_length(source) or _ROW_LENGTH)
-    return list(torch.tensor(tokens[:count], dtype=torch.int64).split(length))
+    return list(torch.tensor(tokens[:count], dtype=torch.int64).split(tokenizer.row_length))
 
 
 def tokens_digest(tokens: torch.Tensor) -> str:
@@ -84,27 +144,3 @@ def load_tokenizer(folder: Path) -> Any:
     if not tokenizer("text", add_special_tokens=False)["input_ids"]:
         raise LagunaError(f"cannot load the tokenizer of {folder}: it has no vocabulary")
     return tokenizer
-
-
-def _tokenize(tokenizer: Any, document: Document, wanted: int) -> list[int]:
-    """At least `wanted` of the document's tokens, without the time and memory that all may take."""
-    is_chat = isinstance(document, Chat)
-    text = _render(tokenizer, document) if isinstance(document, Chat) else document
-    length = (wanted + _CUT_MARGIN) * _CHARACTERS_A_TOKEN
-    while True:
-        found = tokenizer(text[:length], add_special_tokens=not is_chat, verbose=False)["input_ids"]
-        if length >= len(text) or len(found) >= wanted + _CUT_MARGIN:
-            return found
-        length *= 2
-
-
-def _render(tokenizer: Any, chat: Chat) -> str:
-    if not tokenizer.chat_template:
-        raise LagunaError(f"{chat.origin}: the model has no chat template; use 'text' records")
-    messages = chat.messages
-    if "developer" not in str(tokenizer.chat_template):
-        messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-    try:
-        return tokenizer.apply_chat_template(messages, chat.tools, tokenize=False)
-    except Exception as error:  # a template may raise anything
-        raise LagunaError(f"{chat.origin}: the chat template failed: {error}") from error

@@ -69,6 +69,10 @@ class Output(ABC):
         """Those beside the shards and their index that hold or find weights."""
         return []
 
+    def other_engines(self) -> list[str]:
+        """Those that load the result, besides ours."""
+        return []
+
     @cached_property
     def linears(self) -> list[Linear]:
         return self.linear_files.planned()

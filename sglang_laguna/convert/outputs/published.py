@@ -34,6 +34,7 @@ from sglang_laguna.convert.work.provenance import read_provenance
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.encodings import Trellis
 from sglang_laguna.formats.exl3 import Exl3Matrix
+from sglang_laguna.models.families.laguna import LAGUNA
 from sglang_laguna.storage.tensor_folder import TensorFolder
 
 
@@ -85,6 +86,14 @@ class PublishedOutput(Output):
 
     def files(self) -> list[Path]:
         return [self._map_path, *(self.path(it) for n in self.converted for it in self.jobs(n))]
+
+    def other_engines(self) -> list[str]:
+        splits = [self.work.layer(layer).split() for layer in self.converted]
+        if not any(split.tail for split in splits):
+            return ["any engine that loads NVFP4"]
+        is_plain = self.settings.map_tier != "custom" and not any(it.uncalibrated for it in splits)
+        is_laguna = self.spec.family is LAGUNA
+        return ["the vLLM runtime of the published Laguna hybrid"] * (is_plain and is_laguna)
 
     def shards(self, source: Source) -> list[Shard]:
         """Shards without routed experts go with the first sparse layer."""

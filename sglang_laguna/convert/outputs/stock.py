@@ -156,7 +156,7 @@ class StockOutput(Output):
         for layer, names in enumerate(self.unchanged(source)):
             owner = nearest_sparse_layer(self.spec, layer)
             for name in sorted(names):
-                yield _Part(owner, source.nbytes([name]), partial(_copied, source, name))
+                yield _Part(owner, source.nbytes([name]), partial(self._copied, source, name))
             for job in (it.job for it in self.linears if it.layer == layer):
                 yield _Part(owner, job.nbytes, partial(self._tensors, job), True)
             if layer in self.converted:
@@ -169,8 +169,14 @@ class StockOutput(Output):
     def _tensors(self, job: Job) -> Tensors:
         stack, tensors = cut_outputs(self._read(job), len(job.matrices)), Tensors()
         for number, matrix in enumerate(job.matrices):
-            tensors |= trellis_tensors(matrix.module, stack[number])
+            tensors |= self._stored(matrix.module, stack[number])
         return tensors
+
+    def _stored(self, module: str, matrix: Exl3Matrix) -> Tensors:
+        return trellis_tensors(module, matrix)
+
+    def _copied(self, source: Source, name: str) -> Tensors:
+        return {name: source.base.read(name)}
 
     def _read(self, job: Job) -> Exl3Matrix:
         return read_trellis(self.path(job), self._origin(job), job.encoding.codebook)
@@ -185,10 +191,6 @@ def _name(job: Job) -> str:
         return f"{quote(job.name, safe='')}-{job.encoding}"
     kind = "" if job.calibrated else "-uncalibrated"
     return f"expert-{job.expert:03d}-{job.sides[0]}-{job.encoding}{kind}"
-
-
-def _copied(source: Source, name: str) -> Tensors:
-    return {name: source.base.read(name)}
 
 
 def _joined(parts: list[_Part]) -> Tensors:

@@ -1,1 +1,1 @@
-"""The two ways to spend the bits, each with all that differs between them."""
+"""The ways to spend the bits, each with all that differs between them."""

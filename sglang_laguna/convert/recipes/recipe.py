@@ -45,6 +45,9 @@ class Recipe(ABC):
     def split_layers(self) -> list[int]:
         return [n for n in self.settings.split_layers(self.spec) if n in self.chosen]
 
+    def encodes(self, linear: Linear, source: Source) -> bool:
+        return linear.layer not in self.settings.keep_layers
+
     @abstractmethod
     def check_model(self, description: Description) -> None:
         """Refuse a model that the layout cannot hold, from its config or from a whole `Source`."""

@@ -28,6 +28,8 @@ _RATE_COUNT = 4  # whole ones; each is a kernel to build, and a fifth gains next
 # The share of the loss that LDLQ leaves on new text. Hidden states favour some directions much more
 # than activations do, so there is more to gain in gate and up.
 _AFTER_LDLQ = {Side.FRONT: 0.54, Side.DOWN: 0.77}
+# Other text needs other experts, so each also counts for this share of its layer's mean.
+_HEDGE = 0.3
 _ROUNDING = 1e-9
 
 
@@ -75,7 +77,14 @@ def split_by_sensitivity(
         pairs = list(product(budget.rates, repeat=len(Side)))
         options = [_options(source, work, layer, pairs, settings) for layer in layers]
         sizes, losses = map(torch.cat, zip(*options, strict=True))
-        chosen = allocate(sizes, losses, budget.size).view(len(layers), -1).tolist()
+        # exllamav3 runs a layer's experts as one: at one rate, and with none of them hot.
+        together = spec.num_experts if settings.engine else 1
+        if settings.engine:
+            sizes, losses = (
+                it[:, :-1].unflatten(0, (-1, together)).sum(1) for it in (sizes, losses)
+            )
+        picks = allocate(sizes, losses, budget.size).repeat_interleave(together)
+        chosen = picks.view(len(layers), -1).tolist()
         for layer, choices in zip(layers, chosen, strict=True):
             tail = [expert for expert in experts if choices[expert] < len(pairs)]
             splits[layer] = LayerSplit(
@@ -93,7 +102,7 @@ def sensitivities(files: LayerWork, settings: PlanSettings) -> torch.Tensor:
     # Other text may use an expert that this one hardly did, so it counts as a typical one.
     starved = files.stats().starved(range(len(values)), settings.min_routed_tokens)
     values[starved] = values[starved].maximum(values.median(0).values)
-    return values
+    return values + _HEDGE * values.mean(0) if settings.hedge else values
 
 
 def pair_size(pair: Sequence[float]) -> float:

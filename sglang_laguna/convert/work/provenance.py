@@ -23,6 +23,7 @@ class Provenance:
     # What the file system said of each shard then. While that holds, it is not read again.
     stamps: dict[str, list[int]] = field(default_factory=dict)
     prefixes: list[str] = field(default_factory=list)  # digests of the calibration tokens
+    text: str | None = None  # a `Text`; earlier releases did not say
 
     @property
     def digest(self) -> str:
@@ -36,9 +37,10 @@ def read_provenance(work: Work) -> Provenance:
     return read_record(work.provenance_path, Provenance, "calibrate")
 
 
-def record_text(work: Work, prefixes: list[str]) -> None:
-    if (recorded := read_provenance(work)).prefixes != prefixes:
-        write_record(work.provenance_path, replace(recorded, prefixes=prefixes))
+def record_text(work: Work, prefixes: list[str], text: str | None) -> None:
+    recorded = read_provenance(work)
+    if (found := replace(recorded, prefixes=prefixes, text=text or recorded.text)) != recorded:
+        write_record(work.provenance_path, found)
 
 
 def check_source(work: Work, source: Source) -> None:

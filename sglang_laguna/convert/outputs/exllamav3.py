@@ -1,0 +1,50 @@
+"""The layout of `--for exllamav3`: that of `--bpw`, as exllamav3's own converter would write it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from sglang_laguna.checkpoint.markers import CONFIG_KEY
+from sglang_laguna.checkpoint.up_scale import DIVISOR
+from sglang_laguna.convert.outputs.output import Tensors
+from sglang_laguna.convert.outputs.stock import StockOutput
+from sglang_laguna.convert.sources.source import Source
+from sglang_laguna.formats.exl3 import Exl3Matrix
+from sglang_laguna.models.spec import ModelSpec
+
+
+class Exllamav3Output(StockOutput):
+    def other_engines(self) -> list[str]:
+        return ["exllamav3"]
+
+    def describe(self, source: Source) -> dict[str, dict[str, Any]]:
+        files = super().describe(source)
+        config = files["config.json"]
+        # Without a version it is read as exllamav3's own packs are, so its folds are undone.
+        del config[CONFIG_KEY]["format_version"]
+        config |= _config_keys(config, self.spec)
+        return files
+
+    def _stored(self, module: str, matrix: Exl3Matrix) -> Tensors:
+        tensor = self.spec.parse(f"{module}.weight")
+        if tensor and tensor.projection == "up" and self.spec.family.may_divide_up(tensor.layer):
+            matrix = replace(matrix, svh=matrix.svh / DIVISOR)
+        return super()._stored(module, matrix)
+
+    def _copied(self, source: Source, name: str) -> Tensors:
+        """exllamav3 knows a router's bias by one name, and routes without it under any other."""
+        stored, biases = name, self.spec.family.router_biases
+        if (layer := self.spec.layer_of(name)) in self.spec.sparse_layers:
+            block = self.spec.block_module(layer)
+            if name.removeprefix(f"{block}.") in biases:
+                stored = f"{block}.{biases[0]}"
+        return {stored: source.base.read(name)}
+
+
+def _config_keys(config: dict[str, Any], spec: ModelSpec) -> dict[str, Any]:
+    """What exllamav3 asks for, and transformers leaves out or spells otherwise."""
+    if config["model_type"] == "laguna":
+        dense = [layer for layer in range(spec.num_layers) if layer not in spec.sparse_layers]
+        return {"gating": "per-head", "norm_topk_prob": True, "mlp_only_layers": dense}
+    return {"num_experts": spec.num_experts} if config["model_type"] == "qwen3_moe" else {}

@@ -1,0 +1,122 @@
+"""`--for exllamav3`."""
+
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from sglang_laguna.checkpoint.hybrid import open_checkpoint
+from sglang_laguna.convert.recipes.exllamav3 import MODELS
+from sglang_laguna.demo.run import MODEL
+from sglang_laguna.errors import LagunaError
+from sglang_laguna.reports.predictions import open_source, predict
+from sglang_laguna.storage.files import read_json
+from sglang_laguna.testing.check import score
+from sglang_laguna.testing.writers import write_dequantized
+from tests.backend.conftest import cleanup, serve
+from tests.convert.cases import convert, edited_copy, later, relative
+from tests.models.test_tools import publish
+
+__all__ = ["cleanup", "serve"]
+FOR = {"engine": "exllamav3"}
+ROWS = torch.randint(3, 490, (4, 96), generator=torch.Generator().manual_seed(0))
+LIMIT = 0.08
+
+
+def test_a_layer_has_one_rate_for_each_projection(encoder, sources, text, tmp_path, out):
+    source = edited_copy(sources("uneven"), tmp_path / "source", norm_topk_prob=True)
+    assert convert(source, out, text, bpw=3.2, linear_bits=16, **FOR)
+    checkpoint, config = open_checkpoint(out), read_json(out / "config.json")
+    assert [len(set(checkpoint.forms(layer))) for layer in (0, 1)] == [1, 1]
+    assert 3 < config["quantization_config"]["bits"] <= 3.2 and config["num_experts"] == 4
+    card = (out / "README.md").read_text()
+    assert "sglang-laguna; exllamav3 |" in card and "--for exllamav3" in card
+    assert later(None, source, out)
+
+
+def test_lagunas_fold_and_names_are_exllamav3s_and_we_undo_them(encoder, sources, text, tmp_path):
+    def rename(tensors):
+        for name in [name for name in tensors if "e_score" in name]:
+            tensors[name.replace("experts.e_", "gate.e_")] = tensors.pop(name)
+
+    source = edited_copy(sources("nvfp4"), tmp_path / "source", rename)
+    options = {"bpw": 3.0, "rates": "3", "linear_bits": 16, "work": tmp_path / "work"}
+    convert(source, tmp_path / "ours", text, keep_work=True, **options)
+    convert(source, tmp_path / "theirs", text, **options, **FOR)
+    ours, theirs = (open_checkpoint(tmp_path / it) for it in ("ours", "theirs"))
+    up = "model.layers.1.mlp.experts.0.up_proj.svh"
+    assert relative(theirs.tensors.read(up).float() * 128, ours.tensors.read(up).float()) < 1e-3
+    assert "model.layers.1.mlp.experts.e_score_correction_bias" in theirs.tensors
+    assert theirs.config["gating"] == "per-head" and theirs.config["mlp_only_layers"] == [0]
+    assert (logprobs(tmp_path / "ours") - logprobs(tmp_path / "theirs")).abs().median() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "message"),
+    [
+        ("bf16", {"tier": "TR3"}, "--tier contradicts"),
+        ("bf16", {"expert_gib": 1.0}, "--expert-gib contradicts"),
+        ("bf16", {"hot_layers": "all"}, "--hot-layers contradicts"),
+        ("bf16", {"keep_layers": "1"}, "--keep-layers contradicts"),
+        ("bf16", {"codebook": "pair"}, "--codebook pair contradicts"),
+        ("granite", {}, "cannot write granitemoe"),
+        ("qwen", {}, "whose norm_topk_prob is False"),
+    ],
+)
+def test_what_it_cannot_load_is_refused_before_any_work(sources, text, out, kind, options, message):
+    with pytest.raises(LagunaError, match=message):
+        convert(sources(kind), out, text, **options, **FOR)
+    assert not out.exists()
+
+
+def logprobs(folder):
+    found = predict(open_source(str(folder)), list(ROWS), "decoded")
+    logits = torch.stack([found.model.logits(row[:-1]).cpu() for row in found.hidden])
+    return logits.log_softmax(-1).gather(2, ROWS[:, 1:, None])[..., 0]
+
+
+@pytest.fixture
+def scored(request, sources, text, tmp_path, out, monkeypatch):
+    """exllamav3's log-probabilities for a conversion in `out`."""
+    if not find_spec("exllamav3"):
+        pytest.skip("needs exllamav3")
+    family, source = request.param, tmp_path / "source"
+    if family == "laguna":
+        write_dequantized(MODEL, source, torch.bfloat16)
+    elif family == "qwen3_moe":
+        edited_copy(sources("padded"), source, norm_topk_prob=True)
+    else:
+        source = publish(family, tmp_path)
+    with monkeypatch.context() as patch:  # a GPU would spend longer compiling than this takes
+        patch.setattr(torch.cuda, "is_available", lambda: False)
+        assert convert(source, out, text, bpw=3.4, rates="3,4", accept_uncalibrated=True, **FOR)
+    torch.save(ROWS, rows := tmp_path / "rows.pt")
+    command = [sys.executable, "-m", "tests.convert.exllama_scores", out, rows, tmp_path / "out.pt"]
+    subprocess.run(command, check=True)
+    return torch.load(tmp_path / "out.pt")
+
+
+def error_of(scored, expected, label):
+    error, control = ((scored - it).abs().median() for it in (expected, expected.roll(1, 0)))
+    print(f"EXLLAMAV3 against {label}: {error:.4f}; on other rows {control:.4f}")
+    assert control > 2 * LIMIT
+    return error
+
+
+@pytest.mark.gpu
+@pytest.mark.server
+@pytest.mark.parametrize("scored", ["qwen3_moe", "laguna"], indirect=True)
+def test_exllamav3_agrees_with_our_server(scored, serve, out):
+    server = serve(out, "cuda")
+    assert error_of(scored, logprobs(out), "transformers") < LIMIT
+    server.wait_for()
+    assert error_of(scored, score(server, ROWS), "our server") < LIMIT
+
+
+@pytest.mark.gpu
+@pytest.mark.thorough
+@pytest.mark.parametrize("scored", sorted(MODELS.keys() - {"qwen3_moe", "laguna"}), indirect=True)
+def test_exllamav3_agrees_with_transformers_on_the_decoded_weights(scored, out):
+    assert error_of(scored, logprobs(out), "transformers") < LIMIT
