@@ -187,34 +187,41 @@ class CacheSizer:
 
     @contextmanager
     def _on_the_card(self) -> Iterator[None]:
-        """Answers SGLang's questions about the machine."""
-        major, minor = capability = self._card.capability
-        with _quietly(), ExitStack() as stack:
+        with _quietly():
             try:
-                from sglang.srt.runtime_context import override_platform
-
-                for module in _CAPACITY_READERS:
-                    name = f"sglang.srt.{module}.get_device_memory_capacity"
-                    stack.enter_context(patch(name, return_value=self._card.total_bytes / MIB))
-                stack.enter_context(
-                    patch.object(torch.cuda, "get_device_capability", return_value=capability)
-                )
-                stack.enter_context(patch(_PREFILL_GRAPHS, return_value="breakable"))
-                platform = override_platform(
-                    is_cuda=True,
-                    is_sm90=major == 9,
-                    is_hopper_with_cuda_12_3=major == 9,
-                    is_sm100=major == 10,
-                    is_sm120=major == 12,
-                    is_blackwell=major >= 10,
-                    device_sm=10 * major + minor,
-                    device_capability=capability,
-                )
-                stack.enter_context(platform)
-                yield
+                with as_if_on(self._card):
+                    yield
             except Exception as error:  # a model's own code there may raise anything
                 cause = " ".join(str(error).split()).partition(". ")[0]
                 raise UnknownCache(f"{type(error).__name__}: {cause}") from error
+
+
+@contextmanager
+def as_if_on(card: Card) -> Iterator[None]:
+    """Answers SGLang's questions about the machine."""
+    from sglang.srt.runtime_context import override_platform
+
+    major, minor = capability = card.capability
+    with ExitStack() as stack:
+        for module in _CAPACITY_READERS:
+            name = f"sglang.srt.{module}.get_device_memory_capacity"
+            stack.enter_context(patch(name, return_value=card.total_bytes / MIB))
+        stack.enter_context(
+            patch.object(torch.cuda, "get_device_capability", return_value=capability)
+        )
+        stack.enter_context(patch(_PREFILL_GRAPHS, return_value="breakable"))
+        platform = override_platform(
+            is_cuda=True,
+            is_sm90=major == 9,
+            is_hopper_with_cuda_12_3=major == 9,
+            is_sm100=major == 10,
+            is_sm120=major == 12,
+            is_blackwell=major >= 10,
+            device_sm=10 * major + minor,
+            device_capability=capability,
+        )
+        stack.enter_context(platform)
+        yield
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from sglang.srt.environ import envs
 from sglang.srt.runtime_context import attn_tp_size_of, moe_ep_size_of, moe_tp_size_of
 
 from sglang_laguna.backend import EXL3, FLAG, NAME, compat
+from sglang_laguna.backend.attention import check_attention, runs_all_attention
 from sglang_laguna.backend.refusals import check_all_to_all, check_arguments, check_heads, refusal
 from sglang_laguna.checkpoint.description import SLICED_KEY, is_exl3
 from sglang_laguna.environment import unknown_settings, wants_packed_linears
@@ -76,6 +77,7 @@ def _resolve_hybrid(original: Callable[[Any], None], server_args: Any) -> None:
         declare_resolution(server_args, NAME, speculative_moe_runner_backend="auto")
     declare_resolution(server_args, NAME, disable_shared_experts_fusion=True)
     _check_kernels(arguments)
+    _check_attention(arguments)
     # For a hub id this is the download, done once here and not in each worker.
     checkpoint = open_served_checkpoint(arguments)
     for warning in checkpoint.layout.notes:
@@ -152,6 +154,15 @@ def _check_kernels(arguments: Any) -> None:
         from sglang_laguna.ops.jit import require_compiler
 
         require_compiler(arch)
+
+
+def _check_attention(arguments: Any) -> None:
+    from sglang_laguna.backend.served import open_described
+
+    if archs := [arch for arch in _archs(arguments) if not runs_all_attention(arch)]:
+        model_type = open_described(arguments).config["model_type"]
+        for arch in archs:
+            check_attention(model_type, arch, arguments)
 
 
 def _check_libraries(arguments: Any, checkpoint: Any) -> None:

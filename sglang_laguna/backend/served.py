@@ -29,8 +29,13 @@ def open_served_checkpoint(arguments: Any) -> Checkpoint:
 
 def describe_when_asked(arguments: Any) -> None:
     """For a process that loads no weights, but may read the model's config."""
-    _served[arguments.model_path] = cache(lambda: _open(arguments, weights=False))
+    _served[arguments.model_path] = cache(lambda: open_described(arguments))
     _apply_hooks()
+
+
+def open_described(arguments: Any) -> Checkpoint:
+    """It downloads no weights."""
+    return _open(arguments, weights=False)
 
 
 def _open(arguments: Any, weights: bool) -> Checkpoint:
