@@ -8,8 +8,7 @@ from itertools import pairwise
 from statistics import geometric_mean
 from typing import Any
 
-from benchmarks import baseline
-from benchmarks.cases import (
+from benchmarks.layer.cases import (
     ALL_TOKENS,
     FEW_TOKENS,
     HEADLINE,
@@ -17,12 +16,11 @@ from benchmarks.cases import (
     LOW_LATENCY_WIRES,
     OTHER_SHAPES,
     PLANNED_ROWS,
-    PUBLISHED_TIERS,
     TIERS,
     Case,
     usual_cases,
 )
-from benchmarks.results import case_of, failures, series
+from benchmarks.layer.results import case_of, failures, series
 from sglang_laguna.units import MIB
 
 _PEERS = {"best NVFP4": ("marlin", "humming"), "Marlin": ("marlin",), "exllamav3": ("exllamav3",)}
@@ -150,12 +148,6 @@ def layer_verdicts(data: dict[str, Any]) -> list[Verdict]:
         value = figures.over("ours", _PEERS["best NVFP4"])
         bar(f"mixed, {model} at TP{tp}, over best NVFP4", cases, value, limit=1.05, averaged=True)
     bar("K3-mul1 over TR3", _headline("K3-mul1"), figures.over_tr3, limit=1.1, averaged=True)
-    if any(baseline.RUNNER in row["variants"] for row in data["rows"]):
-        for tier in PUBLISHED_TIERS:
-            value = figures.over("ours", [baseline.RUNNER])
-            bar(
-                f"{tier} over the other checkout", _headline(tier), value, limit=1.03, averaged=True
-            )
 
     steps = [case for case in usual_cases() if 1 < case.tokens <= PLANNED_ROWS]
     bar("No cliff between neighbouring counts", steps, figures.growth, limit=_CLIFF)

@@ -15,7 +15,7 @@ from unittest.mock import patch
 
 import torch
 
-from benchmarks.cases import ALL_TOKENS
+from benchmarks.layer.cases import ALL_TOKENS
 from benchmarks.provenance import RESULTS, commit_to_record, file_stem
 from sglang_laguna.bench import accuracy
 from sglang_laguna.bench.gpu import Gpu

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from benchmarks.bars import Verdict
-from benchmarks.cases import ALL_TOKENS, SERVED_LAYERS
-from benchmarks.results import ratio
+from benchmarks.layer.cases import ALL_TOKENS, SERVED_LAYERS
+from benchmarks.layer.results import ratio
 
 LAYER_LINEARS = ("qkv", "o", "shared_gate_up", "shared_down")
 _HEAD = ("head",)

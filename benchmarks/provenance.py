@@ -11,14 +11,10 @@ from sglang_laguna.bench.versions import first_line
 RESULTS = Path(__file__).parent / "results"
 
 
-def current_commit(checkout: Path = Path(__file__).parent) -> str | None:
-    describe = ("describe", "--always", "--dirty", "--abbrev=12", "--exclude=*")
-    return first_line("git", "-C", str(checkout), *describe)
-
-
 def commit_to_record(parser: argparse.ArgumentParser, given: str | None) -> str:
     """`given` is the value of `--commit`."""
-    commit = given or current_commit()
+    describe = ("describe", "--always", "--dirty", "--abbrev=12", "--exclude=*")
+    commit = given or first_line("git", "-C", str(RESULTS.parent), *describe)
     if commit is None:
         parser.error("this is not a git checkout: name the code with --commit")
     return commit

@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
-from benchmarks.cases import SERVED_LAYERS
-from benchmarks.model_tables import serve_table
+from benchmarks.layer.cases import SERVED_LAYERS
+from benchmarks.layer.results import read_results
 from benchmarks.provenance import RESULTS, commit_to_record, file_stem
-from benchmarks.results import read_results
+from benchmarks.report.model_tables import serve_table
 from benchmarks.serve.models import pack_bytes, write_nvfp4_config, write_pack
 from benchmarks.serve.run import CONTENDERS, say, sglang_arguments, started, take_turns
 from benchmarks.serve.timing import Workload

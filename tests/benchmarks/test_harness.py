@@ -1,4 +1,3 @@
-import json
 import os
 import sys
 import time
@@ -8,14 +7,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks import cases, layer
-from benchmarks.cases import Case, Model
-from benchmarks.events import Timed
-from benchmarks.harness import Harness
-from benchmarks.inputs import clone_weights, make_batches, make_weights
-from benchmarks.results import failures, read_results
-from benchmarks.runners import RUNNERS, Runner
-from benchmarks.runners.base import Variant
+from benchmarks.layer import __main__ as layer
+from benchmarks.layer import cases
+from benchmarks.layer.cases import Case, Model
+from benchmarks.layer.events import Timed
+from benchmarks.layer.harness import Harness
+from benchmarks.layer.inputs import clone_weights, make_batches, make_weights
+from benchmarks.layer.results import failures, read_results
+from benchmarks.layer.runners import RUNNERS, Runner
+from benchmarks.layer.runners.base import Variant
 from sglang_laguna.bench import accuracy, gpu
 from sglang_laguna.ops import moe
 from sglang_laguna.ops.reference import reference_moe
@@ -229,31 +229,6 @@ def test_int8_is_timed_only_where_it_runs_and_against_its_own_reference(
         ["ours"],
         ["ours", "int8", "portable_int8"],
     ]
-
-
-def test_another_checkout_is_timed_by_its_own_code(tiny, tmp_path):
-    other = tmp_path / "old"
-    for package in ("benchmarks", "sglang_laguna"):
-        (other / package).mkdir(parents=True)
-        (other / package / "__init__.py").write_text("US = 7.0")
-    row = {"model": "laguna-s", "tier": "TR3", "tp": 1, "routing": "uniform", "tokens": 1}
-    (other / "benchmarks/layer.py").write_text(
-        "import json, sys, sglang_laguna\n"
-        "variants = {'ours': {'fused': {'us': sglang_laguna.US, 'error': 0}}}\n"
-        f"data = dict(card='', rows=[{json.dumps(row)} | dict(variants=variants)])\n"
-        "open(sys.argv[sys.argv.index('--out') + 1] + '/card.json', 'w').write(json.dumps(data))"
-    )
-    status, data = run(tmp_path, "ours", extra=f"--against {other}")
-    timed, missing = data["rows"]
-    assert timed["us"] == {"ours": 1.0, "baseline": 7.0}
-    assert (status, failures(missing, "baseline")) == (1, {"set-up": "its run ended early"})
-    assert data["runs"][0]["baseline_commit"] == "old"
-
-
-def test_a_folder_that_is_no_checkout_is_refused_before_any_timing(tiny, tmp_path, capsys):
-    assert layer.main(["--against", str(tmp_path), "--commit", "a", "--out", str(tmp_path)]) == 1
-    assert "has no benchmarks/layer.py" in capsys.readouterr().err
-    assert not list(tmp_path.iterdir())
 
 
 def test_only_our_runners_get_the_oversized_batch():

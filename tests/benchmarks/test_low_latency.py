@@ -1,7 +1,8 @@
 import pytest
 
-from benchmarks import low_latency, report
-from benchmarks.cases import Model
+from benchmarks.layer import low_latency
+from benchmarks.layer.cases import Model
+from benchmarks.report import __main__ as report
 from sglang_laguna.bench.accuracy import WrongOutput
 from sglang_laguna.storage.files import write_json
 from tests.benchmarks.test_harness import CpuCard

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from benchmarks import report
-from benchmarks.cases import ALL_TOKENS
+from benchmarks.layer.cases import ALL_TOKENS
 from benchmarks.model_bars import LAYER_LINEARS, linear_verdicts, serve_verdicts
+from benchmarks.report import __main__ as report
 
 FOUR = [(name, bits) for name in LAYER_LINEARS for bits in (4, 6)]
 

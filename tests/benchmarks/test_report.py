@@ -2,14 +2,16 @@ import json
 
 import pytest
 
-from benchmarks import cases, chart, report
 from benchmarks.bars import build_verdicts, layer_verdicts
-from benchmarks.events import Failed, Floors, Machine, Step, Timed
-from benchmarks.results import Results
+from benchmarks.layer import cases
+from benchmarks.layer.events import Failed, Floors, Machine, Step, Timed
+from benchmarks.layer.results import Results
+from benchmarks.report import __main__ as report
+from benchmarks.report import chart
 
 # Invented times, relative to ours, that meet every target.
 RELATIVE = {
-    **{"ours": 1, "portable": 1.05, "int8": 0.9, "portable_int8": 0.87, "baseline": 1},
+    **{"ours": 1, "portable": 1.05, "int8": 0.9, "portable_int8": 0.87},
     **{"exllamav3": 2.1, "marlin": 1.5, "humming": 1.25},
 }
 
@@ -57,7 +59,6 @@ def test_the_report_passes_only_when_every_target_is_met(tmp_path, capsys):
         ("TR3", "humming", 1, 14, 1.05 / 0.8, "TR3, 1 to 8192 rows, over best NVFP4"),
         ("TR2", "humming", 8192, 14, 1.0 / 0.8, "TR2, 1 to 8192 rows, over best NVFP4"),
         ("K4-mcg", "exllamav3", 8, 14, 0.5 * 2.1, "K4-mcg, 1 to 8192 rows, over exllamav3"),
-        ("TR2", "baseline", 8, 14, 1.03, "TR2 over the other checkout"),
     ],
 )
 def test_each_mean_is_missed_just_past_its_limit(

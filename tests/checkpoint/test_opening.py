@@ -1,4 +1,4 @@
-from benchmarks.opening import measure
+from benchmarks.startup.opening import measure
 
 
 def test_800_000_tensors_open_within_30_seconds_and_2_gb():

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks.encoder_search import distortion, exact_search, gaussian_tiles
+from benchmarks.encoder.search import distortion, exact_search, gaussian_tiles
 from sglang_laguna.convert.quantizers import gpu_search as module
 from sglang_laguna.convert.quantizers.gpu_search import gpu_search
 from sglang_laguna.formats.codebooks import MCG, MUL1, PAIR, STATE_BITS

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks import encoder as encoder_benchmark
-from benchmarks import encoder_layer
+from benchmarks.encoder import __main__ as encoder_benchmark
+from benchmarks.encoder import layer as encoder_layer
 from benchmarks.quality import held_out
 from benchmarks.quality import served as quality_served
 from benchmarks.quality import whole as quality

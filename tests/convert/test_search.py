@@ -3,7 +3,7 @@ import platform
 import pytest
 import torch
 
-from benchmarks.encoder_search import distortion, exact_search, gaussian_tiles
+from benchmarks.encoder.search import distortion, exact_search, gaussian_tiles
 from sglang_laguna.convert.quantizers import search
 from sglang_laguna.convert.quantizers.cpu_search import cpu_search
 from sglang_laguna.convert.quantizers.distortion import distortion as usual_distortion

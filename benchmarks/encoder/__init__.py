@@ -1,0 +1,1 @@
+"""The converter's speed, memory and distortion."""

@@ -1,0 +1,1 @@
+"""One layer of routed experts: ours, and its peers."""

@@ -1,0 +1,1 @@
+"""What a start costs: compiling, opening, hashing and reading."""
