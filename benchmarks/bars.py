@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import pairwise, product
 from statistics import geometric_mean
 from typing import Any
 
 from benchmarks.layer.cases import (
     ALL_TOKENS,
+    CONVERTED_TIERS,
     FEW_TOKENS,
     HEADLINE,
     LOW_LATENCY_TOKENS,
@@ -23,22 +24,36 @@ from benchmarks.layer.cases import (
 from benchmarks.layer.results import case_of, failures, series
 from sglang_laguna.units import MIB
 
-_PEERS = {"best NVFP4": ("marlin", "humming"), "Marlin": ("marlin",), "exllamav3": ("exllamav3",)}
+_PEERS = {
+    "best NVFP4": ("marlin", "humming"),
+    "Marlin": ("marlin",),
+    "exllamav3": ("exllamav3",),
+    "portable": ("portable",),
+}
 # Tier, runner, peer, the first and last row count, the limit and the goal.
 _SPEED_BARS = (
-    ("mixed", "ours", "best NVFP4", 1, 128, 0.92, 0.75),
-    ("mixed", "ours", "best NVFP4", 256, 1024, 1.08, 0.9),
-    ("mixed", "ours", "best NVFP4", 2048, 8192, 0.97, 0.8),
+    ("paired", "ours", "best NVFP4", 1, 128, 0.75, 0.58),
+    ("paired", "ours", "best NVFP4", 256, 1024, 0.9, 0.7),
+    ("paired", "ours", "best NVFP4", 2048, 8192, 0.94, 0.8),
+    ("paired", "int8", "best NVFP4", 4096, 8192, 0.7, 0.55),
+    ("paired", "portable", "Marlin", 2048, 8192, 0.75, 0.6),
+    ("paired", "portable_int8", "Marlin", 4096, 8192, 0.6, 0.4),
+    ("paired", "portable_100kb", "portable", 16, 64, 1.4, 1.15),
+    ("mixed", "ours", "best NVFP4", 1, 8192, 1.0, 0.9),
     ("mixed", "int8", "best NVFP4", 4096, 8192, 0.75, 0.55),
     ("mixed", "portable", "Marlin", 2048, 8192, 0.75, 0.6),
     ("mixed", "portable_int8", "Marlin", 4096, 8192, 0.6, 0.4),
-    ("K3-mul1", "ours", "best NVFP4", 1, 8192, 1.02, 0.9),
-    ("K4-mcg", "ours", "best NVFP4", 1, 8192, 1.12, 1.0),
-    ("TR3", "ours", "best NVFP4", 1, 8192, 1.05, 0.95),
-    ("TR2", "ours", "best NVFP4", 1, 8192, 1.0, 0.9),
+    ("K3-mul1", "ours", "best NVFP4", 1, 4, 0.78, 0.65),
+    ("K3-mul1", "portable_100kb", "portable", 16, 64, 1.4, 1.15),
+    ("K3-mul1", "ours", "best NVFP4", 1, 8192, 1.0, None),
+    ("K4-mcg", "ours", "best NVFP4", 1, 8192, 1.03, None),
+    ("TR3", "ours", "best NVFP4", 1, 8192, 1.05, None),
+    ("TR2", "ours", "best NVFP4", 1, 8192, 0.94, None),
     ("K3-mul1", "ours", "exllamav3", 1, 8192, 0.5, 0.33),
     ("K4-mcg", "ours", "exllamav3", 1, 8192, 0.5, 0.33),
 )
+# Limits that differ on an H100, by tier, runner and first row count.
+_H100_LIMITS = {("paired", "ours", 1): 0.8}
 # Twice the rows take between one and two times as long; beyond this margin it is a cliff.
 _CLIFF = 1.15
 
@@ -81,7 +96,9 @@ class Verdict:
     @property
     def status(self) -> str:
         figure, whole = self.figure, len(self.measured) == len(self.values)
-        if figure is None or (self.averaged and not whole):
+        if figure is None:
+            return "not measured"
+        if self.averaged and not whole:
             return "incomplete"
         if not self.passes(figure, self.limit):
             return "missed"
@@ -142,17 +159,20 @@ def layer_verdicts(data: dict[str, Any]) -> list[Verdict]:
             f"{tier}{path}, {first} to {last} rows, over {peer}",
             figures.over(runner, _PEERS[peer]),
         )
+        if "H100" in data["card"]:
+            limit = _H100_LIMITS.get((tier, runner, first), limit)
         bar(title, _headline(tier, first, last), value, limit=limit, goal=goal, averaged=True)
-    for model, tp in OTHER_SHAPES:
-        cases = [Case(model, "mixed", tp, "uniform", tokens) for tokens in FEW_TOKENS]
+    for tier, (model, tp) in product(CONVERTED_TIERS, OTHER_SHAPES):
+        cases = [Case(model, tier, tp, "uniform", tokens) for tokens in FEW_TOKENS]
         value = figures.over("ours", _PEERS["best NVFP4"])
-        bar(f"mixed, {model} at TP{tp}, over best NVFP4", cases, value, limit=1.05, averaged=True)
+        bar(f"{tier}, {model} at TP{tp}, over best NVFP4", cases, value, limit=1.05, averaged=True)
     bar("K3-mul1 over TR3", _headline("K3-mul1"), figures.over_tr3, limit=1.1, averaged=True)
 
     steps = [case for case in usual_cases() if 1 < case.tokens <= PLANNED_ROWS]
     bar("No cliff between neighbouring counts", steps, figures.growth, limit=_CLIFF)
-    largest = _headline("mixed", PLANNED_ROWS)
-    bar("mixed, workspace for 8192 rows, MiB", largest, figures.workspace_mib, limit=768, goal=512)
+    for tier in CONVERTED_TIERS:
+        title, largest = f"{tier}, workspace for 8192 rows, MiB", _headline(tier, PLANNED_ROWS)
+        bar(title, largest, figures.workspace_mib, limit=768, goal=512)
     layers = [case for tier in TIERS for case in _headline(tier, 1, 1)]
     bar("Resident over stored bytes", layers, figures.resident_over_stored, limit=1.03)
     return verdicts

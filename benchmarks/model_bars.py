@@ -21,13 +21,18 @@ _LINEAR_BARS = (
     (LAYER_LINEARS, 6, 1, 4, 0.9, 0.65, 0.8),
     (_HEAD, 6, 1, 16, 0.6, 0.4, 0.6),
 )
-# The server that `packed` is compared with, the requests, the limit and the goal.
+# Our server, the one that it is compared with, the requests, the limit and the goal.
 _RATE_BARS = (
-    ("decoded", 1, 1.08, 1.25),
-    ("decoded", 16, 1.0, 1.1),
-    ("nvfp4", 16, 1.0, None),
-    ("nvfp4", 64, 1.0, None),
+    ("packed", "decoded", 1, 1.08, 1.25),
+    ("packed", "decoded", 16, 1.0, 1.1),
+    ("packed", "exllamav3", 1, 1.2, 1.5),
+    ("packed", "nvfp4", 16, 1.0, None),
+    ("packed", "nvfp4", 64, 1.0, None),
+    ("paired", "nvfp4", 1, 1.15, 1.4),
+    ("paired", "nvfp4", 16, 1.2, 1.5),
+    ("paired", "nvfp4", 64, 1.2, 1.5),
 )
+COMPARED = tuple(dict.fromkeys(bar[:2] for bar in _RATE_BARS))
 
 
 def linear_us(
@@ -72,11 +77,11 @@ def served(data: dict[str, Any], server: str, *keys: str) -> float | None:
     return found
 
 
-def packed_over(data: dict[str, Any], peer: str, *keys: str) -> float | None:
+def served_over(data: dict[str, Any], server: str, peer: str, *keys: str) -> float | None:
     """Hosts differ by more than these servers do, so both must have run on the same card."""
-    if served(data, "packed", "card_id") != served(data, peer, "card_id"):
+    if served(data, server, "card_id") != served(data, peer, "card_id"):
         return None
-    return ratio(served(data, "packed", *keys), served(data, peer, *keys))
+    return ratio(served(data, server, *keys), served(data, peer, *keys))
 
 
 def serve_verdicts(data: dict[str, Any]) -> list[Verdict]:
@@ -86,21 +91,25 @@ def serve_verdicts(data: dict[str, Any]) -> list[Verdict]:
 
     rates = [
         bar(
-            f"Tokens a second, {requests} at a time, packed over {peer}",
-            packed_over(data, peer, "tokens_per_second", str(requests)),
+            f"Tokens a second, {requests} at a time, {server} over {peer}",
+            served_over(data, server, peer, "tokens_per_second", str(requests)),
             limit,
             goal=goal,
             at_least=True,
         )
-        for peer, requests, limit, goal in _RATE_BARS
+        for server, peer, requests, limit, goal in _RATE_BARS
     ]
-    first_token = packed_over(data, "decoded", "first_token_ms")
+    first_token = served_over(data, "packed", "decoded", "first_token_ms")
     weights = ratio(served(data, "packed", "weight_bytes"), served(data, "packed", "pack_bytes"))
-    experts = packed_over(data, "nvfp4", "distinct_experts")
-    unevenness = experts and max(experts, 1 / experts)
+
+    def evenness(server: str) -> Verdict:
+        experts = served_over(data, server, "nvfp4", "distinct_experts")
+        title = f"Distinct experts a step, {server} and nvfp4, more over fewer"
+        return bar(title, experts and max(experts, 1 / experts), 1.03)
+
     return [
         *rates,
         bar("First token, packed over decoded", first_token, 1.12, goal=1.0),
         bar("Weights on the card over the pack's bytes, packed", weights, 1.02, goal=1.0),
-        bar("Distinct experts a step, packed and nvfp4, more over fewer", unevenness, 1.03),
+        *map(evenness, ("packed", "paired")),
     ]

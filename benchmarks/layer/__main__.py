@@ -48,7 +48,12 @@ def measure(tasks: Sequence[Task], fatal: Fatal, emit: Callable[[Event], None]) 
     from benchmarks.layer.harness import Harness
     from sglang_laguna.bench.gpu import Gpu
 
-    Harness(Gpu(), emit, fatal).run(tasks)
+    gpu = Gpu()
+    if gpu.device.type == "cuda":
+        from benchmarks.layer.runners.ours import compile_ahead
+
+        compile_ahead(tasks)
+    Harness(gpu, emit, fatal).run(tasks)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

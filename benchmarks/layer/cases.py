@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise, product
 from typing import Any
 
-from sglang_laguna.formats.codebooks import MUL1
+from sglang_laguna.formats.codebooks import MUL1, PAIR
 from sglang_laguna.formats.encodings import NVFP4, Encoding, Trellis
 
 
@@ -47,8 +47,8 @@ class Tier:
         return len(self.shares) == 1
 
     @property
-    def has_mul1(self) -> bool:
-        return any(isinstance(each, Trellis) and each.codebook == MUL1 for each in self.shares)
+    def has_int8(self) -> bool:
+        return any(isinstance(each, Trellis) and each.codebook.slope for each in self.shares)
 
     def group_sizes(self, num_experts: int) -> dict[Encoding, int]:
         ends = [round(num_experts * end) for end in accumulate(self.shares.values(), initial=0.0)]
@@ -64,7 +64,15 @@ MODELS = {
 # Measured on Granite MoE, with the hot experts chosen by saliency.
 _TR3_SKEW, _TR2_SKEW = Skew("TR3", 1 / 4, 0.43), Skew("TR2", 3 / 8, 0.59)
 _MIXED_RATES = {5: 0.06, 4: 0.32, 3: 0.55, 2: 0.07}  # as `convert --bpw 3.375` writes
+# The matrices' rates in Granite's plan for `convert --bpw 3.375 --codebook pair`.
+_PAIR_RATES = {4: 0.197, 3.5: 0.32, 3: 0.314, 2.5: 0.097, 2: 0.026}
 TIERS = {
+    "paired": Tier(
+        "pair at 2 to 4 bits, shared vectors",
+        {Trellis(5, MUL1): 0.046} | {Trellis(bits, PAIR): it for bits, it in _PAIR_RATES.items()},
+        _TR3_SKEW,
+        shared_vectors=True,
+    ),
     "mixed": Tier(
         "mul1 at 2 to 5 bits, shared vectors",
         {Trellis(bits, MUL1): share for bits, share in _MIXED_RATES.items()},
@@ -76,6 +84,7 @@ TIERS = {
     "TR3": Tier("NVFP4 and 3-bit mcg", {NVFP4: 1 / 4, Trellis(3): 3 / 4}, _TR3_SKEW, slices=2),
     "TR2": Tier("NVFP4 and 2-bit mcg", {NVFP4: 3 / 8, Trellis(2): 5 / 8}, _TR2_SKEW, slices=2),
 }
+CONVERTED_TIERS = ("paired", "mixed")
 PUBLISHED_TIERS = tuple(name for name, tier in TIERS.items() if tier.is_published)
 TP_SIZES = (1, 2)
 ROUTINGS = ("uniform", "skewed")
@@ -150,10 +159,10 @@ def usual_cases(
     routings: Sequence[str] = ROUTINGS,
     tokens: Sequence[int] | None = None,
 ) -> list[Case]:
-    """Whole Laguna-S in each of `tiers`, and the other shapes in `mixed`."""
+    """Whole Laguna-S in each of `tiers`, and the other shapes in those that `convert` writes."""
     cases = []
     for model, tp in (HEADLINE, *OTHER_SHAPES):
-        chosen = [tier for tier in tiers if (model, tp) == HEADLINE or tier == "mixed"]
+        chosen = [tier for tier in tiers if (model, tp) == HEADLINE or tier in CONVERTED_TIERS]
         cases += select_cases([model], chosen, [tp], routings, tokens)
     return cases
 

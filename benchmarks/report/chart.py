@@ -24,7 +24,7 @@ _LINES: dict[str, dict[str, Any]] = {
     "int8": {"label": "sglang-laguna, int8 prefill", "color": "#56B4E9", "marker": "s"},
     "floor": {"label": "Floor (bytes or FLOPs)", "color": "black", "linestyle": ":"},
 }
-_PANELS = ("mixed", "K3-mul1", "TR3")
+_PANELS = ("paired", "mixed", "K3-mul1")
 
 
 def draw(data: dict[str, Any], routing: str, tiers: Sequence[str] = _PANELS) -> Figure:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from benchmarks.layer.results import ratio
-from benchmarks.model_bars import LAYER_LINEARS, linear_us, packed_over, served
+from benchmarks.model_bars import COMPARED, LAYER_LINEARS, linear_us, served, served_over
 from benchmarks.report.tables import markdown, number, version_list
 from sglang_laguna.units import GIB
 
@@ -25,11 +25,11 @@ def linear_tables(data: dict[str, Any]) -> str:
 
 def serve_table(data: dict[str, Any]) -> str:
     servers, workload = data["servers"], data["workload"]
-    peers = [name for name in servers if name != "packed"]
+    pairs = [pair for pair in COMPARED if set(pair) <= set(servers)]
 
     def line(title: str, *keys: str, digits: int = 0, unit: int = 1) -> list[str]:
         figures = (number(ratio(served(data, name, *keys), unit), digits) for name in servers)
-        return [title, *figures, *(number(packed_over(data, peer, *keys), 2) for peer in peers)]
+        return [title, *figures, *(number(served_over(data, *it, *keys), 2) for it in pairs)]
 
     lines = [
         *(
@@ -46,7 +46,7 @@ def serve_table(data: dict[str, Any]) -> str:
     blocks = [
         f"{data['card']}, {data['layers']} layers of Laguna-S with random weights.\n",
         *sorted(runs),
-        markdown(["", *servers, *(f"packed / {peer}" for peer in peers)], lines),
+        markdown(["", *servers, *map(" / ".join, pairs)], lines),
     ]
     for name, figures in servers.items():
         if "failure" in figures:

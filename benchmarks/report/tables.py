@@ -72,6 +72,7 @@ def _table(rows: list[Row]) -> str:
         "int8 / best NVFP4": list(map(ratio, times("int8"), nvfp4)),
         "Portable / Marlin": list(map(ratio, times("portable"), times("marlin"))),
         "Portable int8 / Marlin": list(map(ratio, times("portable_int8"), times("marlin"))),
+        "100 KB / portable": list(map(ratio, times("portable_100kb"), times("portable"))),
         "Ours / exllamav3": list(map(ratio, ours, times("exllamav3"))),
         "Ours / best hybrid parts": list(map(ratio, ours, times("best_hybrid_parts"))),
         "Workspace, MiB": [ratio(row["workspace_bytes"], MIB) for row in rows],

@@ -37,7 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     model = replace(LAGUNA_S, sparse_layers=args.layers - 1)
     try:
         if args.write_only:
-            write_pack(model, args.pack)
+            for pack in filter(None, (CONTENDERS[name].pack for name in args.servers)):
+                write_pack(model, args.pack / pack.name, pack)
             return 0
         args.commit = commit_to_record(parser, args.commit)
         if not torch.cuda.is_available():
@@ -68,12 +69,14 @@ def _compare(model: RandomLaguna, args: argparse.Namespace, scratch: Path) -> in
     logs.mkdir(parents=True, exist_ok=True)
     say(f"the logs go to {logs}")
 
-    pack, turns = (args.pack or scratch / "pack").resolve(), {}
+    packs, turns = (args.pack or scratch / "packs").resolve(), {}
     for name in (name for name in CONTENDERS if name in args.servers):
         contender, folder = CONTENDERS[name], scratch / name
         folder.mkdir()
-        source = pack if contender.reads_pack else folder / "model"
-        (write_pack if contender.reads_pack else write_nvfp4_config)(model, source)
+        if contender.pack:
+            write_pack(model, source := packs / contender.pack.name, contender.pack)
+        else:
+            write_nvfp4_config(model, source := folder / "model")
         flags = [*sglang_arguments(workload), *contender.arguments, *args.sglang_arguments]
         flags = flags if contender.engine == "sglang" else []
         turns[name] = Turn(
@@ -82,7 +85,7 @@ def _compare(model: RandomLaguna, args: argparse.Namespace, scratch: Path) -> in
 
     with started(turns, logs) as workers:
         for name, figures in take_turns(workers, args.patience):
-            stored = {"pack_bytes": pack_bytes(pack)} if CONTENDERS[name].reads_pack else {}
+            stored = {"pack_bytes": pack_bytes(turns[name].model)} if CONTENDERS[name].pack else {}
             data["servers"][name] = figures | stored | run | {"arguments": turns[name].arguments}
             write_json(path, data)
             say(f"{name}: tokens a second {figures.get('tokens_per_second')}")
@@ -95,8 +98,8 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--servers", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     add("--layers", type=int, default=SERVED_LAYERS, help="fewer make a quick trial")
-    add("--pack", type=Path, help="a folder that keeps the pack for later runs")
-    add("--write-only", action="store_true", help="write the pack and stop; needs no GPU")
+    add("--pack", type=Path, help="a folder that keeps the packs for later runs")
+    add("--write-only", action="store_true", help="write the packs and stop; needs no GPU")
     add("--profile", action="store_true", help="also list the kernels of SGLang's decode step")
     add("--patience", type=float, default=900, help="seconds for the imports, and for each turn")
     add("--out", type=Path, default=RESULTS, help="the folder for the results")

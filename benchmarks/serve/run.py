@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 import torch
 
+from benchmarks.serve.models import PAIRED, STOCK, Pack
 from benchmarks.serve.timing import Workload
 from benchmarks.serve.turn import Turn, Worker
 from sglang_laguna.backend import NAME
@@ -33,7 +34,7 @@ class Contender:
     engine: Literal["sglang", "exllamav3"]
     arguments: tuple[str, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)
-    reads_pack: bool = True
+    pack: Pack | None = STOCK
 
 
 # `nvfp4` is last, since it needs nearly all of an 80 GB card.
@@ -41,7 +42,8 @@ CONTENDERS = {
     "packed": Contender("sglang", _OURS),
     "decoded": Contender("sglang", _OURS, {_LINEARS: "decoded"}),
     "exllamav3": Contender("exllamav3"),
-    "nvfp4": Contender("sglang", ("--load-format", "dummy"), reads_pack=False),
+    "paired": Contender("sglang", _OURS, pack=PAIRED),
+    "nvfp4": Contender("sglang", ("--load-format", "dummy"), pack=None),
 }
 
 

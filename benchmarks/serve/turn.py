@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import json
-import os
 import pickle
-import signal
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from benchmarks.serve.timing import Workload
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.storage.files import write_json
+from sglang_laguna.testing.server import ProcessGroup
 
 _POLL_SECONDS = 0.1
 _WORKER = (sys.executable, "-m", "benchmarks.serve.worker")
@@ -51,32 +49,16 @@ class Turn:
         (self.folder / "finished").touch()
 
 
-class Worker:
-    """The process that takes a turn. It is killed, with its children, on exit."""
+class Worker(ProcessGroup):
+    """The process that takes a turn."""
 
     def __init__(
         self, turn: Turn, log: Path, env: Mapping[str, str], command: Sequence[str] = _WORKER
     ) -> None:
-        self.turn, self._log, self._stopped = turn, log, False
-        with log.open("wb") as stream:
-            self._process = subprocess.Popen(
-                command,
-                stdin=subprocess.PIPE,
-                stdout=stream,
-                stderr=subprocess.STDOUT,
-                bufsize=0,
-                cwd=Path(__file__).parents[2],
-                env=env,
-                start_new_session=True,
-            )
-        assert self._process.stdin
-        self._process.stdin.write(pickle.dumps(turn))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.stop()
+        self.turn, root = turn, Path(__file__).parents[2]
+        super().__init__(command, log, stdin=subprocess.PIPE, bufsize=0, cwd=root, env=env)
+        assert self.process.stdin
+        self.process.stdin.write(pickle.dumps(turn))
 
     def await_imports(self, deadline: float) -> None:
         self._await((self.turn.folder / "waiting").exists, deadline)
@@ -85,21 +67,13 @@ class Worker:
         (self.turn.folder / "go").touch()
         self._await((self.turn.folder / "finished").exists, deadline)
 
-    def stop(self) -> None:
-        if not self._stopped:  # by now its id may be another's
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-        self._stopped = True
-        self._process.communicate()
-
     def _await(self, has_happened: Callable[[], bool], deadline: float) -> None:
         while not has_happened():
-            if self._process.poll() is not None:
-                raise self._failure(f"It stopped with status {self._process.returncode}")
+            if self.process.poll() is not None:
+                raise self._failure(f"It stopped with status {self.process.returncode}")
             if time.monotonic() > deadline:
                 raise self._failure("It outlasted --patience")
             time.sleep(_POLL_SECONDS)
 
     def _failure(self, what: str) -> LagunaError:
-        ending = "\n".join(self._log.read_text(errors="replace").splitlines()[-25:])
-        return LagunaError(f"{what}.\n{self._log} ends:\n{ending}")
+        return LagunaError(f"{what}.\n{self.log} ends:\n{self.last_output()}")

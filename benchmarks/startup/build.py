@@ -12,6 +12,7 @@ from unittest.mock import patch
 
 import torch
 
+from benchmarks.layer.cases import TIERS
 from benchmarks.provenance import RESULTS, commit_to_record, file_stem
 from benchmarks.report.tables import build_line
 from sglang_laguna.bench.versions import versions
@@ -20,7 +21,7 @@ from sglang_laguna.ops.cuda import card_arch
 from sglang_laguna.ops.jit import CACHE_SETTING, Target, library_for
 from sglang_laguna.storage.files import write_json
 
-_FIVE = ("K2-mul1", "K2.5-mul1", "K3-mul1", "K4-mul1", "K5-mul1")
+_PAIRED = tuple(map(str, TIERS["paired"].shares))
 
 
 def cold_build_seconds(encodings: Sequence[str]) -> float:
@@ -34,7 +35,7 @@ def cold_build_seconds(encodings: Sequence[str]) -> float:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.startup.build", description=__doc__)
     add = parser.add_argument
-    add("--encodings", nargs="+", choices=ENCODINGS, default=_FIVE, metavar="NAME")
+    add("--encodings", nargs="+", choices=ENCODINGS, default=_PAIRED, metavar="NAME")
     add("--out", type=Path, default=RESULTS, help="the folder for <card>-build.json")
     add("--commit", help="the code's commit, where git cannot tell")
     args = parser.parse_args(argv)

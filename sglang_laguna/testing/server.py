@@ -34,31 +34,16 @@ _ARGUMENTS = {
 }
 
 
-class Process:
-    """A program that serves HTTP on `port`. It is killed, with its children, on exit."""
+class ProcessGroup:
+    """A program that writes to a log. It is killed, with its children, on exit."""
 
     def __init__(
-        self,
-        command: Sequence[str],
-        port: int,
-        log: Path,
-        env: Mapping[str, str],
-        launch: Launch = subprocess.Popen,
+        self, command: Sequence[str], log: Path, launch: Launch = subprocess.Popen, **options: Any
     ) -> None:
-        self.url = f"http://{HOST}:{port}"
-        self.log = log
-        self._stopped = False
-        self._scratch = tempfile.TemporaryDirectory(prefix="sglang-laguna-")
-        if not needs_tcp_store(list(map(str, command))):
-            env = {**env, _STORE_SETTING: f"file://{self._scratch.name}/store"}
+        self.log, self._stopped = log, False
         with log.open("wb") as stream:
             self.process = launch(
-                [*command, "--host", HOST, "--port", str(port)],
-                stdin=subprocess.DEVNULL,
-                stdout=stream,
-                stderr=subprocess.STDOUT,
-                env=env,
-                start_new_session=True,
+                command, stdout=stream, stderr=subprocess.STDOUT, start_new_session=True, **options
             )
 
     def __enter__(self) -> Self:
@@ -73,10 +58,35 @@ class Process:
                 os.killpg(self.process.pid, signal.SIGKILL)
         self._stopped = True
         self.process.wait()
-        self._scratch.cleanup()
 
     def output(self) -> str:
         return self.log.read_text(errors="replace")
+
+    def last_output(self) -> str:
+        return "\n".join(self.output().splitlines()[-30:])
+
+
+class Process(ProcessGroup):
+    """A program that serves HTTP on `port`."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        port: int,
+        log: Path,
+        env: Mapping[str, str],
+        launch: Launch = subprocess.Popen,
+    ) -> None:
+        self.url = f"http://{HOST}:{port}"
+        self._scratch = tempfile.TemporaryDirectory(prefix="sglang-laguna-")
+        if not needs_tcp_store(list(map(str, command))):
+            env = {**env, _STORE_SETTING: f"file://{self._scratch.name}/store"}
+        command = [*command, "--host", HOST, "--port", str(port)]
+        super().__init__(command, log, launch, stdin=subprocess.DEVNULL, env=env)
+
+    def stop(self) -> None:
+        super().stop()
+        self._scratch.cleanup()
 
     def wait_for(self, text: str = _READY) -> None:
         deadline = time.monotonic() + _START_SECONDS
@@ -101,8 +111,7 @@ class Process:
                 raise self._failure(f"did not answer {path}") from error
 
     def _failure(self, what: str) -> LagunaError:
-        ending = "\n".join(self.output().splitlines()[-30:])
-        return LagunaError(f"The server {what}. Its log ends:\n{ending}")
+        return LagunaError(f"The server {what}. Its log ends:\n{self.last_output()}")
 
 
 def start_server(

@@ -191,7 +191,7 @@ def test_a_peer_without_a_tail_is_set_up_once_for_all_tiers():
         "marlin": [set(cases.TIERS)],
         "exllamav3": [{"K3-mul1"}, {"K4-mcg"}],
         "published": [{"TR3"}, {"TR2"}],
-        "int8": [{"mixed"}, {"K3-mul1"}],
+        "int8": [{"paired"}, {"mixed"}, {"K3-mul1"}],
     }
 
 
@@ -207,6 +207,13 @@ def test_mixed_has_its_rates_and_shared_vectors_and_a_stock_pack_has_none(monkey
     for weights, distinct in ((mixed, 1), (stock, 512)):
         vectors = torch.cat([m.suh for group in weights.tail for m in (group.gate, group.up)])
         assert len(vectors.unique(dim=0)) == distinct
+
+
+@pytest.mark.parametrize("tier", cases.CONVERTED_TIERS)
+def test_a_converted_tier_has_the_size_that_it_stands_for(tier):
+    sizes = cases.TIERS[tier].group_sizes(256)
+    assert sum(sizes.values()) == 256
+    assert sum(it.bits * n for it, n in sizes.items()) / 256 == pytest.approx(3.375, abs=0.01)
 
 
 def test_int8_is_timed_only_where_it_runs_and_against_its_own_reference(

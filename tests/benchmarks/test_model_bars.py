@@ -33,6 +33,7 @@ def whole(**changes):
         }
 
     servers = {"packed": server(200, 200), "decoded": server(150, 200), "nvfp4": server(140, 300)}
+    servers |= {"exllamav3": server(125, 800), "paired": server(250, 200)}
     return {
         "card": "H100",
         "layers": 48,
@@ -97,10 +98,12 @@ def test_a_linear_that_was_not_timed_leaves_its_target_open():
         ("decoded", "tokens_per_second", "16", 1600, "16 at a time, packed over decoded"),
         ("nvfp4", "tokens_per_second", "16", 1600, "16 at a time, packed over nvfp4"),
         ("nvfp4", "tokens_per_second", "64", 3200, "64 at a time, packed over nvfp4"),
+        ("exllamav3", "tokens_per_second", "1", 200 / 1.2, "1 at a time, packed over exllamav3"),
+        ("nvfp4", "tokens_per_second", "1", 250 / 1.15, "1 at a time, paired over nvfp4"),
         ("packed", "first_token_ms", None, 224, "First token"),
         ("packed", "weight_bytes", None, 1.02 * 2**35, "Weights on the card"),
         ("packed", "distinct_experts", None, 1.03 * 120, "Distinct experts"),
-        ("nvfp4", "distinct_experts", None, 1.03 * 120, "Distinct experts"),
+        ("paired", "distinct_experts", None, 1.03 * 120, "Distinct experts a step, paired"),
     ],
 )
 def test_each_serving_target_is_missed_just_past_its_limit(
@@ -117,10 +120,21 @@ def test_each_serving_target_is_missed_just_past_its_limit(
     assert title in missed and status == "missed"
 
 
+@pytest.mark.parametrize("requests", ["16", "64"])
+def test_paired_is_held_to_more_than_nvfp4_under_load(requests):
+    def judged(factor):
+        rates = whole()["servers"]["paired"]["tokens_per_second"]
+        rates[requests] = factor * whole()["servers"]["nvfp4"]["tokens_per_second"][requests]
+        return list(unmet(serve_verdicts(whole(paired={"tokens_per_second": rates}))))
+
+    assert judged(1.205) == []
+    assert judged(1.195) == [f"Tokens a second, {requests} at a time, paired over nvfp4"]
+
+
 def test_another_card_or_fewer_layers_prove_nothing():
     apart = unmet(serve_verdicts(whole(decoded={"card_id": "another"})))
-    assert list(apart.values()) == ["incomplete"] * 3
-    assert {it.status for it in serve_verdicts(whole() | {"layers": 3})} == {"incomplete"}
+    assert list(apart.values()) == ["not measured"] * 3
+    assert {it.status for it in serve_verdicts(whole() | {"layers": 3})} == {"not measured"}
 
 
 def test_the_report_prints_both_files_against_their_targets(tmp_path, capsys):
@@ -134,7 +148,10 @@ def test_the_report_prints_both_files_against_their_targets(tmp_path, capsys):
     status, text = printed(linears(), whole(packed={"kernels": kernels}))
     assert status == 0
     assert "| ours | 40.0 | 40.0 |" in text and "| ours / bf16 | 0.25 |" in text
-    assert "| Tokens a second, 1 at a time | 200 | 150 | 140 | 1.33 | 1.43 |" in text
+    assert (
+        "| Tokens a second, 1 at a time | 200 | 150 | 140 | 125 | 250 | 1.33 | 1.60 | 1.43 | 1.79 |"
+        in text
+    )
     assert "| All kernels | 100 | 909 |" in text
 
     data = whole()

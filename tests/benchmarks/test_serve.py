@@ -54,6 +54,19 @@ def test_the_pack_is_a_stock_one_at_its_three_rates(pack):
     assert 0.9 * on_disk < models.pack_bytes(pack) < on_disk
 
 
+def test_the_paired_pack_is_stored_as_convert_stores_it(tmp_path):
+    models.write_pack(replace(SMALL, num_experts=32, sparse_layers=1), tmp_path, models.PAIRED)
+    checkpoint = open_checkpoint(tmp_path)
+    layer = checkpoint.read_layer(1, Placement())
+    assert layer.encodings == set(models.PAIRED.experts.shares)
+    assert checkpoint.layout.shares_vectors and checkpoint.up_scales.get(1, 1) == 1
+    assert set(map(str, checkpoint.linear_encodings)) == {"K6-mul1"}
+    assert len(torch.cat([group.up.suh for group in layer.tail]).unique(dim=0)) == 1
+    for group in layer.tail:
+        gate, up, down = (it.square().sum(1).mean().sqrt() for it in group.dequantize(0))
+        assert [gate, up, down / 0.2] == pytest.approx([1.08] * 3, rel=0.15)
+
+
 def test_a_finished_pack_is_reused_and_nothing_else_is_overwritten(pack, tmp_path):
     written = {path: path.stat().st_mtime_ns for path in pack.iterdir()}
     models.write_pack(SMALL, pack)
@@ -116,13 +129,14 @@ def test_runs_of_some_servers_add_up_to_one_file(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(command, "started", lambda turns, logs: nullcontext(turns))
     monkeypatch.setattr(command, "take_turns", take_turns)
     flags = f"--layers 2 --commit abc --out {tmp_path} --logs {tmp_path} --servers".split()
-    assert command.main([*flags, "nvfp4", "packed"]) == command.main([*flags, "exllamav3"]) == 0
+    assert command.main([*flags, "nvfp4", "packed"]) == command.main([*flags, "paired"]) == 0
     servers = json.loads((tmp_path / "h100-serve-2-layers.json").read_text())["servers"]
     assert [(name, it["method"], "pack_bytes" in it) for name, it in servers.items()] == [
         ("packed", "exl3", True),
         ("nvfp4", "compressed-tensors", False),
-        ("exllamav3", "exl3", True),
+        ("paired", "exl3", True),
     ]
+    assert servers["paired"]["pack_bytes"] > servers["packed"]["pack_bytes"]
 
     monkeypatch.setattr(command, "Workload", lambda: SHORT)
     with pytest.raises(SystemExit):

@@ -33,15 +33,15 @@ class Runner:
 
 _SGLANG = ("sglang", "sgl_kernel")
 _HERE = "benchmarks.layer.runners"
-_MUL1, _STOCK, _PUBLISHED = map(attrgetter, ("has_mul1", "is_stock", "is_published"))
+_INT8, _STOCK, _PUBLISHED = map(attrgetter, ("has_int8", "is_stock", "is_published"))
 _PARTS = (*_SGLANG, "exllamav3")
 RUNNERS = {
     "ours": Runner("Ours", f"{_HERE}.ours:Ours", True),
     "portable": Runner("Ours, portable", f"{_HERE}.ours:Portable", True),
     "portable_100kb": Runner("Ours, portable, 100 KB", f"{_HERE}.ours:PortableSmall", True),
-    "int8": Runner("Ours, int8", f"{_HERE}.ours:Int8", True, serves=_MUL1, int8=True),
+    "int8": Runner("Ours, int8", f"{_HERE}.ours:Int8", True, serves=_INT8, int8=True),
     "portable_int8": Runner(
-        "Ours, portable int8", f"{_HERE}.ours:PortableInt8", True, serves=_MUL1, int8=True
+        "Ours, portable int8", f"{_HERE}.ours:PortableInt8", True, serves=_INT8, int8=True
     ),
     "deterministic": Runner("Ours, deterministic", f"{_HERE}.ours:Deterministic", True),
     "exllamav3": Runner("exllamav3", f"{_HERE}.exllama:Exllama", True, ("exllamav3",), _STOCK),
@@ -57,4 +57,4 @@ RUNNERS = {
     ),
     "bf16": Runner("bf16 grouped GEMM", f"{_HERE}.bf16:Bf16", False, _SGLANG),
 }
-DEFAULT_RUNNERS = tuple(name for name in RUNNERS if name not in ("deterministic", "portable_100kb"))
+DEFAULT_RUNNERS = tuple(name for name in RUNNERS if name != "deterministic")
