@@ -100,7 +100,8 @@ def fetch_model(model_path: str | os.PathLike[str], revision: str | None = None)
     if folder := local_folder(model_path):
         return folder
     snapshot = Snapshot.open(str(model_path), revision, None, ["config.json", EXTRA_TEMPLATES])
-    snapshot.fetch(["*.safetensors", "*.md", *COMPANIONS], unwanted=["*/*"])
+    snapshot.fetch(["*.md", *COMPANIONS], unwanted=["*/*"])
+    snapshot.fetch_shards()
     return snapshot.folder
 
 

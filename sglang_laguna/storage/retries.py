@@ -23,6 +23,11 @@ def patiently(repo: str, ask: Callable[[], Result]) -> Result:
             return ask()
         except Exception as error:  # the client passes on the errors of its HTTP and Xet libraries
             cause = " ".join(str(error).split()) or type(error).__name__
+            if _is_unreachable(error):
+                raise LagunaError(
+                    f"{repo}: there is no such folder, and the hub cannot be reached ({cause}). "
+                    "To use a copy that is in its cache, set HF_HUB_OFFLINE=1."
+                ) from error
             if (asked := _wait_asked(error)) is None:
                 raise LagunaError(
                     f"{repo}: there is no such folder, and fetching it from the hub failed "
@@ -37,8 +42,14 @@ def patiently(repo: str, ask: Callable[[], Result]) -> Result:
         time.sleep(seconds)
 
 
+def _is_unreachable(error: BaseException) -> bool:
+    from httpx import ConnectError, ConnectTimeout
+
+    return any(isinstance(cause, ConnectError | ConnectTimeout) for cause in _causes(error))
+
+
 def _wait_asked(error: BaseException) -> int | None:
-    """In seconds, or `None` if asking again would not help, as on a host without a network."""
+    """In seconds, or `None` if asking again would not help."""
     from httpx import HTTPStatusError, ReadError, ReadTimeout, RemoteProtocolError
     from huggingface_hub.errors import HfHubHTTPError
     from huggingface_hub.utils import parse_ratelimit_headers

@@ -225,5 +225,7 @@ def _kind(name: str, code: str, *shape: int) -> tuple[torch.dtype, tuple[int, ..
     if code not in _DTYPES:
         raise LagunaError(f"the tensor {shown(name)} has the unknown type {shown(code)}.")
     if code == "F4":  # the header counts values, and torch pairs of them
+        if shape[-1] % 2:
+            raise LagunaError(f"the 4-bit tensor {shown(name)} has rows of an odd length.")
         shape = (*shape[:-1], shape[-1] // 2)
     return _DTYPES[code], shape, math.prod(shape) * _DTYPES[code].itemsize

@@ -22,6 +22,7 @@ from sglang_laguna.checkpoint.preview import preview
 from sglang_laguna.cli import inspect, verify
 from sglang_laguna.storage.checksums import file_digest
 from sglang_laguna.storage.hub import fetch_model
+from sglang_laguna.storage.tensor_folder import TensorFolder
 from sglang_laguna.testing.writers import write_hybrid
 from tests.checkpoint import packs
 from tests.checkpoint.test_layouts import error
@@ -369,7 +370,20 @@ def test_shards_in_subfolders_are_fetched_and_previewed(hub, tmp_path):
     publish(hub, pack.write(tmp_path / "pack"), **{"original/a.safetensors": b"x"})
     assert previewed_bytes() == open_checkpoint(tmp_path / "pack").expert_bytes()
     assert not list((tmp_path / "cache").rglob("*.safetensors"))
+    source = TensorFolder(fetch_model(REPO))
+    assert not source.absent and any(it.parent != source.model_dir for it in source.shards)
     assert error(pack, REPO) < 1e-5 and downloaded(hub, "original") == []
+
+
+def test_an_unreachable_hub_names_the_setting_that_uses_the_cache(hub, monkeypatch, refused):
+    expected = open_checkpoint(REPO).expert_bytes()
+    hub.shutdown()
+    hub.server_close()
+    assert open_checkpoint(REPO).expert_bytes() == expected
+    with refused("cannot be reached", "HF_HUB_OFFLINE=1"):
+        previewed_bytes()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert previewed_bytes() == expected
 
 
 def test_a_cache_without_the_optional_lists_works_offline(hub, tmp_path, monkeypatch):

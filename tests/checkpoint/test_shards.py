@@ -108,6 +108,19 @@ def test_a_file_with_no_readable_header_is_told_its_own_cause(
         TensorFolder(tmp_path)
 
 
+def test_four_bit_rows_of_an_odd_length_do_not_shift_the_next_tensor(tmp_path, refused):
+    header = json.dumps(
+        {
+            "odd": {"dtype": "F4", "shape": [2, 3], "data_offsets": [0, 3]},
+            "next": {"dtype": "U8", "shape": [1], "data_offsets": [3, 4]},
+        }
+    ).encode()
+    shard = tmp_path / "model.safetensors"
+    shard.write_bytes(len(header).to_bytes(8, "little") + header + bytes(4))
+    with refused(shard, "'odd' has rows of an odd length"):
+        TensorFolder(tmp_path)
+
+
 def test_opening_takes_time_in_proportion_to_the_shards(tmp_path):
     def seconds(count):
         (folder := tmp_path / str(count)).mkdir()
