@@ -1,6 +1,6 @@
-"""The searches' distortion and speed on Gaussian tiles: python -m benchmarks.encoder.search
+"""The searches' distortion on Gaussian tiles: python -m benchmarks.encoder.search
 
-Both stand beside Viterbi's algorithm in floats. The GPU's is measured where there is one.
+Both stand beside Viterbi's algorithm in floats. The CPU's is timed, and the GPU's needs a GPU.
 """
 
 from __future__ import annotations
@@ -17,13 +17,12 @@ from sglang_laguna.bench.versions import versions
 from sglang_laguna.convert.devices import compute_device
 from sglang_laguna.convert.quantizers.cpu_search import cpu_search
 from sglang_laguna.convert.quantizers.distortion import best_deviation
-from sglang_laguna.convert.quantizers.gpu_search import gpu_search, resident_tiles
+from sglang_laguna.convert.quantizers.gpu_search import gpu_search
 from sglang_laguna.formats.codebooks import PAIR, STATE_BITS
 from sglang_laguna.formats.encodings import ENCODINGS, Trellis
 
 REPEATS = 9
 _GPU_BATCH = 100  # tiles, whose costs take up to 32 MB each
-_TIMED_WAVES = 8
 
 
 def exact_search(tiles: torch.Tensor, encoding: Trellis) -> torch.Tensor:
@@ -90,17 +89,9 @@ def measure(encoding: Trellis, count: int, machines: list[str]) -> dict[str, obj
         ),
         "microseconds_a_weight_a_core": microseconds,
     }
-    return row | measure_gpu(tiles.to(device), encoding) if device.type == "cuda" else row
-
-
-def measure_gpu(tiles: torch.Tensor, encoding: Trellis) -> dict[str, object]:
-    waves = gaussian_tiles(_TIMED_WAVES * resident_tiles(tiles.device), encoding).to(tiles.device)
-    # Reading a state waits for the search.
-    seconds = min(timeit.repeat(lambda: gpu_search(waves, encoding)[0, 0].item(), number=1))
-    return {
-        "gpu_distortion": distortion(tiles, gpu_search(tiles, encoding), encoding),
-        "gpu_nanoseconds_a_weight": seconds / waves.numel() * 1e9,
-    }
+    if device.type == "cuda":
+        row["gpu_distortion"] = distortion(tiles, gpu_search(tiles.to(device), encoding), encoding)
+    return row
 
 
 def main() -> None:

@@ -1,8 +1,8 @@
 // The trellis search round a ring of 256 weights, one tile at a time in each thread block.
 //
-// A ring has no start, so a short pass across its seam finds the node there, the junction. A whole
-// pass then finds the cheapest path from the junction back to it. Costs are fp16, which is exact
-// enough because the least of them is taken off as they grow.
+// A ring has no start, so a pass over it turned by half finds the node at its seam, the junction. A second
+// pass finds the cheapest path from the junction back to it. Costs are fp16, which is exact enough because
+// the least of them is taken off as they grow.
 #include "search/sweep.cuh"
 
 namespace laguna {
@@ -58,10 +58,10 @@ class RingSearch {
     int junction = kAnyNode;
 #pragma unroll 1
     for (int pass = 0; pass < 2; ++pass) {
-      const int lead = search_.lead / Shape::kWidth, end = pass ? Shape::kSteps : lead;
+      const int end = pass ? Shape::kSteps : Shape::kSteps / 2;
       start_at(junction);
-      advance(pass ? 0 : -lead, end);
-      // The whole pass writes over the states of the short one.
+      advance(end - Shape::kSteps, end);
+      // The second pass writes over the states of the first.
       junction = trace_back(pass ? junction : cheapest_node(), end, search_.states + int64_t(tile) * Shape::kSteps);
     }
   }

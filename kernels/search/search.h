@@ -15,7 +15,6 @@ struct Search {
   int half_bits;       // twice the bits a weight
   float scale;         // from the tiles' unit to the values'
   float reach;         // scaled weights are clamped to this, which keeps costs finite in fp16
-  int lead;            // the weights on either side of the ring's seam that have a say in its node
   int blocks;
   Half* history;  // `history_size` for each block
   int* states;    // [count, 256 / width]

@@ -16,8 +16,6 @@ from sglang_laguna.ops.lone_libraries import lone_library
 from sglang_laguna.ops.toolkit import find_nvcc
 
 _FOLDER = "search"
-# The weights on either side of the ring's seam that have a say in its node.
-_LEAD = 64
 # A weight past this many times the largest value would cost fp16 the other weights' errors.
 _REACH = 1.5
 
@@ -29,7 +27,7 @@ def gpu_search(tiles: torch.Tensor, encoding: Trellis) -> torch.Tensor:
     blocks = min(len(tiles), resident_tiles(device))
     history = tiles.new_empty(blocks, kernels.history_size(width, half_bits), dtype=torch.float16)
     states = tiles.new_empty(len(tiles), tiles.shape[1] // width, dtype=torch.int32)
-    kernels.search(tiles, *table, half_bits, _LEAD, history, states, current_stream(device))
+    kernels.search(tiles, *table, half_bits, history, states, current_stream(device))
     return states
 
 
