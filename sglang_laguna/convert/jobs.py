@@ -48,6 +48,12 @@ class Job:
     def nbytes(self) -> int:
         return sum(matrix.nbytes(self.encoding.bits) for matrix in self.matrices)
 
+    def named_as(self, spec: ModelSpec) -> Job:
+        """A plan knows only the config, which does not show whether the names have a wrapper."""
+        if self.expert is None:
+            return self
+        return expert_job(spec, self.layer, self.expert, self.sides, self.encoding, self.calibrated)
+
 
 def expert_job(
     spec: ModelSpec,

@@ -15,6 +15,7 @@ from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.stages import encode
 from sglang_laguna.convert.work.folder import LayerWork
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.models.families import FAMILIES
 from sglang_laguna.models.spec import PROJECTIONS
 from sglang_laguna.reports.evaluate import evaluate
 from sglang_laguna.storage.checksums import changed_files, read_checksums
@@ -59,6 +60,16 @@ def test_the_size_is_met_and_the_experts_are_the_sources(encoder, sources, text,
     assert described == pytest.approx(stored_bits(out), abs=1e-4)
     errors = list(expert_errors(out, sources(kind)))
     assert len(errors) == 24 and all(error < 1.8 * 2**-bits for error, bits in errors)
+
+
+def test_experts_keep_the_names_of_a_source_without_its_wrapper(
+    encoder, sources, text, out, monkeypatch
+):
+    family = FAMILIES["qwen3_moe"]
+    wrapped = replace(family, block="wrapper.layers.{layer}.mlp", other_blocks=(family.block,))
+    monkeypatch.setitem(FAMILIES, "qwen3_moe", wrapped)
+    convert(sources("qwen"), out, text, bpw=3.3, linear_bits=16)
+    assert "model.layers.1.mlp.experts.3.down_proj.trellis" in open_checkpoint(out).tensors
 
 
 def test_the_result_is_an_ordinary_checkpoint(encoder, sources, text, out, monkeypatch):

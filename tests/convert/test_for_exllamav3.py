@@ -78,7 +78,7 @@ def logprobs(folder):
 
 
 @pytest.fixture
-def scored(request, sources, text, tmp_path, out, monkeypatch):
+def scored(request, sources, text, tmp_path, out):
     """exllamav3's log-probabilities for a conversion in `out`."""
     if not find_spec("exllamav3"):
         pytest.skip("needs exllamav3")
@@ -89,9 +89,7 @@ def scored(request, sources, text, tmp_path, out, monkeypatch):
         edited_copy(sources("padded"), source, norm_topk_prob=True)
     else:
         source = publish(family, tmp_path)
-    with monkeypatch.context() as patch:  # a GPU would spend longer compiling than this takes
-        patch.setattr(torch.cuda, "is_available", lambda: False)
-        assert convert(source, out, text, bpw=3.4, rates="3,4", accept_uncalibrated=True, **FOR)
+    assert convert(source, out, text, bpw=3.4, rates="3,4", accept_uncalibrated=True, **FOR)
     torch.save(ROWS, rows := tmp_path / "rows.pt")
     command = [sys.executable, "-m", "tests.convert.exllama_scores", out, rows, tmp_path / "out.pt"]
     subprocess.run(command, check=True)

@@ -1,5 +1,7 @@
 """A conversion of each family, with packed linears, in SGLang."""
 
+from importlib.util import find_spec
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -29,16 +31,21 @@ MORE_ARGUMENTS = GPU_ARGUMENTS | {
     "qwen3_5_moe_text": GPU_ARGUMENTS["qwen3_next"],
     **dict.fromkeys(("qwen4_exp", "glm5_next"), GPU_ARGUMENTS["qwen3_5_moe"]),
 }
+# What SGLang's attention imports for them.
+NEEDS = {
+    **dict.fromkeys(("glm5_next", "glm_moe_dsa", "deepseek_v32"), "deep_gemm"),
+    "qwen4_exp": "flash_attn",
+}
+# DeepSeek-V4 has an attention backend of its own, which these tests do not launch.
+ON_GPU = [family for family in CONVERTIBLE if family != "deepseek_v4"]
 
 
 @pytest.fixture
-def converted(request, encoder, sources, text, tmp_path, monkeypatch):
+def converted(request, encoder, sources, text, tmp_path):
     """The result, its source, and the source as transformers loads it."""
     family, out = request.param, tmp_path / "out"
     source = sources(OTHERS[family]) if family in OTHERS else publish(family, tmp_path)
-    with monkeypatch.context() as patch:  # a GPU would encode through exllamav3
-        patch.setattr(torch.cuda, "is_available", lambda: False)
-        convert(source, out, text, bpw=8.0, rates="8", linear_bits=8, accept_uncalibrated=True)
+    convert(source, out, text, bpw=8.0, rates="8", linear_bits=8, accept_uncalibrated=True)
     return family, out, source, source if family in OTHERS else tmp_path / "twin"
 
 
@@ -50,11 +57,13 @@ def served(families, device, *marks):
 @pytest.mark.server
 @pytest.mark.parametrize(
     ("converted", "device"),
-    [*served(ON_CPU, "cpu"), *served(CONVERTIBLE, "cuda", pytest.mark.gpu)],
+    [*served(ON_CPU, "cpu"), *served(ON_GPU, "cuda", pytest.mark.gpu)],
     indirect=["converted"],
 )
 def test_a_server_agrees_with_the_source(converted, device, serve, probe, tmp_path):
     family, out, _, twin = converted
+    if family in NEEDS and not find_spec(NEEDS[family]):
+        pytest.skip(f"needs {NEEDS[family]}")
     env = {"HF_MODULES_CACHE": str(tmp_path), "LAGUNA_PROBE_CPU_ATTENTION": "1"}
     server = serve(out, device, *ARGUMENTS, *MORE_ARGUMENTS.get(family, ()), path=[probe], env=env)
     reference = Reference(twins.load(twin))

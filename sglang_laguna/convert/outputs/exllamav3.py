@@ -26,17 +26,17 @@ class Exllamav3Output(StockOutput):
         config |= _config_keys(config, self.spec)
         return files
 
-    def _stored(self, module: str, matrix: Exl3Matrix) -> Tensors:
-        tensor = self.spec.parse(f"{module}.weight")
+    def _stored(self, source: Source, module: str, matrix: Exl3Matrix) -> Tensors:
+        tensor = source.spec.parse(f"{module}.weight")
         if tensor and tensor.projection == "up" and self.spec.family.may_divide_up(tensor.layer):
             matrix = replace(matrix, svh=matrix.svh / DIVISOR)
-        return super()._stored(module, matrix)
+        return super()._stored(source, module, matrix)
 
     def _copied(self, source: Source, name: str) -> Tensors:
         """exllamav3 knows a router's bias by one name, and routes without it under any other."""
         stored, biases = name, self.spec.family.router_biases
-        if (layer := self.spec.layer_of(name)) in self.spec.sparse_layers:
-            block = self.spec.block_module(layer)
+        if (layer := source.spec.layer_of(name)) in self.spec.sparse_layers:
+            block = source.spec.block_module(layer)
             if name.removeprefix(f"{block}.") in biases:
                 stored = f"{block}.{biases[0]}"
         return {stored: source.base.read(name)}

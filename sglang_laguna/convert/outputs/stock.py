@@ -158,21 +158,21 @@ class StockOutput(Output):
             for name in sorted(names):
                 yield _Part(owner, source.nbytes([name]), partial(self._copied, source, name))
             for job in (it.job for it in self.linears if it.layer == layer):
-                yield _Part(owner, job.nbytes, partial(self._tensors, job), True)
+                yield _Part(owner, job.nbytes, partial(self._tensors, source, job), True)
             if layer in self.converted:
                 if hot := self.work.layer(layer).split().hot:
                     size = len(hot) * hot_expert_bytes(self.spec)
                     yield _Part(layer, size, partial(hot_tensors, source, self.work, layer))
                 for job in self.expert_jobs(layer):
-                    yield _Part(layer, job.nbytes, partial(self._tensors, job), True)
+                    yield _Part(layer, job.nbytes, partial(self._tensors, source, job), True)
 
-    def _tensors(self, job: Job) -> Tensors:
+    def _tensors(self, source: Source, job: Job) -> Tensors:
         stack, tensors = cut_outputs(self._read(job), len(job.matrices)), Tensors()
-        for number, matrix in enumerate(job.matrices):
-            tensors |= self._stored(matrix.module, stack[number])
+        for number, matrix in enumerate(job.named_as(source.spec).matrices):
+            tensors |= self._stored(source, matrix.module, stack[number])
         return tensors
 
-    def _stored(self, module: str, matrix: Exl3Matrix) -> Tensors:
+    def _stored(self, source: Source, module: str, matrix: Exl3Matrix) -> Tensors:
         return trellis_tensors(module, matrix)
 
     def _copied(self, source: Source, name: str) -> Tensors:
