@@ -9,7 +9,7 @@ from sglang_laguna.testing.check import Reference, ask, score
 from sglang_laguna.testing.tolerance import LOGPROB_LIMIT
 from tests.backend.test_parallel import summaries
 from tests.backend.test_serving import flush
-from tests.models import attention, twins, writers
+from tests.models import attention, deepseek_v41, twins, writers
 from tests.models.test_servers import ARGUMENTS, TEXT_ONLY
 
 pytestmark = [pytest.mark.server, pytest.mark.gpu, pytest.mark.thorough]
@@ -24,8 +24,7 @@ FLAGS = {
     "glm_moe_dsa": _DSA,
     "qwen4_exp": _STATES,
     "deepseek_v4": _DSV4,
-    # Its replay needs layers that share a compressed cache.
-    "deepseek_v41": (*_DSV4, "--no-enable-decoder-swa-bounded-replay"),
+    "deepseek_v41": _DSV4,
 }
 
 
@@ -79,7 +78,7 @@ def median_error(stock, answers):
 def test_deepseek_v41_matches_stock_sglang_on_the_decoded_weights(start, tmp_path):
     """transformers has no class for it."""
     family, swap = "deepseek_v41", {"LAGUNA_PROBE_SWAP_STOCK_EXPERTS": "1"}
-    pack, _, decoded = writers.write_family(family, "stock", tmp_path)
+    pack, decoded = deepseek_v41.write_small(tmp_path)
     server = start(family, pack)
     eager = ("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph")
     stock = start(family, decoded, *eager, settings=swap, flag="--moe-runner-backend triton")
