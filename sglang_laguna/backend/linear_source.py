@@ -74,7 +74,7 @@ class LinearSource:
 
     def build_linear(self, original: Original, layer: Any, *args: Any, **kwargs: Any) -> None:
         call = inspect.signature(original).bind(layer, *args, **kwargs)
-        prefix = call.arguments.get("prefix", "")
+        prefix, described = call.arguments.get("prefix", ""), call.arguments.get("quant_config")
         # The description of the other weights, such as FP8, does not hold for a trellis.
         if not self._places.isdisjoint(places_in(prefix, self._mtp)):
             call.arguments["quant_config"] = None
@@ -82,6 +82,9 @@ class LinearSource:
         is_plain = type(layer.quant_method) is UnquantizedLinearMethod
         if is_plain and not self._kinds.isdisjoint(may_hold(prefix)):
             layer.quant_method = PackedLinearMethod(prefix)
+        if is_plain and described and prefix.endswith("shared_experts.down_proj"):
+            # Where gate and up are FP8, GLM's and DeepSeek's classes compare its block size.
+            layer.quant_method.quant_config = described
 
     def build_head(self, original: Original, layer: Any, *args: Any, **kwargs: Any) -> None:
         if not self._packs_head:

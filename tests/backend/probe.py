@@ -47,6 +47,9 @@ def register():
         HookRegistry.register(norms, plain_norms, HookType.REPLACE)
         backend = "sglang.srt.layers.attention.base_attn_backend.AttentionBackend.forward"
         HookRegistry.register(backend, without_sinks, HookType.AROUND)
+    if not find_spec("cutlass"):  # Llama's and Qwen's dense MLPs import it to choose a fused GEMM
+        choice = "sglang.srt.layers.dual_gemm.DualGemm._select_mode"
+        HookRegistry.register(choice, lambda *_: None, HookType.REPLACE)
     if "LAGUNA_PROBE_ATTENTION" in os.environ:
         from tests.models import attention
 

@@ -130,13 +130,13 @@ def test_the_mtp_layer_of_another_checkpoint(with_its_source):
 @pytest.mark.server
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_whole_draft_is_served(kind, checkpoint, serve, probe, tmp_path):
-    arguments = ()
+    arguments = ("--fp8-gemm-backend", "triton")
     if kind in ("dflash", "dspark"):  # GLM's class does not feed these
         pack, reference = checkpoint(MODEL)
     else:
         pytest.importorskip("flash_mla", reason="EAGLE imports it whatever the attention backend")
         pack, twin, _ = writers.write_family("glm4_moe", "stock", tmp_path, num_hidden_layers=4)
-        reference, arguments = Reference(twins.load(twin)), ("--skip-tokenizer-init",)
+        reference, arguments = Reference(twins.load(twin)), (*arguments, "--skip-tokenizer-init")
     flags = KINDS[kind](read_json(pack / "config.json")).write(tmp_path / "draft").split()
     env = {"LAGUNA_PROBE_GREEDY_DFLASH": "1"}
     check_output(serve(pack, "cuda", *flags, *arguments, path=[probe], env=env), reference)

@@ -15,6 +15,7 @@ from tests.models.stand_ins import load_draft, worker
 
 AFTER_LOADING = "sglang.srt.layers.quantization.fp8.Fp8LinearMethod.process_weights_after_loading"
 MTP_MATRIX = "mtp.layers.0.mlp.shared_expert.down_proj"
+SHARED = "model.layers.1.mlp.shared_experts"
 # The modules that stay FP8, the name of their scales, and those of 16 bits.
 CASES = {
     "deepseek_v4": (["layers.0.attn.wo_a", "layers.1.attn.wo_a"], "scale", []),
@@ -22,6 +23,10 @@ CASES = {
         ["model.language_model.layers.1.self_attn.o_proj"],
         "weight_scale_inv",
         ["f_a_proj", "f_b_proj", "g_a_proj", "g_b_proj", "b_proj", "wk", "visual"],
+    ),
+    **dict.fromkeys(
+        ("glm4_moe", "deepseek_v3"),
+        ([f"{SHARED}.gate_proj", f"{SHARED}.up_proj"], "weight_scale_inv", []),
     ),
     "qwen3_next": ([MTP_MATRIX], "weight_scale_inv", ["in_proj_ba", "in_proj_b", "in_proj_a"]),
 }
@@ -58,12 +63,14 @@ def method_of(model, ending):
     ("pack", "linears", "module"),
     [
         ("deepseek_v4", "packed", "1.self_attn.wqkv_a"),
+        ("glm4_moe", "packed", f"{SHARED}.down_proj"),
+        pytest.param("deepseek_v3", "decoded", f"{SHARED}.down_proj", marks=pytest.mark.thorough),
         pytest.param("deepseek_v4", "decoded", "1.self_attn.wqkv_a", marks=pytest.mark.thorough),
         pytest.param("glm5_next", "packed", "0.self_attn.qkv_proj", marks=pytest.mark.thorough),
     ],
     indirect=["pack"],
 )
-def test_a_module_that_sglang_names_otherwise_gets_its_trellises(pack, linears, module):
+def test_a_module_beside_fp8_ones_gets_its_trellises(pack, linears, module):
     os.environ["LAGUNA_HYBRID_LINEARS"] = linears
     with mock.patch(AFTER_LOADING), worker(pack, "cpu") as runner:
         kind = "Packed" if linears == "packed" else "Unquantized"
