@@ -52,7 +52,12 @@ BEGIN_UPDATE = (
 )
 # Wrapped in the workers of a server with all-to-all dispatch.
 BUILD_ALL_TO_ALL_LAYER = "sglang.srt.layers.moe.ep_moe.layer.DeepEPMoE.__init__"
+# Wrapped in those of a server that offloads experts, or moves them.
+FORWARD = f"{_RUNNER}.forward"
+PLACE_BY_RECORD = "sglang.srt.eplb.expert_location.ExpertLocationMetadata.init_by_eplb"
+BUILD_BALANCER = "sglang.srt.eplb.eplb_manager.EPLBManager.__init__"
 # Called.
+_FREE_HOST_BYTES = "sglang.srt.mem_cache.host_memory.available_host_memory_bytes"
 _APPLY_HOOK = "sglang.srt.plugins.hook_registry.HookRegistry._apply_target"
 _FLAGS = "sglang.srt.runtime_context.get_flags"
 _PROCESS_RUNNER = "sglang.srt.layers.moe.utils.get_moe_runner_backend"
@@ -150,6 +155,11 @@ def low_latency_tokens(layer: Any) -> int:
         return int(dispatcher.num_max_dispatch_tokens_per_rank)
     except AttributeError as error:
         raise lost_hook("the low-latency dispatcher") from error
+
+
+def free_host_bytes() -> int:
+    """Within any container's limit."""
+    return int(_find(_FREE_HOST_BYTES)(allow_cgroup_fallback=True))
 
 
 def keep_one_draft_layer(weights: Iterable[Any], prefix: str, index: int) -> Any:

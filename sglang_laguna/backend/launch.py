@@ -58,6 +58,7 @@ def _choose_runner(server_args: Any) -> None:
 
 def _resolve_hybrid(original: Callable[[Any], None], server_args: Any) -> None:
     # Imported late, to cost a server on another backend nothing.
+    from sglang_laguna.backend import offload_limits
     from sglang_laguna.backend.served import open_served_checkpoint
     from sglang_laguna.checkpoint.placement import Placement, with_replicas
 
@@ -76,6 +77,7 @@ def _resolve_hybrid(original: Callable[[Any], None], server_args: Any) -> None:
     if choose_draft_runner:
         declare_resolution(server_args, NAME, speculative_moe_runner_backend="auto")
     declare_resolution(server_args, NAME, disable_shared_experts_fusion=True)
+    offloaded = offload_limits.take_over_flag(server_args, _cards(arguments))
     _check_kernels(arguments)
     _check_attention(arguments)
     # For a hub id this is the download, done once here and not in each worker.
@@ -83,7 +85,7 @@ def _resolve_hybrid(original: Callable[[Any], None], server_args: Any) -> None:
     for warning in checkpoint.layout.notes:
         logging.getLogger(__name__).warning("%s: %s", NAME, warning)
     _check_plain_json(checkpoint.model_dir / "config.json")
-    _check_libraries(arguments, checkpoint)
+    _check_libraries(arguments, checkpoint, offloaded > 0)
     _avoid_fp8_attention_inputs(server_args, checkpoint)
     if checkpoint.snapshot:
         _pin_commit(server_args, checkpoint.snapshot.commit)
@@ -106,7 +108,16 @@ def _resolve_hybrid(original: Callable[[Any], None], server_args: Any) -> None:
         )
     tp_size, ep_size = moe_tp_size_of(arguments), moe_ep_size_of(arguments)
     slots = with_replicas(checkpoint.spec.num_experts, arguments.ep_num_redundant_experts)
-    checkpoint.check_placement(Placement(tp_size=tp_size, ep_size=ep_size, slots=slots))
+    placement = Placement(tp_size=tp_size, ep_size=ep_size, slots=slots)
+    checkpoint.check_placement(placement)
+    if offloaded:
+        offload_limits.check_offloading(arguments, offloaded, checkpoint, placement)
+    if arguments.enable_eplb and (tp_size > 1 or arguments.pp_size > 1):
+        # SGLang's balancer takes a process's rank for its EP rank.
+        raise refusal(
+            "--enable-eplb beside other kinds of parallel experts",
+            "make --ep-size equal --tp-size, with --pp-size 1",
+        )
     check_heads(checkpoint, attn_tp_size_of(arguments))
     if arguments.speculative_draft_model_path:
         draft = _checked_draft_config(server_args)
@@ -165,28 +176,33 @@ def _check_attention(arguments: Any) -> None:
             check_attention(model_type, arch, arguments)
 
 
-def _check_libraries(arguments: Any, checkpoint: Any) -> None:
+def _check_libraries(arguments: Any, checkpoint: Any, offloads: bool) -> None:
     """A worker would miss one only after loading the other weights."""
     for arch in _archs(arguments):
-        from sglang_laguna.ops.jit import linear_targets, require_library, targets_for
+        from sglang_laguna.ops.jit import linear_targets, lone_target, require_library, targets_for
 
         experts = targets_for(arch, list(map(checkpoint.encodings_in, checkpoint.layers)))
-        for target in (*experts, *linear_targets(arch, checkpoint.linear_encodings)):
+        cache = [lone_target(arch, "offload")] * offloads
+        for target in (*experts, *linear_targets(arch, checkpoint.linear_encodings), *cache):
             require_library(target)
 
 
 def _archs(arguments: Any) -> list[int]:
-    """Of the cards that this node's workers will take."""
-    import torch
-
     from sglang_laguna.ops.cuda import card_arch
+
+    return sorted(set(map(card_arch, _cards(arguments))))
+
+
+def _cards(arguments: Any) -> list[int]:
+    """Those that this node's workers will take."""
+    import torch
 
     if not ((arguments.device or "cuda").startswith("cuda") and torch.cuda.is_available()):
         return []
     workers = max(1, arguments.tp_size * arguments.pp_size // arguments.nnodes)
     first = arguments.base_gpu_id
     others = range(first, torch.cuda.device_count(), max(1, arguments.gpu_id_step))[1:workers]
-    return sorted({card_arch(card) for card in (first, *others)})
+    return [first, *others]
 
 
 def _pin_commit(server_args: Any, commit: str) -> None:

@@ -11,6 +11,7 @@ from sglang.srt.runtime_context import get_disagg, get_observability, get_parall
 from sglang_laguna.backend import NAME
 from sglang_laguna.backend.linear import packed_weights
 from sglang_laguna.backend.linear_source import LinearSource
+from sglang_laguna.backend.residence import Residence
 from sglang_laguna.checkpoint.hybrid import Checkpoint
 from sglang_laguna.environment import wants_packed_linears
 from sglang_laguna.ops.moe import can_use_int8
@@ -29,6 +30,7 @@ def log_fields(
     """`methods` are the hybrid quant methods of the model, or of its `mtp` layers."""
     spec, layout, role = checkpoint.spec, checkpoint.layout, get_disagg().disaggregation_mode
     layers = [layer for layer in checkpoint.layers if (layer in spec.draft_layers) == mtp]
+    residence = methods[0].source.residence
     tiers = [checkpoint.tiers(layer) for layer in layers]
     up_scales = {checkpoint.up_scales.get(layer, 1) for layer in layers}
     return {
@@ -38,7 +40,9 @@ def log_fields(
         "hot_experts": sum(len(hot) for hot, _ in tiers),
         "tail_experts": sum(len(tail) for _, tail in tiers),
         "map": layout.fingerprint,
-        "weights": _mib(sum(method.quant_info.layer.nbytes for method in methods)),
+        "weights": _mib(sum(it.quant_info.layer.nbytes for it in methods) + residence.card_bytes),
+        "expert_cache": _mib(residence.cache_bytes),
+        "host_weights": _mib(residence.host_bytes),
         "workspace": _mib(workspace_bytes),
         "rows": rows,
         "role": "both" if role == "null" else role,
@@ -64,8 +68,8 @@ def linear_fields(model: Any, source: LinearSource) -> dict[str, object]:
     }
 
 
-def export_fields(fields: Mapping[str, object], is_draft: bool) -> None:
-    """As the labels of a gauge that is always 1, beside those of SGLang's own metrics."""
+def export_metrics(fields: Mapping[str, object], residence: Residence, is_draft: bool) -> None:
+    """The fields label a gauge that is always 1, beside the labels of SGLang's own metrics."""
     if not get_observability().enable_metrics:
         return
     parallel = get_parallel()
@@ -77,9 +81,9 @@ def export_fields(fields: Mapping[str, object], is_draft: bool) -> None:
         "pp_rank": parallel.pp_rank,
         "moe_ep_rank": parallel.moe_ep_rank,
         "dp_rank": parallel.dp_rank or 0,
-        **fields,
     }
-    _info_gauge(tuple(labels)).labels(**labels).set(1)
+    _info_gauge((*labels, *fields)).labels(**labels, **fields).set(1)
+    residence.export_metrics(labels)
 
 
 @cache

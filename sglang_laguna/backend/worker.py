@@ -18,6 +18,7 @@ from sglang.srt.runtime_context import get_exec, get_model, get_parallel, get_se
 from sglang.srt.utils.model_file_verifier import verify
 
 from sglang_laguna.backend import NAME, all_to_all, compat
+from sglang_laguna.backend.balancing import Balancing
 from sglang_laguna.backend.compat import Hook, Original, lost_hook
 from sglang_laguna.backend.expert_location import ExpertLocations, placed_experts
 from sglang_laguna.backend.foreign_draft import requiring_draft_weights
@@ -25,6 +26,8 @@ from sglang_laguna.backend.kv_scales import has_scaled_cache, load_kv_scales
 from sglang_laguna.backend.linear import compute_logits
 from sglang_laguna.backend.linear_source import LinearSource
 from sglang_laguna.backend.method import HybridMoeMethod
+from sglang_laguna.backend.offload_limits import host_share, offloaded_gib
+from sglang_laguna.backend.offloading import Offloading
 from sglang_laguna.backend.packed import packed_modules
 from sglang_laguna.backend.refusals import (
     WEIGHT_UPDATE_REFUSAL,
@@ -32,10 +35,11 @@ from sglang_laguna.backend.refusals import (
     check_lora_targets,
     check_sizes,
 )
+from sglang_laguna.backend.residence import Residence
 from sglang_laguna.backend.runner import register_runner
 from sglang_laguna.backend.served import open_served_checkpoint
 from sglang_laguna.backend.source import ExpertSource
-from sglang_laguna.backend.summary import export_fields, linear_fields, log_fields, uses_int8
+from sglang_laguna.backend.summary import export_metrics, linear_fields, log_fields, uses_int8
 from sglang_laguna.backend.uneven import naming_uneven_shares
 from sglang_laguna.backend.unloaded import requiring_every_weight
 from sglang_laguna.backend.warmup import planned_rows, warm_up, warm_up_linears
@@ -57,12 +61,19 @@ def activate() -> None:
     expect_encodings(checkpoint.encodings)
     expect_linear_encodings(checkpoint.linear_encodings)
     packed = packed_modules(checkpoint, arguments)
-    worker = Worker(checkpoint, packed, arguments.model_path, arguments.load_format == "dummy")
-    compat.apply_hooks(worker.hooks())
+    residence, dummy = _residence(arguments, checkpoint), arguments.load_format == "dummy"
+    worker = Worker(checkpoint, packed, arguments.model_path, dummy, residence)
+    compat.apply_hooks(worker.hooks() | residence.hooks())
     if arguments.moe_a2a_backend not in (None, "none"):
         compat.apply_hooks({compat.BUILD_ALL_TO_ALL_LAYER: worker.build_all_to_all_layer})
     all_to_all.register_all_to_all()
     register_runner()
+
+
+def _residence(arguments: Any, checkpoint: Checkpoint) -> Residence:
+    if gib := offloaded_gib(get_server_args()):
+        return Offloading(checkpoint, gib, host_share(arguments, checkpoint))
+    return Balancing() if arguments.enable_eplb else Residence()
 
 
 @dataclass(frozen=True)
@@ -77,9 +88,14 @@ class Build:
 
 class Worker:
     def __init__(
-        self, checkpoint: Checkpoint, packed: list[str], model_path: str, dummy: bool
+        self,
+        checkpoint: Checkpoint,
+        packed: list[str],
+        model_path: str,
+        dummy: bool,
+        residence: Residence,
     ) -> None:
-        self.packed = packed
+        self.packed, self.residence = packed, residence
         self.checkpoint, self.model_path, self.dummy = checkpoint, model_path, dummy
         self.build: Build | None = None
         self.locations = ExpertLocations(checkpoint.spec)
@@ -117,7 +133,9 @@ class Worker:
         if not runner.is_draft_worker:
             self._architectures = architectures
         is_ours = not runner.is_draft_worker or runner.model_config.model_path == self.model_path
-        source = ExpertSource(self.checkpoint, self.dummy) if is_ours else None
+        # A draft runs several times a step, and its router ignores the placement.
+        residence = Residence() if runner.is_draft_worker else self.residence
+        source = ExpertSource(self.checkpoint, self.dummy, residence) if is_ours else None
         mtp = architectures != self._architectures
         packed = self.packed if is_ours else ()
         linears = LinearSource(self.checkpoint, packed, mtp, is_ours)
@@ -129,7 +147,7 @@ class Worker:
             self.build = None
         self.locations.name_layers_to_recorder(runner)
         if source:
-            self._finish(build)
+            self._finish(build, residence)
 
     def check_stock_blocks(self, original: Original, runner: Any) -> None:
         """Where any weights are block FP8, SGLang wants every expert cut into whole blocks."""
@@ -224,7 +242,7 @@ class Worker:
             checkpoint.forms(index)  # refuses a layer that config.json does not make sparse
         return index in checkpoint.layout.forms
 
-    def _finish(self, build: Build) -> None:
+    def _finish(self, build: Build, residence: Residence) -> None:
         runner = build.runner
         layers = self._hybrid_layers(build)
         if runner.lora_manager:  # an adapter's own config may name more than the flags did
@@ -239,9 +257,10 @@ class Worker:
         if layers:  # a pipeline stage may hold none
             methods = [layer.quant_method for layer in layers]
             top_k = layers[0].top_k or self.checkpoint.spec.top_k  # OLMoE's class gives none
-            workspace = warm_up(layers, rows, top_k)
-            if not get_moe_a2a_backend().is_none():
-                all_to_all.warm_up_low_latency(layers, top_k)
+            with residence.warming_up():
+                workspace = warm_up(layers, rows, top_k)
+                if not get_moe_a2a_backend().is_none():
+                    all_to_all.warm_up_low_latency(layers, top_k)
             fields = log_fields(
                 self.checkpoint,
                 methods,
@@ -258,7 +277,7 @@ class Worker:
                 )
             line = " ".join(f"{key}={value}" for key, value in fields.items())
             logger.info("%s%s: %s", NAME, " draft" if runner.is_draft_worker else "", line)
-            export_fields(fields, runner.is_draft_worker)
+            export_metrics(fields, residence, runner.is_draft_worker)
 
     def _hybrid_layers(self, build: Build) -> list[Any]:
         runner, checkpoint = build.runner, self.checkpoint

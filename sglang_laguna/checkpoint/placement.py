@@ -109,6 +109,16 @@ class Placement:
                 members[form, len(alike)].append(Member(slot, experts[slot], tuple(alike)))
         return [Group(form, tuple(sorted(alike))) for (form, _), alike in members.items()]
 
+    def coded_bytes(self, forms: Sequence[ExpertForm], hidden: int, width: int) -> list[int]:
+        """By slot, what this rank holds of each expert's matrices, without their vectors."""
+        sizes = [0] * len(self.experts(len(forms)))
+        for group in self.groups(forms, width):
+            weights = padded(hidden) * group.form.width * group.pieces
+            size = sum(int(weights * encoding.bits) // 8 for encoding in group.form.encodings)
+            for member in group.members:
+                sizes[member.slot] += size
+        return sizes
+
 
 WHOLE = Placement()
 

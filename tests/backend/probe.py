@@ -73,6 +73,10 @@ def register():
         TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda backend: 1
     if "LAGUNA_PROBE_UNPINNED" in os.environ and not torch.cuda.is_available():
         pin_nothing()
+    if "LAGUNA_PROBE_OFFLOAD_UNIT" in os.environ:
+        from sglang_laguna.backend import offload_limits
+
+        offload_limits.UNIT = int(os.environ["LAGUNA_PROBE_OFFLOAD_UNIT"])
     if "LAGUNA_PROBE_CPU_TRANSFER" in os.environ:
         from sglang.srt.disaggregation.mooncake.conn import MooncakeKVSender
 

@@ -282,12 +282,13 @@ def test_a_renamed_argument_is_not_passed_over():
 
 
 def test_one_bar_counts_the_tail_of_the_layers_that_the_first_rank_builds(folder):
+    from sglang_laguna.backend.residence import Residence
     from sglang_laguna.backend.source import ExpertSource
     from sglang_laguna.checkpoint.hybrid import open_checkpoint
     from sglang_laguna.checkpoint.placement import Placement
 
     for layers, rank, shown in [((1, 2), 0, "24/24"), ((2,), 0, "12/12"), ((1, 2), 1, None)]:
-        source = ExpertSource(open_checkpoint(folder), dummy=False)
+        source = ExpertSource(open_checkpoint(folder), dummy=False, residence=Residence())
         source.placements = dict.fromkeys(layers, Placement(rank, 2))
         with redirect_stderr(io.StringIO()) as text:
             for layer in layers:

@@ -20,7 +20,7 @@ def load(folder):
 
 def mtp_prefixes(spec):
     """Of the last layer's tensors, and of the MTP layer's."""
-    return (spec.block_module(layer).rpartition(".")[0] + "." for layer in (1, 2))
+    return (spec.block_module(layer).rpartition(".")[0] + "." for layer in (1, spec.num_layers))
 
 
 def load_draft(twin):

@@ -29,6 +29,7 @@ inline int __ffs(uint32_t bits) { return __builtin_ffs(bits); }
 inline int __float2int_rn(float value) { return std::isnan(value) ? 0 : int(std::clamp<double>(std::nearbyint(value), INT32_MIN, INT32_MAX)); }
 inline uint32_t __funnelshift_l(uint32_t low, uint32_t high, uint32_t shift) { return (uint64_t(high) << 32 | low) << shift % 32 >> 32; }
 inline void __syncthreads() { emulator::meet(emulator::block, blockDim.x); }
+inline void __threadfence() {}
 inline void __syncwarp() { emulator::exchange(0); }
 
 inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
