@@ -13,9 +13,11 @@ from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.codebooks import PAIR
 from sglang_laguna.reports.evaluate import evaluate
 from sglang_laguna.storage.files import read_json
+from sglang_laguna.testing.tolerance import LOGPROB_LIMIT
 from tests.convert.cases import contents, convert, edited_copy, later, write_text
 from tests.convert.test_bpw import expert_errors, stored_bits
 from tests.convert.test_linears import assert_close_to
+from tests.convert.test_served import served_error
 
 PLAN = {"bpw": 3.5, "rates": "2.5,4,5", "linear_bits": 4, "codebook": "pair"}
 
@@ -92,6 +94,11 @@ def test_the_other_commands_read_it(paired, sources, tmp_path):
     assert "--rates 2.5,4,5 --linear-bits 4 --codebook pair" in (paired / "README.md").read_text()
     other = write_text(tmp_path / "other.txt", seed=1)
     assert 0 < evaluate(str(paired), str(sources("uneven")), other, 300).kl_divergence < 0.01
+
+
+@pytest.mark.server
+def test_a_cpu_server_answers_as_transformers_does(paired, serve, tmp_path):
+    assert served_error(serve, paired, "cpu", tmp_path) < LOGPROB_LIMIT
 
 
 def test_a_layer_may_mix_both_codebooks_with_4_bit_floats(encoder, sources, text, out):
