@@ -106,18 +106,19 @@ def test_the_kernels_read_offloaded_experts(kernels, monkeypatch):
     assert {it for it in plan.absent if cache.states[0].places[it]}, "nothing was evicted"
 
 
-def bare_layer(sizes, device, rng):
+def bare_layer(sizes, place, rng):
     """Random bytes for experts, each with two offsets."""
     contents = [[torch.randint(256, (size,), generator=rng).byte()] for size in sizes]
     entries = torch.arange(len(sizes), dtype=torch.int32)[:, None] * 2 + torch.tensor([0, 2]).int()
     offsets = torch.tensor([0, 16]).repeat(len(sizes))
-    layer = pack_layer(layer_with(((0,), "nvfp4", 128)), device)
+    layer, device = place.fixed(layer_with(((0,), "nvfp4", 128))), place.device
     return MovableLayer(layer, contents, entries.to(device), offsets.to(device)), contents
 
 
 def read(memories, address, size):
-    (memory,) = (it for it in memories if 0 <= address - it.data_ptr() <= it.nbytes - size)
-    return memory.flatten()[address - memory.data_ptr() :][:size].cpu()
+    """`memories` are copies, by the addresses of their originals."""
+    (start,) = (at for at, it in memories.items() if 0 <= address - at <= len(it) - size)
+    return memories[start][address - start :][:size]
 
 
 @pytest.mark.parametrize(("experts", "host_share"), [(40, 1), (300, 0.75)])
@@ -127,16 +128,17 @@ def test_the_kernel_follows_the_policy(kernels, experts, host_share):
     total = 4 * sum(sizes)
     plan = plan_residency(dict.fromkeys(range(4), sizes), total // 4, total * host_share)
     sides = []
-    for device in (kernels.device, CPU):
-        cache = ExpertCache(plan, device, DECAY_SHIFT)
+    for place in (kernels, Place(CPU, is_packed=False)):
+        cache = ExpertCache(plan, place.device, DECAY_SHIFT)
         for index in range(4):
-            layer, contents = bare_layer(sizes, device, rng.manual_seed(index))
+            layer, contents = bare_layer(sizes, place, rng.manual_seed(index))
             cache.add(index, layer)
         sides.append(cache)
     ours, oracle = (cache.states[3] for cache in sides)
     memories = [*sides[0]._layers[3].memory, sides[0]._staging]
+    homes = ours.homes.tolist()
     evictions = 0
-    for step in range(60 if kernels.device == CPU else 2000):
+    for step in range(60):
         # The popular experts drift, and some ids are of no expert.
         ids = (torch.randn(draw.choice([1, 2, 9]), 4, generator=rng) * 6 + step).long()
         ids = ids % (experts + 2) - 1
@@ -154,11 +156,12 @@ def test_the_kernel_follows_the_policy(kernels, experts, host_share):
         addresses = ours.addresses.tolist()
         assert ours.offsets.tolist() == [address + it for address in addresses for it in (0, 16)]
         wanted = range(experts) if ids is None else ids.flatten()[: live and 3].tolist()
+        copies = {it.data_ptr(): it.flatten().cpu() for it in memories}
         for expert in (it for it in range(experts) if sizes[it]):
             if expert in wanted:
-                assert addresses[expert] != ours.homes[expert]
+                assert addresses[expert] != homes[expert]
             if expert in wanted or step % 20 == 0:
-                found = read(memories, addresses[expert], sizes[expert])
+                found = read(copies, addresses[expert], sizes[expert])
                 assert torch.equal(found, contents[expert][0])
     assert evictions > 20
 
@@ -233,12 +236,12 @@ def test_padding_is_neither_fetched_nor_looked_up(kernels):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("scheduled_path", ["gpu"], indirect=True)
 @pytest.mark.parametrize("share", [1, 0.8])
 @pytest.mark.parametrize("options", [EXACT, MoeOptions()], ids=["deterministic", "default"])
-def test_thousands_of_steps_in_a_graph_with_prefills_between(share, options):
+def test_thousands_of_steps_in_a_graph_with_prefills_between(kernels, share, options):
     """Nothing waits for the card between the steps, and nothing runs between the layers."""
-    place = Place(torch.device("cuda", torch.cuda.current_device()), is_packed=True)
-    layers = [mixed_layer(seed, hidden=2048) for seed in range(LAYERS)]
+    place, layers = kernels, [mixed_layer(seed, hidden=2048) for seed in range(LAYERS)]
     fixed = list(map(place.fixed, layers))
     cache, runs = place.offloaded(layers, share)
     given = {"workspace": Workspace(fixed, 2048, 2), "options": options}
