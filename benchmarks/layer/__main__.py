@@ -50,7 +50,7 @@ def measure(tasks: Sequence[Task], fatal: Fatal, emit: Callable[[Event], None]) 
 
     gpu = Gpu()
     if gpu.device.type == "cuda":
-        from benchmarks.layer.runners.ours import compile_ahead
+        from benchmarks.layer.libraries import compile_ahead
 
         compile_ahead(tasks)
     Harness(gpu, emit, fatal).run(tasks)

@@ -65,11 +65,11 @@ MODELS = {
 _TR3_SKEW, _TR2_SKEW = Skew("TR3", 1 / 4, 0.43), Skew("TR2", 3 / 8, 0.59)
 _MIXED_RATES = {5: 0.06, 4: 0.32, 3: 0.55, 2: 0.07}  # as `convert --bpw 3.375` writes
 # The matrices' rates in Granite's plan for `convert --bpw 3.375 --codebook pair`.
-_PAIR_RATES = {4: 0.197, 3.5: 0.32, 3: 0.314, 2.5: 0.097, 2: 0.026}
+_PAIRED_RATES = {5: 0.046, 4: 0.197, 3.5: 0.32, 3: 0.314, 2.5: 0.097, 2: 0.026}
 TIERS = {
     "paired": Tier(
         "pair at 2 to 4 bits, shared vectors",
-        {Trellis(5, MUL1): 0.046} | {Trellis(bits, PAIR): it for bits, it in _PAIR_RATES.items()},
+        {Trellis(bits, MUL1 if bits > 4 else PAIR): it for bits, it in _PAIRED_RATES.items()},
         _TR3_SKEW,
         shared_vectors=True,
     ),

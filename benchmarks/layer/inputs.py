@@ -84,6 +84,6 @@ def _as_marlin_stores(group: Experts[Nvfp4Matrix]) -> Experts[Nvfp4Matrix]:
     """Marlin holds global scales in bf16, and one for gate and up together."""
     gate, up, down = (
         replace(matrix, multiplier=source.multiplier.bfloat16().float())
-        for matrix, source in zip(group.matrices, (group.gate, group.gate, group.down), strict=True)
+        for matrix, source in zip(group.matrices, (group.up, group.up, group.down), strict=True)
     )
     return Experts(group.ids, gate, up, down)

@@ -17,7 +17,7 @@ from sglang_laguna.formats.experts import LayerWeights
 class Bf16Experts:
     def __init__(self, weights: LayerWeights) -> None:
         experts, width, hidden = weights.num_experts, weights.width, weights.hidden
-        like = weights.groups[0].gate.codes
+        like = weights.groups[0].up.codes
         w13 = like.new_empty((experts, 2 * width, hidden), dtype=torch.bfloat16)
         w2 = like.new_empty((experts, hidden, width), dtype=torch.bfloat16)
         for slot in range(experts):

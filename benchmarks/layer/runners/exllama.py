@@ -46,13 +46,13 @@ class ExllamaTail:
 
     def __init__(self, weights: LayerWeights) -> None:
         self._tail = tail = weights.tail[0]  # keeps alive what the address tables point to
-        experts, self._slices = tail.gate.suh.shape[:2]
-        self._units, self._bits = experts * self._slices, int(tail.gate.bits)
+        experts, self._slices = tail.up.suh.shape[:2]
+        self._units, self._bits = experts * self._slices, int(tail.up.bits)
         self._hidden, self._channels = weights.hidden, weights.width // self._slices
-        self._device = tail.gate.suh.device
-        self._is_mul1 = tail.gate.codebook == MUL1
-        self._codebook = (tail.gate.codebook == MCG, self._is_mul1)
-        parts = (tail.gate, tail.up, tail.down)
+        self._device = tail.up.suh.device
+        self._is_mul1 = tail.up.codebook == MUL1
+        self._codebook = (tail.up.codebook == MCG, self._is_mul1)
+        parts = tail.matrices
         self._tables = [_addresses(t) for part in parts for t in (part.trellis, part.suh, part.svh)]
         self._slice_tables = [
             [table[index :: self._slices].contiguous() for table in self._tables]
@@ -198,7 +198,7 @@ class ExllamaTail:
         narrow = (self._channels, self._hidden, self._bits)
         scales = {
             name: (part.suh.flatten(0, 1), part.svh.flatten(0, 1))
-            for name, part in (("g", tail.gate), ("u", tail.up), ("d", tail.down))
+            for name, part in zip("gud", tail.matrices, strict=True)
         }
         layer = moe_batch_recon.BatchReconLayer(
             wide, wide, narrow, *[self._codebook] * 3, "silu", 0.0, self._device, scales

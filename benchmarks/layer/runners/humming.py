@@ -35,7 +35,7 @@ class HummingExperts:
         self._experts, self._cases = len(weights.groups[0].ids), cases
         self._skips = self._experts < weights.num_experts
         self._layer: Any = torch.nn.Module()
-        self._layer.locks = weights.groups[0].gate.codes.new_zeros(1024, dtype=torch.int32)
+        self._layer.locks = weights.groups[0].up.codes.new_zeros(1024, dtype=torch.int32)
         self._tunings: dict[tuple[str, GemmType], str] = {}
         for stack, tensors in modelopt_stacks(weights).items():
             self._load(stack, tensors)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -12,31 +11,15 @@ from unittest.mock import patch
 
 import torch
 
-from benchmarks.layer.cases import MODELS, PLANNED_ROWS, TIERS, Case
-from benchmarks.layer.events import Task
-from benchmarks.layer.runners import RUNNERS
+from benchmarks.layer.cases import MODELS, PLANNED_ROWS, Case
 from benchmarks.layer.runners.base import Variant
 from sglang_laguna.bench.workload import Batch
 from sglang_laguna.formats.experts import LayerWeights
-from sglang_laguna.ops import cuda, jit, moe
+from sglang_laguna.ops import cuda, moe
 from sglang_laguna.ops.layer import HybridLayer, prepare_layer
 from sglang_laguna.ops.options import MoeOptions
 from sglang_laguna.ops.settings import ACTIVATIONS_SETTING, PORTABLE_SETTING
 from sglang_laguna.ops.workspace import Workspace
-
-
-def compile_ahead(tasks: Iterable[Task]) -> None:
-    """Side by side, since one build leaves most cores idle while its longest file ends."""
-    arch = cuda.card_arch(0)
-    targets = {
-        jit.Target(arch, frozenset(TIERS[task.cases[0].tier].shares), RUNNERS[task.runner].int8)
-        for task in tasks
-        if RUNNERS[task.runner].adapter.startswith(__name__)
-    }
-    # One that fails is tried again by its runner, which records why.
-    with ThreadPoolExecutor() as pool:
-        for target in targets:
-            pool.submit(jit.library_for, target)
 
 
 class Ours:

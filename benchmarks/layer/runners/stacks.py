@@ -11,7 +11,7 @@ from sglang_laguna.formats.experts import LayerWeights
 
 def modelopt_stacks(weights: LayerWeights) -> dict[str, dict[str, torch.Tensor]]:
     """The hot experts under ModelOpt's names: gate above up as `w13`, and down as `w2`."""
-    gate, up, down = weights.groups[0].gate, weights.groups[0].up, weights.groups[0].down
+    gate, up, down = weights.groups[0].matrices
     scales = torch.cat([gate.scales.view(torch.uint8), up.scales.view(torch.uint8)], dim=1)
     return {
         "w13": {
@@ -30,7 +30,7 @@ def modelopt_stacks(weights: LayerWeights) -> dict[str, dict[str, torch.Tensor]]
 def hot_slots(weights: LayerWeights, missing: int) -> torch.Tensor:
     """For each expert id, its place among the hot experts, or `missing`."""
     slots = slot_list(weights.groups[0].ids, weights.num_experts, missing)
-    return torch.tensor(slots, dtype=torch.int32, device=weights.groups[0].gate.codes.device)
+    return torch.tensor(slots, dtype=torch.int32, device=weights.groups[0].up.codes.device)
 
 
 def slot_list(ids: Sequence[int], num_experts: int, missing: int) -> list[int]:
