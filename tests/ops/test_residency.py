@@ -266,3 +266,19 @@ def test_thousands_of_steps_in_a_graph_with_prefills_between(kernels, share, opt
     # Outside deterministic mode the order of the sums varies.
     assert float(worst) <= (0 if options.deterministic else 2e-3)
     assert cache.totals.misses > 2 * len(routes) * LAYERS
+
+
+@pytest.mark.gpu
+def test_loading_holds_no_more_on_the_card_than_it_keeps():
+    device, size = torch.device("cuda", torch.cuda.current_device()), 3 * 256 * 256 * 3 // 8
+    weights = layer_with((range(512), "K3-mcg", 256), hidden=256)
+    plan = plan_residency(dict.fromkeys(range(4), [size] * 512), 256 * size, inf)
+    cache, before = ExpertCache(plan, device, DECAY_SHIFT), torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    for index in range(4):
+        cache.add(index, movable_layer(weights, device))
+    assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+    vectors = 4 * (weights.nbytes - 512 * size)
+    assert torch.cuda.memory_allocated() - before == pytest.approx(
+        plan.card_bytes + vectors, rel=0.04
+    )
