@@ -118,6 +118,9 @@ def test_the_device_code_compiles_for_every_other_card(target, tmp_path):
     nvcc = toolkit.find_nvcc(target.arch)
     (tmp_path / jit.CODECS_HEADER).write_text(target.codecs_header)
     sources = [source for source in target.sources if source.suffix == ".cu"]
+    # Routing knows no codec, and of a card only whether it is older than Hopper.
+    if target.arch not in (80, 120):
+        sources = [source for source in sources if source.parent.name != "routing"]
     flags = [*target.flags, *hurry(nvcc), "-I.", *jit.include_flags(), "-cubin"]
     toolkit.run_nvcc([nvcc, *flags, *sources], tmp_path)
     assert len(list(tmp_path.glob("*.cubin"))) == len(sources) > 0

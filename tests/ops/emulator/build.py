@@ -12,6 +12,12 @@ import tvm_ffi
 from sglang_laguna.ops import jit, toolkit
 
 HERE = Path(__file__).parent
+# Parsing these would take most of a small source's time, so they are compiled once.
+SYSTEM_HEADERS = "cuda_bf16.h cuda_fp16.h cuda_runtime_api.h algorithm cmath deque functional"
+
+
+def gxx(*arguments):
+    subprocess.run(["g++", *arguments], check=True)
 
 
 def build_for_host(target, folder, sources=None, tuning=("-Og",)):
@@ -24,6 +30,7 @@ def build_for_host(target, folder, sources=None, tuning=("-Og",)):
     # The checked longjmp refuses to change stacks.
     flags += ["-U_FORTIFY_SOURCE", "-fno-strict-aliasing", *target.defines]
     flags += [f"-I{HERE}", f"-I{own}", f"-I{headers}", *jit.include_flags()]
+    system = folder / f"system{''.join(tuning)}.h"
 
     def compile_one(source):
         knows_codecs = source.parent.name not in ("host", "routing")
@@ -31,15 +38,18 @@ def build_for_host(target, folder, sources=None, tuning=("-Og",)):
             own / f"{source.stem}.o" if knows_codecs else folder / f"{source.stem}{target.int8}.o"
         )
         if not output.exists():
-            subprocess.run(["g++", *flags, "-x", "c++", "-c", source, "-o", output], check=True)
+            gxx(*flags, "-include", system, "-x", "c++", "-c", source, "-o", output)
         return output
 
     library = own / "host.so"
     with (folder / "lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (compiled := Path(f"{system}.gch")).exists():
+            system.write_text("".join(f"#include <{it}>\n" for it in SYSTEM_HEADERS.split()))
+            gxx(*flags, "-x", "c++-header", system, "-o", compiled)
         if not library.exists():
             (own / jit.CODECS_HEADER).write_text(target.codecs_header)
             with ThreadPoolExecutor(os.cpu_count()) as pool:
                 objects = list(pool.map(compile_one, sources))
-            subprocess.run(["g++", "-shared", *objects, "-o", library], check=True)
+            gxx("-shared", *objects, "-o", library)
     return tvm_ffi.load_module(str(library))
