@@ -2,6 +2,7 @@
 
 Importing is nine tenths of a small server's start, and each of its processes does it. A fork has
 loaded no plugin and has parsed no argument, so workers still learn all they know from SGLang.
+A server whose environment would change an import gets its own imports.
 """
 
 import ctypes
@@ -29,6 +30,12 @@ _SET_BY_LAUNCHER = {
     "CUTE_DSL_LOG_TO_CONSOLE": "1",
     "SGLANG_ENABLE_TORCH_COMPILE": "0",
 }
+_IMPORT_AGAIN = f"""
+import sys
+sys.path.append({str(ROOT)!r})
+from tests.backend import preloaded, warm
+warm.become_launcher(sys.argv[1:], preloaded.given_environment)
+"""
 _STANDBYS = 3  # two ranks and the detokenizer; any further process is a new interpreter
 _SPARE_DESCRIPTORS = 512
 
@@ -44,23 +51,34 @@ def context():
 
 
 def adopt(env):
-    """Take on an environment. Returns whether a new interpreter would have imported the same."""
+    """Take on an environment, but for what the imports have set."""
     from tests.backend import preloaded
 
     before, after = preloaded.given_environment, preloaded.imported_environment
-    set_by_imports = {name: it for name, it in after.items() if before.get(name) != it}
     os.environ.clear()
-    os.environ.update(set_by_imports | env)
-    path = [it for it in env.get("PYTHONPATH", "").split(os.pathsep) if it]
-    sys.path[:0] = path
-    added = [it for it in path if it not in before["PYTHONPATH"].split(os.pathsep)]
-    shadows = any(module.name in sys.modules for module in pkgutil.iter_modules(added))
-    alike = before, after, before | _SET_BY_LAUNCHER
+    os.environ.update({name: it for name, it in after.items() if before.get(name) != it} | env)
+    sys.path[:0] = _path(env)
+
+
+def _path(env):
+    return [it for it in env.get("PYTHONPATH", "").split(os.pathsep) if it]
+
+
+def _replaces_a_module(env):
+    from tests.backend import preloaded
+
+    added = [it for it in _path(env) if it not in _path(preloaded.given_environment)]
+    return any(module.name in sys.modules for module in pkgutil.iter_modules(added))
+
+
+def _changed_settings(env):
+    """Those that the imports read, and that are otherwise in `env`."""
+    from tests.backend import preloaded
+
+    given = preloaded.given_environment
+    alike = given, preloaded.imported_environment, given | _SET_BY_LAUNCHER
     read = preloaded.settings_read - {"PYTHONPATH", "PYTEST_CURRENT_TEST"}
-    changed = [name for name in read if all(env.get(name) != it.get(name) for it in alike)]
-    if shadows or changed:
-        print("Imports would differ under", changed or added, file=sys.stderr, flush=True)
-    return not (shadows or changed)
+    return [name for name in read if all(env.get(name) != it.get(name) for it in alike)]
 
 
 class Fork:
@@ -96,14 +114,20 @@ def _launch(command, env, log, network, notice):
             os.dup2(file.fileno(), stream)
     notice.send(None)
     notice.close()
-    _become(command, env, _STANDBYS)
-
-
-def _become(command, env, standbys=0):
-    if not adopt(env):
+    if _replaces_a_module(env):
         os.execve(command[0], command, env)
-    if standbys:
-        _spawn_from([_standby() for _ in range(standbys)])
+    if _changed_settings(env):
+        os.execve(sys.executable, [sys.executable, "-c", _IMPORT_AGAIN, *command], env)
+    become_launcher(command, env)
+
+
+def become_launcher(command, env):
+    _spawn_from([_standby() for _ in range(_STANDBYS)])
+    _run(command, env)
+
+
+def _run(command, env):
+    adopt(env)
     code, *arguments = command[command.index("-c") + 1 :]
     sys.argv = ["-c", *arguments]
     exec(code, {"__name__": "__main__"})
@@ -128,7 +152,10 @@ def _standby():
         for descriptor, number in zip(moved, numbers, strict=True):
             os.dup2(descriptor, number)
             os.close(descriptor)
-        _become(command, env)
+        if changed := _changed_settings(env):
+            print("Importing again, since the launcher has set", *changed, flush=True)
+            os.execve(command[0], command, env)
+        _run(command, env)
     except SystemExit as stop:
         status = stop.code or 0
     except BaseException:
