@@ -2,15 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 NEWEST := .venv/newest-sglang
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --dist worksteal
 
-.PHONY: demo test lint install
+.PHONY: demo test quick lint install
 
 demo: $(INSTALLED)
 	$(BIN)/sglang-laguna demo
 
 # Pass options to pytest in ARGS, as in: make test ARGS="-m 'not server'"
 test: $(INSTALLED) $(NEWEST)
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
+
+quick: $(INSTALLED)
+	$(PYTEST) tests/formats tests/checkpoint tests/test_*.py $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

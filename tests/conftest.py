@@ -1,7 +1,10 @@
 import gc
+import os
 
 import pytest
 import torch
+
+MOST_WORKERS = 4
 
 
 def pytest_addoption(parser):
@@ -9,6 +12,12 @@ def pytest_addoption(parser):
     parser.addoption(
         "--cold-servers", action="store_true", help="start each CPU server in new interpreters"
     )
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Some GPU tests need the card to themselves, and each worker holds its own SGLang."""
+    return 0 if torch.cuda.is_available() else min(len(os.sched_getaffinity(0)), MOST_WORKERS)
 
 
 def pytest_collection_finish():
