@@ -27,7 +27,9 @@ _READY = "ready to roll"
 _START_SECONDS = 900
 _STORE_SETTING = "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"
 _ARGUMENTS = {
-    "cpu": "--device cpu --attention-backend torch_native --disable-hybrid-swa-memory",
+    # An idle scheduler would otherwise spin on a core.
+    "cpu": "--device cpu --attention-backend torch_native --disable-hybrid-swa-memory "
+    "--sleep-on-idle",
     # Triton attention runs on every card, and small limits shorten graph capture.
     "cuda": "--attention-backend triton --sampling-backend pytorch --max-running-requests 16 "
     "--cuda-graph-max-bs-decode 8 --cuda-graph-max-bs-prefill 256",
