@@ -1,5 +1,3 @@
-import json
-import shutil
 from dataclasses import replace
 
 import pytest
@@ -9,6 +7,8 @@ from benchmarks.encoder import layer as encoder_layer
 from benchmarks.quality import held_out
 from benchmarks.quality import served as quality_served
 from benchmarks.quality import whole as quality
+from sglang_laguna.convert.data import defaults
+from sglang_laguna.convert.data.text import read_documents
 from sglang_laguna.convert.options import Stage
 from sglang_laguna.convert.work.folder import Work
 from tests.convert.cases import convert
@@ -29,11 +29,16 @@ def test_the_encoder_benchmarks_layer_is_encoded_for_both_layouts(tmp_path):
         assert len(list(tmp_path.glob(pattern))) == (4 if as_bpw else 2)
 
 
+def test_no_held_out_question_is_in_the_calibration():
+    def questions(path):
+        return {it["content"] for chat in read_documents(path) for it in chat.messages[:2]}
+
+    judged = questions(held_out.TEXT / "answers.jsonl")
+    assert len(judged) == 128 and judged.isdisjoint(questions(defaults._CHATS_FILE))
+
+
 def test_the_rows_share_their_work_and_resume(encoder, sources, corpus, tmp_path, monkeypatch):
-    source, text = str(sources("qwen")), shutil.copytree(held_out.TEXT, tmp_path / "text")
-    chat = [{"role": "user", "content": "Count."}, {"role": "assistant", "content": "1 2 3 " * 20}]
-    (text / "answers.jsonl").write_text(json.dumps([{"messages": chat}] * 3))
-    monkeypatch.setattr(held_out, "TEXT", text)
+    source = str(sources("qwen"))
     for name, options in quality.RECIPES.items():
         monkeypatch.setitem(quality.RECIPES, name, replace(options, min_routed_tokens=1))
     *_, results = quality.run(source, tmp_path, ["bpw", "nvfp4"], 600, 600)
