@@ -32,7 +32,7 @@ def load_layer(
     _check_device(device)
     checkpoint = open_checkpoint(model_dir, revision=revision, layers=[index])
     layer = prepare_layer(checkpoint.read_layer(index, placement), device)
-    return replace(layer, options=checkpoint.options)
+    return replace(layer, options=checkpoint.options(index))
 
 
 def load_linear(

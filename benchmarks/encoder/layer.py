@@ -31,6 +31,7 @@ from sglang_laguna.formats.activation import SWIGLU
 from sglang_laguna.formats.codebooks import MUL1
 from sglang_laguna.formats.encodings import Trellis
 from sglang_laguna.formats.exl3 import Exl3Matrix, decode_inner
+from sglang_laguna.models.spec import PROJECTIONS
 from sglang_laguna.storage.files import save_tensors
 from sglang_laguna.storage.hub import fetch_model
 
@@ -48,7 +49,7 @@ def sample(model: str, work: Work, layer: int, experts: int, tokens: int, file: 
     tensors["experts"] = counts.topk(experts).indices
     chosen = [source.read_expert(layer, n) for n in tensors["experts"].tolist()]
     dense = [DenseExpert.of(expert, torch.device("cpu"), torch.bfloat16) for expert in chosen]
-    stacks = zip(DenseExpert._fields, zip(*dense, strict=True), strict=True)
+    stacks = zip(PROJECTIONS, zip(*dense, strict=True), strict=True)
     save_tensors(file, tensors | {f"{name}_proj": torch.stack(each) for name, each in stacks})
 
 
@@ -62,7 +63,7 @@ def output_errors(file: Path, bits: int, encoders: dict[str, Encode]) -> dict[st
         for rows in (slice(cut), slice(cut, None))
     )
     for slot, number in enumerate(saved["experts"].tolist()):
-        expert = DenseExpert(*(saved[f"{name}_proj"][slot].float() for name in DenseExpert._fields))
+        expert = DenseExpert(*(saved[f"{name}_proj"][slot].float() for name in PROJECTIONS))
         tokens, test = seen.tokens_of(number), unseen.tokens_of(number)
         tasks = [
             Task(s, expert.weight(s), routed_hessians(expert, SWIGLU, tokens, s), slot, saved[s])

@@ -14,7 +14,7 @@ from sglang_laguna.checkpoint.hybrid import Checkpoint
 from sglang_laguna.errors import LagunaError
 
 # compressed-tensors keeps a scale on the attention module, ModelOpt on the projection.
-_NAME = re.compile(r"\.layers\.(\d+)\.self_attn\.(?:[kv]_proj\.)?([kv]_scale)$")
+_NAME = re.compile(r"\.layers\.(\d+)\.(?:self_attn|mixer)\.(?:[kv]_proj\.)?([kv]_scale)$")
 
 
 def is_kv_scale(name: str) -> bool:

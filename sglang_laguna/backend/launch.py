@@ -87,6 +87,9 @@ def _resolve_hybrid(original: Callable[[Any], None], server_args: Any) -> None:
     _check_plain_json(checkpoint.model_dir / "config.json")
     _check_libraries(arguments, checkpoint, offloaded > 0)
     _avoid_fp8_attention_inputs(server_args, checkpoint)
+    if checkpoint.spec.family.served_as and arguments.load_format == "auto":
+        # By the folder's name, SGLang would expect Mistral's own format.
+        declare_resolution(server_args, NAME, load_format="safetensors")
     if checkpoint.snapshot:
         _pin_commit(server_args, checkpoint.snapshot.commit)
 

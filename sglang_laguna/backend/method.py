@@ -39,7 +39,7 @@ class HybridMoeMethod(FusedMoEMethodBase):
         self.index = index
 
     def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
-        check_layer(layer)
+        check_layer(layer, self.source.checkpoint.spec)
         slots = slots_of(layer, self.source.checkpoint.spec.experts_in(self.index))
         self.placement = self.source.placements[self.index] = Placement(
             layer.moe_tp_rank, layer.moe_tp_size, layer.moe_ep_rank, layer.moe_ep_size, slots
@@ -55,6 +55,9 @@ class HybridMoeMethod(FusedMoEMethodBase):
         compat.refuse_updates_and_exports(layer, WEIGHT_UPDATE_REFUSAL, WEIGHT_EXPORT_REFUSAL)
 
     def create_moe_runner(self, layer: Any, moe_runner_config: MoeRunnerConfig) -> None:
+        # SGLang's Gemma asks for the exact GELU, though the model was trained with the other.
+        if self.source.checkpoint.spec.activation(self.index).function == "gelu_tanh":
+            moe_runner_config.activation = "gelu_tanh"
         self.runner = MoeRunner(BACKEND, moe_runner_config)
 
     def process_weights_after_loading(self, layer: Any) -> None:

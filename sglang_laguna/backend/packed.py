@@ -17,6 +17,7 @@ _CUT_BY_INPUTS = (
     "w2",
     "proj",
     "linear_fc2",
+    "c_proj",
 )
 
 

@@ -10,8 +10,10 @@ import torch
 
 from sglang_laguna.backend import FLAG, NAME, compat
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.formats.activation import FUNCTIONS
 from sglang_laguna.models.family import ALL_TO_ALL
 from sglang_laguna.models.heads import attention_splits
+from sglang_laguna.models.spec import ModelSpec
 
 if TYPE_CHECKING:
     from sglang_laguna.checkpoint.hybrid import Checkpoint
@@ -165,23 +167,25 @@ def check_sizes(
         )
 
 
-def check_layer(layer: Any) -> None:
+def check_layer(layer: Any, spec: ModelSpec) -> None:
     """`layer` is a `FusedMoE` whose runner config is set."""
     config = layer.moe_runner_config
     use_stock = "serve this model with another --moe-runner-backend"
     if config.num_fused_shared_experts:
         raise refusal("fused shared experts", "add --disable-shared-experts-fusion")
-    if layer.with_bias:
-        raise refusal("expert biases", use_stock)
-    # With `gemm1_alpha` SGLang also adds 1 to up. A clamp without it comes after the SiLU.
-    modifiers = (config.gemm1_alpha, config.gemm1_beta, config.gemm1_clamp_limit)
-    plain = modifiers == (None, None, None)
-    offset = None not in (config.gemm1_alpha, config.gemm1_clamp_limit) and config.gemm1_beta in (
-        None,
-        1,
-    )
-    if config.activation != "silu" or not config.is_gated or not (plain or offset):
-        raise refusal("activations other than gated SiLU and MiniMax-M3's", use_stock)
+    if layer.with_bias != spec.family.biased:
+        raise refusal("expert biases that differ from the checkpoint's family's", use_stock)
+    alpha, limit = config.gemm1_alpha, config.gemm1_clamp_limit
+    is_swiglu = config.activation == "silu" and config.is_gated
+    is_modified = (alpha, limit, config.swiglu_limit) != (None, None, None)
+    if (
+        config.activation not in FUNCTIONS
+        or config.is_gated != ("gate" in spec.projections)
+        or (is_modified and not is_swiglu)
+        or (alpha is not None and limit is None)
+        or config.gemm1_beta not in (None, None if alpha is None else 1)
+    ):
+        raise refusal(f"this form of the activation {config.activation}", use_stock)
 
 
 WEIGHT_UPDATE_REFUSAL = str(refusal(_UPDATES, "restart the server on the new checkpoint"))

@@ -10,11 +10,14 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+from transformers import AutoConfig
+
 from sglang_laguna.backend import compat
 from sglang_laguna.checkpoint.description import quantization_config
 from sglang_laguna.checkpoint.hybrid import Checkpoint, open_checkpoint
 from sglang_laguna.checkpoint.nvfp4_layouts import MODELOPT_FILE
 from sglang_laguna.models.packed_modules import stored_place
+from sglang_laguna.storage.files import errors_at
 
 _UNQUANTIZED = "laguna_unquantized"  # on a config that has had its description taken away
 _served: dict[str, Callable[[], Checkpoint]] = {}  # by `--model-path`
@@ -53,10 +56,15 @@ def _apply_hooks() -> None:
 
 
 def _read_config(original: compat.Original, model: str, *args: Any, **kwargs: Any) -> Any:
-    config = original(model, *args, **kwargs)
     if model not in _served:
-        return config
+        return original(model, *args, **kwargs)
     checkpoint = _served[model]()
+    if served_as := checkpoint.spec.family.served_as:
+        with errors_at(checkpoint.model_dir / "config.json"):
+            config = AutoConfig.for_model(**served_as(checkpoint.spec.text_config))
+        config.update(kwargs.get("model_override_args") or {})
+    else:
+        config = original(model, *args, **kwargs)
     description = _description_for_sglang(checkpoint)
     if fixes := checkpoint.spec.config_fixes:
         config = copy.deepcopy(config)  # SGLang caches it

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -48,7 +49,7 @@ def requiring_every_weight(
             return False
         return not (is_borrowed(name) if mtp else is_on_other_stage(name))
 
-    marks = Marks(model, is_watched)
+    marks = Marks(model, is_watched, buffers=spec.family.stored_buffers)
     if has_zero_router_bias(spec, names):
         logger.warning("%s: %s: %s", NAME, checkpoint.model_dir, ZERO_BIAS_NOTE)
         for name, bias in model.named_parameters():
@@ -72,8 +73,14 @@ class Marks:
     """Made before a model is loaded. It marks each watched parameter, to see what overwrites it."""
 
     def __init__(
-        self, model: torch.nn.Module, is_watched: Callable[[str], bool], each_expert: bool = False
+        self,
+        model: torch.nn.Module,
+        is_watched: Callable[[str], bool],
+        each_expert: bool = False,
+        buffers: str | None = None,
     ) -> None:
+        """`buffers` is the pattern of those that count as parameters."""
+        self._buffers = buffers
         self._model, self._is_watched, self._each_expert = model, is_watched, each_expert
         self._known = {name for name, _ in model.named_parameters()}
         self._marked = {name for name, _ in self._loadable() if is_watched(name)}
@@ -92,6 +99,8 @@ class Marks:
 
     def _loadable(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Of each parameter that a checkpoint can fill, the values that it must fill."""
+        if pattern := self._buffers:
+            yield from (it for it in self._model.named_buffers() if re.search(pattern, it[0]))
         for name, parameter in self._model.named_parameters():
             values, (path, _, leaf) = parameter.data, name.rpartition(".")
             module = self._model.get_submodule(path)

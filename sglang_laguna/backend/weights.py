@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, product
 
@@ -9,7 +10,9 @@ import torch
 
 from sglang_laguna.backend.kv_scales import is_kv_scale
 from sglang_laguna.checkpoint.hybrid import Checkpoint
-from sglang_laguna.models.spec import PROJECTIONS
+from sglang_laguna.models.needless import is_never_built
+from sglang_laguna.models.spec import ModelSpec
+from sglang_laguna.models.stacks import are_transposed
 
 # For loaders that raise unless a tensor of each expert's projections reached a parameter.
 PLACEHOLDER = "hybrid_placeholder"
@@ -24,7 +27,7 @@ def sglang_share(
     spec, dense = checkpoint.spec, checkpoint.layout.dense
 
     def is_wanted(name: str) -> bool:
-        if is_kv_scale(name) and not spec.family.loads_kv_scales:
+        if is_never_built(spec, name) or (is_kv_scale(name) and not spec.family.loads_kv_scales):
             return False
         return (
             spec.is_draft(name) or spec.layer_of(name) is None if mtp else not spec.is_draft(name)
@@ -45,8 +48,15 @@ def sglang_share(
             yield name, tensor
     if spec.family.counts_experts and not mtp:
         nothing = torch.empty(0, dtype=torch.uint8)
-        for key in product(checkpoint.layers, range(spec.num_experts), PROJECTIONS):
+        for key in product(checkpoint.layers, range(spec.num_experts), spec.projections):
             yield f"{spec.matrix_name(*key)}.{PLACEHOLDER}", nothing
+
+
+def in_sglangs_names(spec: ModelSpec, weights: Iterable[NamedTensor]) -> Iterator[NamedTensor]:
+    for name, tensor in weights:
+        for pattern, replacement in spec.family.renames:
+            name = re.sub(pattern, replacement, name)
+        yield name, tensor
 
 
 def _unstacked(checkpoint: Checkpoint, weights: Iterable[NamedTensor]) -> Iterator[NamedTensor]:
@@ -55,9 +65,8 @@ def _unstacked(checkpoint: Checkpoint, weights: Iterable[NamedTensor]) -> Iterat
     stacks = {
         name: (layer, projections)
         for layer in (*checkpoint.kept_layers, *spec.draft_layers)
-        for name, projections in zip(
-            spec.stacked_names(layer), (PROJECTIONS[:2], PROJECTIONS[2:]), strict=True
-        )
+        for name, projections in spec.stacks(layer).items()
+        if not spec.family.loads_only_stacks
     }
     for name, tensor in weights:
         # Quantized stacks have stacked scales, which only a loader that knows them can cut.
@@ -65,6 +74,7 @@ def _unstacked(checkpoint: Checkpoint, weights: Iterable[NamedTensor]) -> Iterat
             yield name, tensor
             continue
         layer, projections = stacks[name]
-        for expert, joined in enumerate(tensor):
+        is_transposed = are_transposed(spec, layer, lambda it: checkpoint.tensors.info(it).shape)
+        for expert, joined in enumerate(tensor.mT if is_transposed else tensor):
             for projection, matrix in zip(projections, joined.chunk(len(projections)), strict=True):
                 yield f"{spec.matrix_name(layer, expert, projection)}.weight", matrix

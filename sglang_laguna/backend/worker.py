@@ -43,7 +43,7 @@ from sglang_laguna.backend.summary import export_metrics, linear_fields, log_fie
 from sglang_laguna.backend.uneven import naming_uneven_shares
 from sglang_laguna.backend.unloaded import requiring_every_weight
 from sglang_laguna.backend.warmup import planned_rows, warm_up, warm_up_linears
-from sglang_laguna.backend.weights import NamedTensor, sglang_share
+from sglang_laguna.backend.weights import NamedTensor, in_sglangs_names, sglang_share
 from sglang_laguna.checkpoint.hybrid import Checkpoint
 from sglang_laguna.checkpoint.nvfp4_layouts import MODELOPT
 from sglang_laguna.ops.cuda import expect_encodings
@@ -221,7 +221,9 @@ class Worker:
                 return original(model, iter(reading), *args, **kwargs)
         runner, linears, mtp = self.build.runner, self.build.linears, self.build.mtp
         with requiring_every_weight(model, weights, self.checkpoint, runner, mtp) as reading:
-            result = original(model, iter(reading), *args, **kwargs)
+            result = original(
+                model, in_sglangs_names(self.checkpoint.spec, reading), *args, **kwargs
+            )
             linears.finish(model, runner.model_config.is_multimodal)
             reading.note_unread(linears.unused())
         return result

@@ -84,7 +84,7 @@ def subject_like(checkpoint: Checkpoint, tp_size: int, device: torch.device) -> 
     expect_encodings(checkpoint.encodings)
     name = f"{checkpoint.config['model_type']}, layer {index}"
     top_k = min(checkpoint.spec.top_k, weights.num_experts)
-    return Subject(name, weights, top_k, checkpoint.options)
+    return Subject(name, weights, top_k, checkpoint.options(index))
 
 
 def measure(subject: Subject, gpu: Gpu, counts: Sequence[int]) -> Iterator[Timing]:

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
+from sglang_laguna.checkpoint.biases import zero_biases
 from sglang_laguna.checkpoint.hybrid import Checkpoint
 from sglang_laguna.checkpoint.placement import Group, Placement
 from sglang_laguna.checkpoint.stored import SliceForm
-from sglang_laguna.formats.experts import Experts, LayerWeights, layer_of
+from sglang_laguna.formats.experts import Experts, LayerWeights, layer_of, padded
 from sglang_laguna.formats.synthetic import random_group
 
 _Size = tuple[SliceForm, int, int]  # with the counts of pieces and of experts
@@ -31,13 +32,17 @@ class DummyLayers:
         if sizes not in self._drawn:
             self._drawn = {sizes: self._draw(groups, torch.Generator(device).manual_seed(index))}
         placed = [
-            replace(drawn, ids=tuple(member.slot for member in group.members))
+            replace(
+                drawn,
+                ids=tuple(member.slot for member in group.members),
+                biases=zero_biases(group, spec) if spec.family.biased else None,
+            )
             for drawn, group in zip(self._drawn[sizes], groups, strict=True)
         ]
         return layer_of(len(placement.experts(spec.experts_in(index))), spec.hidden, placed)
 
     def _draw(self, groups: Sequence[Group], rng: torch.Generator) -> list[Experts[Any]]:
-        hidden = self._checkpoint.spec.hidden
+        hidden = padded(self._checkpoint.spec.hidden)
         return [
             random_group(range(count), form.encodings, hidden, pieces * form.width, rng, pieces).to(
                 "cpu"

@@ -69,4 +69,4 @@ def _first(
 
 
 def hot_expert_bytes(spec: ModelSpec) -> int:
-    return slice_bytes(even_form(NVFP4, spec.width)[0], spec.hidden)
+    return slice_bytes(even_form(NVFP4, spec.width, 1, len(spec.projections))[0], spec.hidden)

@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from sglang_laguna.checkpoint.biases import read_bias, zero_biases
 from sglang_laguna.checkpoint.dense import DenseTrellis
 from sglang_laguna.checkpoint.description import quant_method, refuse_uneven_experts
 from sglang_laguna.checkpoint.layouts import DESCRIPTION_FILES, choose_opener, ignored_settings
@@ -80,10 +81,9 @@ class Checkpoint:
     def kept_layers(self) -> list[int]:
         return [layer for layer in self.spec.sparse_layers if layer not in self.layout.forms]
 
-    @property
-    def options(self) -> MoeOptions:
+    def options(self, layer: int) -> MoeOptions:
         """The model's activation, for callers that have no SGLang class to give it."""
-        return MoeOptions(self.spec.activation)
+        return MoeOptions(self.spec.activation(layer))
 
     @cached_property
     def encodings(self) -> frozenset[Encoding]:
@@ -172,14 +172,23 @@ class Checkpoint:
     def check_scales(self, layer: int) -> None:
         """Refuse what loading a layer would, reading little more than its scales."""
         experts = range(len(self.forms(layer)))
-        list(in_parallel(lambda expert: check_values(self.layout.find(layer, expert)), experts))
+
+        def check(number: int) -> None:
+            check_values(expert := self.layout.find(layer, number))
+            for bias in expert[0].biases:
+                read_bias(bias)
+
+        list(in_parallel(check, experts))
 
     def expert_bytes(self, placement: Placement = WHOLE) -> int:
         """The bytes of the hybrid layers' experts that one rank reads."""
         return sum(self.layer_bytes(layer, placement) for layer in self.layers)
 
     def layer_bytes(self, layer: int, placement: Placement = WHOLE) -> int:
-        return sum(group.nbytes(self.spec.hidden) for group in self.groups(layer, placement))
+        spec, groups = self.spec, self.groups(layer, placement)
+        biases = (zero_biases(group, spec, "meta") for group in groups if spec.family.biased)
+        added = sum(bias.nbytes for pair in biases for bias in pair)
+        return sum(group.nbytes(spec.hidden) for group in groups) + added
 
     @cached_property
     def _most_slices(self) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from itertools import product
 
-from sglang_laguna.models.spec import PROJECTIONS, ModelSpec
+from sglang_laguna.models.spec import ModelSpec
 from sglang_laguna.storage.tensor_folder import TensorFolder
 
 
@@ -18,10 +18,10 @@ def check_kept_layer(
     """
     if all(name in tensors for name in spec.stacked_names(layer)):
         return
-    suffixes: dict[str, set[str]] = {projection: set() for projection in PROJECTIONS}
+    suffixes: dict[str, set[str]] = {projection: set() for projection in spec.projections}
     for tensor in filter(None, map(spec.parse, names)):
         suffixes[tensor.projection].add(tensor.suffix)
     weights = {it for found in suffixes.values() for it in found if not it.startswith("input_")}
-    for expert, projection in product(range(spec.experts_in(layer)), PROJECTIONS):
+    for expert, projection in product(range(spec.experts_in(layer)), spec.projections):
         for suffix in sorted(weights | suffixes[projection]) or ["weight"]:
             tensors.info(f"{spec.matrix_name(layer, expert, projection)}.{suffix}")

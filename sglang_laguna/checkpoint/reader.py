@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from sglang_laguna.checkpoint.biases import read_biases
 from sglang_laguna.checkpoint.placement import Group, Member
 from sglang_laguna.checkpoint.stored import StoredExpert, StoredMatrix, fields, matrix_shapes
 from sglang_laguna.checkpoint.trellis import read_vector
@@ -23,7 +24,7 @@ from sglang_laguna.checkpoint.values import (
 )
 from sglang_laguna.formats.encodings import NVFP4, Encoding, Trellis
 from sglang_laguna.formats.exl3 import Exl3Matrix
-from sglang_laguna.formats.experts import Experts
+from sglang_laguna.formats.experts import Experts, padded
 from sglang_laguna.formats.mxfp4 import Mxfp4Matrix
 from sglang_laguna.formats.nvfp4 import Nvfp4Matrix
 from sglang_laguna.models.spec import ModelSpec
@@ -41,12 +42,9 @@ def read_group(
 ) -> Experts[Any]:
     """On the CPU. `find` locates an expert's tensors, and `advance` is called after each expert."""
     form, lead = group.form, (len(group.members), group.pieces)
-    layouts = [
-        fields(encoding, *shape)
-        for encoding, shape in zip(
-            form.encodings, matrix_shapes(spec.hidden, form.width), strict=True
-        )
-    ]
+    count = len(form.encodings)
+    shapes = matrix_shapes(padded(spec.hidden), form.width, count)
+    layouts = [fields(it, *shape) for it, shape in zip(form.encodings, shapes, strict=True)]
     # numpy asks for huge pages, and copies on one thread, where torch would start a pool in ours.
     stacks = [
         [np.empty((*lead, *shape), f"i{dtype.itemsize}") for dtype, shape in layout]
@@ -61,7 +59,7 @@ def read_group(
                 targets = [stack[row, column, ...] for stack in stacks[projection]]
                 real = min(form.width, spec.width - piece.channel)  # the rest is padding
                 empty, before, filled = (
-                    matrix_shapes(spec.hidden, channels)[projection]
+                    matrix_shapes(spec.hidden, channels, count)[projection]
                     for channels in (0, piece.offset, real)
                 )
                 _plan_cut(batch, matrix, _Cut(empty, before, filled), targets)
@@ -69,14 +67,15 @@ def read_group(
 
     for _ in in_parallel(read, enumerate(group.members), ranks):
         advance()
-    gate, up, down = (
+    matrices = [
         _matrix(
             encoding,
             [torch.from_numpy(a).view(t) for a, (t, _) in zip(arrays, layout, strict=True)],
         )
         for encoding, arrays, layout in zip(form.encodings, stacks, layouts, strict=True)
-    )
-    return Experts(tuple(member.slot for member in group.members), gate, up, down)
+    ]
+    biases = read_biases(group, find, spec) if spec.family.biased else None
+    return Experts.of([member.slot for member in group.members], matrices, biases)
 
 
 class _Batch:

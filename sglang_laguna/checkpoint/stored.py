@@ -13,6 +13,7 @@ from sglang_laguna.checkpoint.nvfp4_layouts import Nvfp4Layout
 from sglang_laguna.formats import mxfp4, nvfp4
 from sglang_laguna.formats.encodings import NVFP4, Encoding, Trellis
 from sglang_laguna.formats.exl3 import TILE
+from sglang_laguna.formats.experts import padded
 from sglang_laguna.storage.tensor_file import StoredTensor
 
 Shape: TypeAlias = tuple[int, ...]
@@ -29,7 +30,8 @@ class StoredSlice(NamedTuple):
     """A whole expert on a run of the intermediate channels. An expert's slices add."""
 
     width: int  # padded to a multiple of 128, though 4-bit floats are stored without
-    matrices: tuple[StoredMatrix, ...]  # gate, up and down
+    matrices: tuple[StoredMatrix, ...]  # any gate, up and down
+    biases: tuple[StoredTensor, ...] = ()  # the whole expert's, for each of those
 
 
 class SliceForm(NamedTuple):
@@ -51,8 +53,8 @@ def matrices_of(experts: Iterable[StoredExpert]) -> Iterator[StoredMatrix]:
     return (matrix for expert in experts for part in expert for matrix in part.matrices)
 
 
-def even_form(encoding: Encoding, width: int, slices: int = 1) -> ExpertForm:
-    return (SliceForm(width // slices, (encoding,) * 3),) * slices
+def even_form(encoding: Encoding, width: int, slices: int = 1, matrices: int = 3) -> ExpertForm:
+    return (SliceForm(width // slices, (encoding,) * matrices),) * slices
 
 
 def is_hot(form: ExpertForm) -> bool:
@@ -71,14 +73,15 @@ def fields(encoding: Encoding, outputs: int, inputs: int) -> tuple[tuple[torch.d
     return codes, (torch.uint8, (outputs, inputs // mxfp4.GROUP))
 
 
-def matrix_shapes(hidden: int, width: int) -> tuple[tuple[int, int], ...]:
-    """`(out, in)` of gate, up and down."""
-    return (width, hidden), (width, hidden), (hidden, width)
+def matrix_shapes(hidden: int, width: int, count: int) -> tuple[tuple[int, int], ...]:
+    """`(out, in)` of each of an expert's `count` matrices. Down is the last."""
+    return *[(width, hidden)] * (count - 1), (hidden, width)
 
 
 def slice_bytes(form: SliceForm, hidden: int) -> int:
+    shapes = matrix_shapes(padded(hidden), form.width, len(form.encodings))
     return sum(
         dtype.itemsize * prod(shape)
-        for encoding, sizes in zip(form.encodings, matrix_shapes(hidden, form.width), strict=True)
+        for encoding, sizes in zip(form.encodings, shapes, strict=True)
         for dtype, shape in fields(encoding, *sizes)
     )

@@ -24,6 +24,7 @@ def refuse_strays(
     used = {
         it.name for matrix in matrices_of(experts) for it in (*matrix.tensors, matrix.marker) if it
     }
+    used.update(bias.name for expert in experts for bias in expert[0].biases)
     for name in (name for name in names if name not in used):
         tensor = spec.parse(name)
         assert tensor
@@ -36,6 +37,6 @@ def refuse_strays(
             is_other_form = has_trellis(tensors, module) and last in TRELLIS_SUFFIXES
         if not (is_other_form or tensor.suffix in NEEDLESS):
             raise tensors[name].fault(
-                "is not part of its expert's matrices; expert biases, per-channel input scales "
-                "and other codebooks are not supported."
+                "is not part of its expert's matrices; per-channel input scales, other codebooks, "
+                "and expert biases in a model that has none are not supported."
             )

@@ -18,7 +18,6 @@ from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.stages.plan_rates import layer_weights
 from sglang_laguna.convert.work.disk import in_gib
 from sglang_laguna.formats.encodings import NVFP4
-from sglang_laguna.models.spec import PROJECTIONS
 
 # Measured on one H100 and on one core of an AMD EPYC; the two slower CPU forms by their search.
 _SECONDS_A_WEIGHT = {"cuda": 0.065e-6, "avx512_vbmi": 2.3e-6, "avx2": 4.2e-6, "plain": 50e-6}
@@ -114,7 +113,7 @@ class Estimate:
         for layer in run.recipe.split_layers:
             if is_current and run.work.layer(layer).split_path.exists():
                 jobs = run.recipe.output.pending(run.recipe.output.expert_jobs(layer))
-                experts += sum(len(job.matrices) for job in jobs) / len(PROJECTIONS)
+                experts += sum(len(job.matrices) for job in jobs) / len(spec.projections)
                 nbytes += sum(job.nbytes for job in jobs)
             else:
                 experts += spec.num_experts * self._tail_share()

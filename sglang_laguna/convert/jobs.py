@@ -67,5 +67,6 @@ def expert_job(
         Matrix(spec.matrix_name(layer, expert, projection), *spec.matrix_shape(projection))
         for side in sides
         for projection in side.projections
+        if projection in spec.projections
     )
     return Job(layer, matrices, encoding, expert, sides, calibrated)

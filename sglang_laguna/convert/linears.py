@@ -19,7 +19,14 @@ from sglang_laguna.storage.tensor_folder import TensorFolder
 
 _PLAIN_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 # A weight and what scales it. Its bias, and any scale of the KV cache, are not the trellis's.
-_REPLACED = ("weight", "weight_scale", "weight_scale_inv", "scale", "input_scale")
+_REPLACED = (
+    "weight",
+    "weight_scale",
+    "weight_scale_inv",
+    "scale",
+    "input_scale",
+    "activation_scale",
+)
 # Padded to 128 channels, a narrower matrix could grow.
 _FEWEST_CHANNELS = 64
 

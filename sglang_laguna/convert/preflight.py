@@ -82,6 +82,10 @@ def _check_model(run: Conversion) -> None:
         raise LagunaError(f"{run.request.source} is EXL3 already; convert the model behind it")
     _check_scheme(description.raw_quantization)
     portable_files(description)
+    if settings.keep_layers and spec.family.loads_only_stacks and description.raw_quantization:
+        raise LagunaError("--keep-layers cannot keep this model's quantized stacks of experts")
+    if settings.hot_layers and spec.unusual_experts:
+        raise LagunaError(f"--hot-layers cannot make 4-bit floats of {spec.unusual_experts}")
     if settings.hot_layers and spec.width % GROUP:
         raise LagunaError(f"NVFP4 needs a width that is a multiple of {GROUP}, not {spec.width}")
     run.recipe.check_model(description)

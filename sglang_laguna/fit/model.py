@@ -17,8 +17,9 @@ from sglang_laguna.errors import LagunaError
 from sglang_laguna.fit import others
 from sglang_laguna.fit.others import Weight
 from sglang_laguna.fit.workspace import workspace_bound
+from sglang_laguna.formats.experts import padded
 from sglang_laguna.models.heads import attention_splits
-from sglang_laguna.models.spec import PROJECTIONS, ModelSpec
+from sglang_laguna.models.spec import ModelSpec
 from sglang_laguna.storage.tensor_folder import TensorFolder
 
 _STEPS_A_BIT = 20
@@ -113,7 +114,7 @@ class Model:
     def converted_bytes(self, placement: Placement, bpw: float) -> int:
         """Of one rank's experts, after `convert --bpw`."""
         spec = self.spec
-        matrices = len(spec.sparse_layers) * spec.num_experts * len(PROJECTIONS)
+        matrices = len(spec.sparse_layers) * spec.num_experts * len(spec.projections)
         vectors = matrices * 2 * (spec.hidden + spec.padded_width)
         return int((bpw / 8 * _expert_weights(spec) + vectors) / placement.ranks)
 
@@ -124,8 +125,14 @@ class Model:
             slices = max((group.pieces for group in groups), default=1)
         shared = checkpoint is None or checkpoint.layout.shares_vectors
         width = len(placement.channels(spec.width))
-        return workspace_bound(rows, spec.top_k, spec.hidden, width, slices, shared)
+        return workspace_bound(rows, spec.top_k, padded(spec.hidden), width, slices, shared)
 
 
 def _expert_weights(spec: ModelSpec) -> int:
-    return len(spec.sparse_layers) * spec.num_experts * len(PROJECTIONS) * spec.hidden * spec.width
+    return (
+        len(spec.sparse_layers)
+        * spec.num_experts
+        * len(spec.projections)
+        * spec.hidden
+        * spec.width
+    )

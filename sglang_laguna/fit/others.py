@@ -14,6 +14,7 @@ from sglang_laguna.convert.linears import Linear
 from sglang_laguna.environment import wants_packed_linears
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.models.family import Config
+from sglang_laguna.models.needless import is_never_built
 from sglang_laguna.models.spec import ModelSpec
 from sglang_laguna.storage.tensor_folder import TensorFolder
 
@@ -98,7 +99,8 @@ def decoding_adds(weights: Iterable[Weight], spec: ModelSpec, tp_size: int) -> i
 
 def _share(weight: Weight, spec: ModelSpec, tp_size: int) -> float:
     key_heads = spec.text_config.get("num_key_value_heads")
-    if spec.is_draft(weight.name):  # only speculative decoding loads MTP layers
+    # Only speculative decoding loads MTP layers.
+    if spec.is_draft(weight.name) or is_never_built(spec, weight.name):
         return 0
     if len(weight.shape) < 2 or _REPLICATED.search(weight.name):
         return 1
@@ -121,7 +123,7 @@ def _rope_bytes(spec: ModelSpec) -> int:
     rope = config.get("rope_parameters")
     kinds = [it for it in rope.values() if isinstance(it, dict)] if isinstance(rope, dict) else []
     try:
-        size = config.get("head_dim") or spec.hidden // config["num_attention_heads"]
+        size = config.get("head_dim") or spec.model_hidden // config["num_attention_heads"]
         channels = config.get("qk_rope_head_dim") or sum(
             size * ({**config, **kind}.get("partial_rotary_factor") or 1)
             for kind in kinds or [rope or {}]

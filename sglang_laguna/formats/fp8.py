@@ -31,10 +31,6 @@ class Fp8Matrix:
     def tensors(self) -> list[torch.Tensor]:
         return [self.codes, self.row_scales]
 
-    def halves(self) -> list[Fp8Matrix]:
-        pairs = zip(self.codes.chunk(2), self.row_scales.chunk(2), strict=True)
-        return [Fp8Matrix(codes.clone(), scales.clone()) for codes, scales in pairs]
-
     def to(self, device: torch.device | str) -> Fp8Matrix:
         return Fp8Matrix(self.codes.to(device), self.row_scales.to(device))
 

@@ -33,6 +33,11 @@ def _latent_queries(c: _Config) -> int:
     return int(c["heads"] * (c["qk_nope_head_dim"] + c["qk_rope_head_dim"]))
 
 
+def _mamba_inputs(c: _Config) -> int:
+    heads = c["mamba_num_heads"]
+    return int(2 * (heads * c["mamba_head_dim"] + c["n_groups"] * c["ssm_state_size"]) + heads)
+
+
 def _key(name: str) -> Callable[[_Config], int]:
     return lambda c: int(c[name])
 
@@ -43,7 +48,7 @@ def _mlp_sizes(block: str, width: _Size) -> dict[str, tuple[_Size, _Size]]:
     return {f"{block}.{name}": sizes for name, sizes in (fronts | backs).items()}
 
 
-# Outputs and inputs by the end of a module's name. `None` is the hidden size, never padded.
+# Outputs and inputs by the end of a module's name. `None` is the hidden size.
 _TEXT: dict[str, tuple[_Size, _Size]] = {
     "lm_head": (_key("vocab_size"), None),
     "head": (_key("vocab_size"), None),
@@ -66,6 +71,13 @@ _TEXT: dict[str, tuple[_Size, _Size]] = {
     "input_mix_weight_down": (_key("hc_lowrank"), None),
     "input_mix_weight_up": (None, _key("hc_lowrank")),
     **_mlp_sizes("mlp", _mlp),
+    "mixer.in_proj": (_mamba_inputs, None),
+    "mixer.out_proj": (None, lambda c: c["mamba_num_heads"] * c["mamba_head_dim"]),
+    "fc1_latent_proj": (_key("moe_latent_size"), None),
+    "fc2_latent_proj": (None, _key("moe_latent_size")),
+    **_mlp_sizes("mixer", _mlp),
+    **_mlp_sizes("shared_mlp", _shared),
+    **_mlp_sizes("share_expert", _shared),
     **_mlp_sizes("shared_expert", _shared),
     **_mlp_sizes("shared_experts", _shared),
 }
@@ -78,7 +90,7 @@ _VISION: dict[str, tuple[_Size, _Size]] = {
     **_mlp_sizes("mlp", _WIDTH),
     "patch_embed.proj": (None, lambda c: 3 * c["patch_size"] ** 2),
 }
-_VISION_TOWERS = {"visual", "vision", "vision_tower"}
+_VISION_TOWERS = {"visual", "vision", "vision_tower", "vision_model"}
 
 
 def is_in_vision_tower(module: str) -> bool:
@@ -93,12 +105,14 @@ def true_shape(spec: ModelSpec, module: str, stored: tuple[int, int]) -> tuple[i
     """
     in_tower = is_in_vision_tower(module)
     table = _VISION if in_tower else _TEXT
-    sizes = next((table[end] for end in table if f".{module}".endswith(f".{end}")), (None, None))
+    name = f".{module}".removesuffix(".linear")  # which Gemma's tower adds
+    if (sizes := next((table[end] for end in table if name.endswith(f".{end}")), None)) is None:
+        return stored
 
     def trimmed(size: _Size, channels: int) -> int:
         with suppress(LookupError, TypeError, ValueError, ArithmeticError):
             config = spec.text_config["vision_config"] if in_tower else _layer_config(spec, module)
-            if size and padded(true := int(size(config))) == channels:
+            if padded(true := int(size(config) if size else config["hidden_size"])) == channels:
                 return true
         return channels
 
@@ -109,6 +123,6 @@ def _layer_config(spec: ModelSpec, module: str) -> _Config:
     config = {key: value for key, value in spec.text_config.items() if value is not None}
     per_layer, layer = config.get("num_attention_heads_per_layer"), spec.layer_of(module)
     heads = per_layer[layer] if per_layer and layer is not None else config["num_attention_heads"]
-    head_dim = config.get("head_dim") or spec.hidden // config["num_attention_heads"]
+    head_dim = config.get("head_dim") or spec.model_hidden // config["num_attention_heads"]
     defaults = {"num_key_value_heads": heads, "head_dim": head_dim, "v_head_dim": head_dim}
     return defaults | config | {"heads": heads}

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.activation import SWIGLU, Activation
-from sglang_laguna.storage.fields import as_integer, as_list, as_number, wrong
+from sglang_laguna.storage.fields import as_integer, as_list, as_number, shown, wrong
 
 Config = Mapping[str, Any]
 # By layer, and by name within it, each tensor's type if SGLang takes only one.
@@ -34,6 +35,18 @@ def layer_numbers(config: Config, key: str) -> list[int]:
     values = as_list(config.get(key) or [], key, MAX_LAYERS)
     whole = (int(value) if isinstance(value, bool) else value for value in values)
     return [as_integer(value, f"an entry of {key}", -MAX_LAYERS, MAX_LAYERS) for value in whole]
+
+
+def renamed_keys(usual: Mapping[str, str]) -> Callable[[Config], Config]:
+    """`usual` gives the usual name of each of a family's own keys."""
+    return lambda config: {usual[key]: config[key] for key in usual if key in config}
+
+
+def is_dense(model_type: object) -> LagunaError:
+    return LagunaError(
+        f"this config of model_type {shown(model_type)} has no routed experts, and sglang-laguna "
+        "serves only mixture-of-experts models."
+    )
 
 
 def every_layer(config: Config, count: int) -> list[int]:
@@ -72,7 +85,7 @@ def hashed_layers(config: Config) -> int:
     return as_integer(config.get("num_hash_layers") or 0, "num_hash_layers", 0, MAX_LAYERS)
 
 
-def clamped_swiglu(config: Config) -> Activation:
+def clamped_swiglu(config: Config, layer: int) -> Activation:
     return Activation(limit=None if config.get("swiglu_limit") is None else swiglu_limit(config))
 
 
@@ -88,13 +101,20 @@ class Family:
 
     block: str = "model.layers.{layer}.mlp"
     router: str = "gate.weight"
-    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
-    # Unquantized experts may be stored stacked: gate and up in one tensor, down in another.
-    stacked: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj")
+    # Gate, if the experts have one, up and down.
+    projections: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+    biased: bool = False  # each projection has a bias
+    # A source may store its experts stacked: a tensor for each projection, or gate with up.
+    stacked: tuple[str, ...] = ("experts.gate_up_proj", "experts.down_proj")
+    interleaved: bool = False  # there, the channels of gate and up alternate
+    # Config values under the keys that most families have for them.
+    usual_keys: Callable[[Config], Config] = lambda config: {}
     width_key: str = "moe_intermediate_size"
+    # Gives the experts' inputs and outputs, in a config where those are not the hidden size.
+    latent_key: str = ""
     sparse_layers: Callable[[Config, int], list[int]] = every_layer
     hidden_acts: tuple[str, ...] = ("silu", "swish")
-    activation: Callable[[Config], Activation] = lambda config: SWIGLU
+    activation: Callable[[Config, int], Activation] = lambda config, layer: SWIGLU
     # What `block` is in checkpoints that were saved without, or with, a wrapper.
     other_blocks: tuple[str, ...] = ()
     # The block of MTP layer 0, 1 and so on, unless they are numbered on from the model's own.
@@ -117,6 +137,8 @@ class Family:
     router_biases: tuple[str, ...] = ()
     # exllamav3 drops that bias, and calibrates and serves the model with zeros.
     may_lack_router_bias: bool = False
+    # Modules that a layer may be without, though it has their usual siblings.
+    may_lack: tuple[str, ...] = ()
     # Given the config, patterns of the stored tensors that do not bear on the answers.
     needless: Callable[[Config], tuple[str, ...]] = lambda config: ()
     # Config values that SGLang would misread, each with what it must be told instead.
@@ -124,6 +146,15 @@ class Family:
     # Why transformers cannot run a model with this config, if it cannot.
     transformers_gap: Callable[[Config], str | None] = lambda config: None
 
+    # The whole config that SGLang must read instead, if it has only another family's class.
+    # That class has no towers.
+    served_as: Callable[[Config], dict[str, Any]] | None = None
+    # Patterns in stored names, each with what SGLang's class must be given in its place.
+    renames: tuple[tuple[str, str], ...] = ()
+    # SGLang's class takes the experts of a kept layer only as the source stacks them.
+    loads_only_stacks: bool = False
+    # The pattern of the buffers that a checkpoint must fill, as it must all parameters.
+    stored_buffers: str | None = None
     # Patterns of the stored modules that SGLang's class may leave out, each as a whole.
     optional_modules: tuple[str, ...] = ()
     # Patterns of the parameters that SGLang's class rightly sets itself, or never reads.

@@ -127,6 +127,7 @@ def _missing_in(spec: ModelSpec, layer: int, names: list[str], zero_bias: bool) 
         for signs, siblings in _TOGETHER
         if leaf in signs
         for sibling in siblings
+        if sibling not in spec.family.may_lack
     }
     if layer in spec.sparse_layers:
         block = spec.block_module(layer)

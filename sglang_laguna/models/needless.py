@@ -30,10 +30,10 @@ _PRESET = (
     r"\.engram\.embed\.|\.ngram_embedding\.",
 )
 _HEAD = re.compile(r"(^|\.)(lm_)?head\.")
-_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed|tok_emb)\.")
+_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed|tok_emb)\.|^(backbone|model)\.embeddings\.")
 _TOWER = re.compile(
-    r"^(model\.)?(visual|vision\w*|aligner|\w+_projector|patch_merge_mlp|audio\w*"
-    r"|speech_embeddings|input_local_transformer|projection)\.|^image_\w+$|_bias_vl$"
+    r"^(model\.)?(visual|vision\w*|aligner|\w+_projector|patch_merge_mlp|audio\w*|embed_vision"
+    r"|embed_audio|speech_embeddings|input_local_transformer|projection)\.|^image_\w+$|_bias_vl$"
 )
 _LAYER = re.compile(r"(^|\.)layers\.\d+\.")
 
@@ -41,6 +41,11 @@ _LAYER = re.compile(r"(^|\.)layers\.\d+\.")
 def is_in_tower(name: str) -> bool:
     """Whether a tensor or a parameter serves images or sound."""
     return _TOWER.search(name) is not None
+
+
+def is_never_built(spec: ModelSpec, name: str) -> bool:
+    """A family that is served as another has no towers there."""
+    return spec.family.served_as is not None and is_in_tower(name)
 
 
 def is_head(name: str) -> bool:

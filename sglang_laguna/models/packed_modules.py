@@ -19,9 +19,17 @@ _OWN_NAMES = (
     *("q_proj", "o_proj", "g_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "out_proj"),
     *("wq_a", "wkv", "wq_b", "wo_b", "e_proj", "h_proj", "main_proj"),
     *("index_o_proj", "index_qk_proj", "key_proj", "value_proj"),
+    *("in_proj", "up_proj", "fc1_latent_proj", "fc2_latent_proj"),
 )
 _IN_TOWER = "visual."
-_TOWERS_OWN_NAMES = ("proj", "linear_fc1", "linear_fc2", "down_proj")
+_TOWERS_OWN_NAMES = ("linear_fc1", "linear_fc2", "down_proj", "o_proj")
+_IN_TOWERS = {
+    "qkv_proj": ("qkv", "in_proj", *QKV),
+    "proj": ("proj", "out_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "fc1": ("c_fc",),
+    "fc2": ("c_proj",),
+}
 # By the last word of a module's name in SGLang, those of the stored matrices that it may hold.
 STORED_IN: dict[str, tuple[str, ...]] = {
     **{name: (name,) for name in _OWN_NAMES},
@@ -35,12 +43,16 @@ STORED_IN: dict[str, tuple[str, ...]] = {
     "gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"),
     "down_proj": ("down_proj", "w2"),
     **{_IN_TOWER + name: (_IN_TOWER + name,) for name in _TOWERS_OWN_NAMES},
-    f"{_IN_TOWER}qkv_proj": (f"{_IN_TOWER}qkv",),
-    f"{_IN_TOWER}gate_up_proj": (f"{_IN_TOWER}gate_proj", f"{_IN_TOWER}up_proj"),
+    **{
+        _IN_TOWER + name: tuple(_IN_TOWER + it for it in stored)
+        for name, stored in _IN_TOWERS.items()
+    },
 }
 _STORED = frozenset().union(*STORED_IN.values())
-# The vision towers of Qwen, GLM and MiMo.
-_TOWER = re.compile(r"\bvisual\.(blocks\.|.*linear_fc)")
+# The vision towers of Qwen, GLM and MiMo; of Gemma; and of Step.
+_TOWER = re.compile(
+    r"\bvisual\.(blocks\.|.*linear_fc)|\bvision_tower\.encoder\.layers\.|\.resblocks\."
+)
 # MiMo-V2's audio encoder names each of its attention modules just `attn`.
 _READ_INSIDE = re.compile(r"compressor|vis(ual|ion)|audio|speech|projector|merge|aligner|^attn\.")
 _LAYER = re.compile(r"(?:^|\.)layers\.([0-9]{1,9})\.")
@@ -52,7 +64,8 @@ _ANY_MTP_LAYER = -1  # each class numbers them in its own way
 
 
 def last_word(module: str) -> str:
-    return module.rpartition(".")[2]
+    """Gemma's tower wraps each of its matrices in a module."""
+    return module.removesuffix(".linear").rpartition(".")[2]
 
 
 def kind_of(module: str) -> str | None:

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 
 from sglang_laguna.errors import LagunaError
-from sglang_laguna.formats.activation import SWIGLU, Activation
-from sglang_laguna.formats.exl3 import ROTATION
+from sglang_laguna.formats import mxfp4
+from sglang_laguna.formats.activation import Activation
 from sglang_laguna.formats.experts import padded
 from sglang_laguna.models.families import FAMILIES
-from sglang_laguna.models.family import MAX_LAYERS, Config, Family, Tables
+from sglang_laguna.models.family import MAX_LAYERS, Config, Family, Tables, is_dense
 from sglang_laguna.models.limits import MAX_CHANNELS, check_limits
 from sglang_laguna.storage.fields import as_integer, as_object, as_word, shown, wrong
 
@@ -24,6 +24,7 @@ MAX_EXPERTS = 1 << 14
 _MAX_DRAFT_LAYERS = 16
 _EXPERTS_KEYS = ("num_local_experts", "n_routed_experts", "num_experts")
 _DRAFT_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
+_WRAPPER = "mistral3"  # which holds dense text models too
 _NUMBER = "([0-9]{1,9})"
 
 
@@ -40,20 +41,42 @@ class ModelSpec:
     num_layers: int
     num_experts: int
     top_k: int
-    hidden: int
+    hidden: int  # the experts' inputs and outputs
     width: int
     sparse_layers: tuple[int, ...]
-    activation: Activation = SWIGLU
+    model_hidden: int  # the same, unless the experts work in a smaller, latent space
     # MTP layers, numbered on from the model's own. A checkpoint may lack them.
     draft_layers: tuple[int, ...] = ()
     draft_experts: int = 0  # in each of those
     tables: Tables = field(default_factory=dict, compare=False, repr=False)
     # `config.json`, with any nested `text_config` laid over it.
-    text_config: Config = field(default_factory=dict, compare=False, repr=False)
+    text_config: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def padded_width(self) -> int:
         return padded(self.width)
+
+    @property
+    def padding(self) -> float:
+        """A trellis's weights over the expert's own."""
+        return self.padded_width / self.width * (padded(self.hidden) / self.hidden)
+
+    @property
+    def projections(self) -> tuple[str, ...]:
+        """Those of `PROJECTIONS` that its experts have."""
+        return PROJECTIONS[-len(self.family.projections) :]
+
+    @property
+    def unusual_experts(self) -> str | None:
+        """What sets its experts apart from those that the tiers of the published layout hold."""
+        if self.hidden != padded(self.hidden):
+            return f"a hidden size of {self.hidden}, which is no multiple of 128"
+        if self.family.biased:
+            return "experts with biases"
+        return None if self.projections == PROJECTIONS else "experts without a gate"
+
+    def activation(self, layer: int) -> Activation:
+        return self.family.activation(self.text_config | self.config_fixes, layer)
 
     @property
     def layer_prefix(self) -> str:
@@ -100,12 +123,18 @@ class ModelSpec:
     def router_name(self, layer: int) -> str:
         return f"{self.block_module(layer)}.{self.family.router}"
 
-    def stacked_names(self, layer: int) -> tuple[str, str]:
-        gate_up, down = (f"{self.block_module(layer)}.{name}" for name in self.family.stacked)
-        return gate_up, down
+    def stacked_names(self, layer: int) -> tuple[str, ...]:
+        return tuple(f"{self.block_module(layer)}.{name}" for name in self.family.stacked)
+
+    def stacks(self, layer: int) -> dict[str, tuple[str, ...]]:
+        """The projections that each of those holds."""
+        names = self.stacked_names(layer)
+        first = len(self.projections) - len(names) + 1
+        held = self.projections[:first], *((it,) for it in self.projections[first:])
+        return dict(zip(names, held, strict=True))
 
     def matrix_name(self, layer: int, expert: int | str, projection: str) -> str:
-        module = self.family.projections[PROJECTIONS.index(projection)]
+        module = self.family.projections[self.projections.index(projection)]
         return f"{self.experts_module(layer)}.{expert}.{module}"
 
     def matrix_shape(self, projection: str) -> tuple[int, int]:
@@ -117,7 +146,7 @@ class ModelSpec:
         for pattern, first_layer in self._expert_patterns:
             if match := pattern.fullmatch(name):
                 layer, expert, module, suffix = match.groups()
-                projection = PROJECTIONS[self.family.projections.index(module)]
+                projection = self.projections[self.family.projections.index(module)]
                 return ExpertTensor(first_layer + int(layer), int(expert), projection, suffix)
         return None
 
@@ -155,10 +184,13 @@ class ModelSpec:
 
 def model_spec(config: Config) -> ModelSpec:
     """The sizes in a `config.json`, if hybrid layers can serve that model."""
-    family = FAMILIES.get(as_word(config.get("model_type")) or "")
     text = {**config, **as_object(config.get("text_config") or {}, "text_config")}
-    if family is None:
+    model_type = as_word(config.get("model_type"))
+    if model_type == _WRAPPER:
+        model_type = as_word(text.get("model_type"))
+    if (family := FAMILIES.get(model_type or "")) is None:
         raise _unknown_model(config.get("model_type"), text)
+    text |= family.usual_keys(text)
     if as_word(activation := text.get("hidden_act", "silu")) not in family.hidden_acts:
         raise LagunaError(
             f"hidden_act is {shown(activation)}, "
@@ -173,15 +205,16 @@ def model_spec(config: Config) -> ModelSpec:
 
     num_layers = size("num_hidden_layers", MAX_LAYERS)
     num_experts = size(experts_key := first_set(_EXPERTS_KEYS), MAX_EXPERTS)
-    top_k, hidden = size("num_experts_per_tok", num_experts), size("hidden_size", MAX_CHANNELS)
-    if hidden % ROTATION:
-        raise wrong("hidden_size", hidden, f"a multiple of {ROTATION}")
+    top_k = size("num_experts_per_tok", num_experts)
+    hidden = size(key := first_set((family.latent_key, "hidden_size")), MAX_CHANNELS)
+    if hidden % mxfp4.GROUP:
+        raise wrong(key, hidden, f"a multiple of {mxfp4.GROUP}")
     key = first_set(_DRAFT_KEYS)
     drafts = max(
         as_integer(text.get(key) or 0, key, 0, _MAX_DRAFT_LAYERS), family.least_drafts(text)
     )
     check_limits(config)
-    return ModelSpec(
+    spec = ModelSpec(
         family,
         num_layers,
         num_experts,
@@ -189,20 +222,20 @@ def model_spec(config: Config) -> ModelSpec:
         hidden,
         width=size(family.width_key, MAX_CHANNELS),
         sparse_layers=tuple(family.sparse_layers(text, num_layers)),
-        activation=family.activation(text | family.config_fixes(text)),
+        model_hidden=size("hidden_size", MAX_CHANNELS),
         draft_layers=tuple(range(num_layers, num_layers + drafts)),
         draft_experts=size(first_set((family.draft_experts_key, experts_key)), MAX_EXPERTS),
         tables=family.tables(text),
         text_config=text,
     )
+    for layer in spec.sparse_layers:
+        spec.activation(layer)  # refuses a bad limit
+    return spec
 
 
 def _unknown_model(model_type: object, config: Config) -> LagunaError:
     # Families that we lack have other keys for their experts.
     mentions = (value for key, value in config.items() if "expert" in key or "moe" in key)
     if as_word(model_type) and not any(mentions):
-        return LagunaError(
-            f"model_type {shown(model_type)} has no routed experts, and sglang-laguna serves only "
-            "mixture-of-experts models."
-        )
+        return is_dense(model_type)
     return wrong("model_type", model_type, f"one of {', '.join(FAMILIES)}")

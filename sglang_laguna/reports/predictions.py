@@ -98,7 +98,7 @@ def hybrid_experts(source: Source, index: int, device: torch.device) -> RoutedEx
     weights = source.checkpoint.read_layer(index).to(device)
     experts = _Decoded(weights)
     if wants_int8():
-        return _InInt8(experts, weights, replace(source.checkpoint.options, int8=True))
+        return _InInt8(experts, weights, replace(source.checkpoint.options(index), int8=True))
     size = 3 * torch.float32.itemsize * weights.num_experts * weights.hidden * weights.width
     return RoutedExperts(list(experts) if size <= _DECODED_BYTES else experts)
 
@@ -126,5 +126,10 @@ class _Decoded(Sequence[DenseExpert]):
         if not groups:
             raise IndexError(expert)
         parts = (group.dequantize(group.ids.index(expert)) for group in groups)
-        gate, up, down = zip(*parts, strict=True)
-        return DenseExpert(torch.cat(gate), torch.cat(up), torch.cat(down, 1))
+        *front, down = zip(*parts, strict=True)
+        hidden, biases = self._weights.hidden, []
+        if found := [[it[g.ids.index(expert)] for it in g.biases] for g in groups if g.biases]:
+            of_front, of_down = zip(*found, strict=True)
+            biases = [*torch.cat(of_front, 1), torch.stack(of_down).sum(0)[:hidden]]
+        matrices = *(torch.cat(it)[:, :hidden] for it in front), torch.cat(down, 1)[:hidden]
+        return DenseExpert.of_matrices(matrices, biases)

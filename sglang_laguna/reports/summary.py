@@ -12,7 +12,6 @@ from sglang_laguna.checkpoint.hybrid import Checkpoint
 from sglang_laguna.checkpoint.placement import WHOLE, Placement, tp_sizes
 from sglang_laguna.checkpoint.stored import ExpertForm, is_hot
 from sglang_laguna.models.heads import attention_splits
-from sglang_laguna.models.spec import PROJECTIONS
 
 _HOT_BITS = 4  # nominal: the scales are not counted
 
@@ -119,7 +118,7 @@ def _layer_summary(checkpoint: Checkpoint, layer: int, headers_only: bool) -> La
     hot, tail = checkpoint.tiers(layer)
     bits = [_nominal_bits(form) for form in forms]
     mean = fmean(bits[expert] for expert in tail) if tail else None
-    weights = len(forms) * len(PROJECTIONS) * spec.hidden * spec.width
+    weights = len(forms) * len(spec.projections) * spec.hidden * spec.width
     return LayerSummary(
         layer=layer,
         hot_experts=hot,

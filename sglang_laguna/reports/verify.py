@@ -146,7 +146,7 @@ def _check_kernels(
     device: torch.device,
     dtype: torch.dtype,
 ) -> Iterator[Check]:
-    top_k, options = min(checkpoint.spec.top_k, weights.num_experts), checkpoint.options
+    top_k, options = min(checkpoint.spec.top_k, weights.num_experts), checkpoint.options(index)
     rng, most = torch.Generator(device).manual_seed(index), max(ROW_COUNTS)
     x = torch.randn(most, weights.hidden, generator=rng, device=device).to(dtype)
     scores = torch.rand(most, weights.num_experts, generator=rng, device=device)
@@ -246,7 +246,7 @@ def _check_tail(checkpoint: Checkpoint, layer: int, device: torch.device) -> Che
             error = (matrix - original).norm() / original.norm().clamp(min=1e-30)
             errors[expert, projection] = error.nan_to_num(torch.inf).item()
     (expert, projection), worst = max(errors.items(), key=lambda item: item[1])
-    limit = TAIL_LIMITS[int(tail.gate.bits)]
+    limit = TAIL_LIMITS[int(tail.up.bits)]
     detail = f"worst error {worst:.2f} (limit {limit}), in expert {expert}'s {projection} matrix"
     if worst > limit:
         detail += "; was the tail made from another revision?"

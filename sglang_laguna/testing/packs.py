@@ -15,7 +15,7 @@ from sglang_laguna.formats.exl3 import Exl3Matrix
 from sglang_laguna.formats.experts import LayerWeights
 from sglang_laguna.formats.mxfp4 import Mxfp4Matrix
 from sglang_laguna.formats.nvfp4 import Nvfp4Matrix
-from sglang_laguna.models.spec import PROJECTIONS, ModelSpec
+from sglang_laguna.models.spec import ModelSpec
 from sglang_laguna.testing.random_model import RandomLaguna, Tensors
 from sglang_laguna.testing.writers import kv_scales, write_config, write_shards
 
@@ -54,7 +54,11 @@ def expert_tensors(
         if group.slices > 1 and not sliced:
             raise ValueError("only the rank-sliced layout holds an expert in several slices")
         for slot, expert in enumerate(group.ids):
-            for projection, stack in zip(PROJECTIONS, group.matrices, strict=True):
+            if group.biases:
+                biases = *group.biases.front[slot], group.biases.down[slot]
+                for projection, bias in zip(spec.projections, biases, strict=True):
+                    tensors[f"{spec.matrix_name(layer, expert, projection)}.bias"] = bias.half()
+            for projection, stack in zip(spec.projections, group.matrices, strict=True):
                 prefix, matrix = spec.matrix_name(layer, expert, projection), stack[slot]
                 if not isinstance(matrix, Exl3Matrix):
                     tensors |= matrix_tensors(prefix, matrix, naming)

@@ -149,7 +149,7 @@ def test_a_cache_that_sglang_cannot_size_gives_no_rate_and_no_verdict(tmp_path, 
 
 def test_a_config_with_code_of_its_own_is_sized_without_running_it(tmp_path):
     pack, _, _ = write_family("mimo_v2", "experts-only", tmp_path)
-    (pack / "configuration_mimo.py").write_text("raise SystemExit('it was run')")
+    (pack / "configuration_own.py").write_text("raise SystemExit('it was run')")
     config = read_json(pack / "config.json") | {"hybrid_layer_pattern": [0, 1]}
     write_json(pack / "config.json", config)
     report = fit(pack, "--gpu-gib 24 -- --trust-remote-code --swa-full-tokens-ratio 1")

@@ -192,13 +192,13 @@ def test_layers_that_the_kernels_cannot_compute_are_refused(folder):
     for owner, field, value, feature in [
         (layer, "with_bias", True, "expert biases"),
         (config, "num_fused_shared_experts", 1, "--disable-shared-experts-fusion"),
-        (config, "activation", "gelu", "activations"),
-        (config, "is_gated", False, "activations"),
-        (config, "gemm1_alpha", 1.702, "activations"),
-        (config, "gemm1_clamp_limit", 7.0, "activations"),
+        (config, "activation", "situ", "activation situ"),
+        (config, "is_gated", False, "this form of the activation"),
+        (config, "gemm1_alpha", 1.702, "this form of the activation"),
+        (config, "gemm1_beta", 2.0, "this form of the activation"),
     ]:
         with mock.patch.object(owner, field, value), pytest.raises(LagunaError, match=feature):
-            check_layer(layer)
+            check_layer(layer, layer.quant_method.source.checkpoint.spec)
 
 
 @pytest.mark.parametrize(

@@ -179,7 +179,7 @@ def test_a_hessian_that_is_not_finite_is_refused(expert):
 
 
 def test_nvfp4_rounds_to_the_nearest_code(expert):
-    expert = expert._replace(down=expert.down * (torch.arange(128) >= 16))  # a group of zeros
+    expert = replace(expert, down=expert.down * (torch.arange(128) >= 16))  # a group of zeros
     matrices = round_expert(expert)
     assert matrices["gate"].multiplier == matrices["up"].multiplier
     grid = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -191,7 +191,7 @@ def test_nvfp4_rounds_to_the_nearest_code(expert):
 
 
 def test_compensated_nvfp4_gains_from_its_scales_and_more_from_hessians(expert):
-    expert = expert._replace(down=expert.down * (torch.arange(128) >= 16))
+    expert = replace(expert, down=expert.down * (torch.arange(128) >= 16))
     seen, unseen = correlated(8192).chunk(2)
     tokens = RoutedTokens(seen, torch.ones(4096))
     routed = {side: [routed_hessians(expert, SWIGLU, tokens, side)] for side in Side}

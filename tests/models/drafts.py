@@ -51,5 +51,6 @@ def add_mtp_layer(family, plain, config):
             linear(f"mtp.1.markov_head.{name}", text["vocab_size"], MARKOV_RANK)
         linear("mtp.1.confidence_head.proj", 1, hidden + MARKOV_RANK)
     else:
-        norms(draft, "enorm", "hnorm", "shared_head.norm")
+        last_norm = "final_layernorm" if family == "hy_v3" else "shared_head.norm"
+        norms(draft, "enorm", "hnorm", last_norm)
         linear(f"{draft}eh_proj", inputs=2 * hidden)

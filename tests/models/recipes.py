@@ -56,9 +56,9 @@ YARN = {
     "beta_fast": 32,
     "beta_slow": 1,
 }
-# MiMo-V2 brings its own config class, which transformers lacks.
-MIMO_CODE = """from transformers import PretrainedConfig
-class MiMoConfig(PretrainedConfig):
+# MiMo-V2 and Step bring their own config classes, without which SGLang cannot read them.
+CONFIG_CODE = """from transformers import PretrainedConfig
+class OwnConfig(PretrainedConfig):
     pass
 """
 SPARSE_ATTENTION = {
@@ -73,6 +73,12 @@ SPARSE_ATTENTION = {
         "sparse_local_block": 1,
     }
 }
+INTERLEAVED_ROPE = {"mrope_interleaved": True, "mrope_section": [24, 20, 20]}
+IMAGE_TOKENS = {"vision_start_token_id": 496, "vision_end_token_id": 497}
+IMAGE_TOKENS |= {"image_token_id": 498, "video_token_id": 499}
+# Queries grow from the ninth position on.
+MISTRAL_ROPE = {"rope_theta": 1e4, "factor": 1.0, "original_max_position_embeddings": 8}
+MISTRAL_ROPE |= {"llama_4_scaling_beta": 0.5}
 MIMO_ROPE = {"rope_type": "default", "partial_rotary_factor": 0.5}
 
 
@@ -88,6 +94,11 @@ class Recipe:
     architecture: str | None = None  # where the published one is not transformers'
     model_class: str | None = None  # where transformers has only a sibling's
     siblings_only: tuple[str, ...] = ()  # how the names of tensors that only the sibling has begin
+    published_tower: dict = field(default_factory=dict)  # as `published`, for `vision_config`
+    brings_code: bool = False
+    unwrapped: bool = False  # the published config is the sibling's text config
+    wrapper_type: str | None = None  # where the family is only the text model's
+    varied: str = "$^"  # the tensors that transformers starts at one value, which would hide them
 
 
 DEEPSEEK_V4 = Recipe(
@@ -130,7 +141,6 @@ MIMO = Recipe(
     published={
         "rope_parameters": None,
         "mlp_layer_types": None,
-        "auto_map": {"AutoConfig": "configuration_mimo.MiMoConfig"},
         "moe_layer_freq": [0, 1],
         "hybrid_layer_pattern": [0, 0],
         "layernorm_epsilon": 1e-5,
@@ -142,6 +152,7 @@ MIMO = Recipe(
         "swa_head_dim": 128,
         "swa_v_head_dim": 64,
     },
+    brings_code=True,
 )
 RECIPES = {
     "glm5_next": Recipe(
@@ -276,6 +287,112 @@ RECIPES = {
         },
     ),
 }
+STEP = Recipe(
+    DENSE
+    | {"n_routed_experts": EXPERTS, "moe_intermediate_size": WIDTH, "share_expert_dim": 192}
+    | {"head_dim": 128, "num_key_value_heads": 2, "num_sliding_attention_heads": 6}
+    | {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 1024}
+    | {"mlp_layer_types": ["dense", "sparse"], "moe_router_scaling_factor": 3.0}
+    | {"swiglu_limits": [0.0, 0.5], "swiglu_limits_shared": [0.0, 0.0]},
+    {
+        "vision_config": {
+            "hidden_size": 128,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 2,
+            "mlp_ratio": 2.0,
+            "image_size": 56,
+        },
+        "image_token_id": 499,
+    },
+    dict.fromkeys(
+        (
+            *("rope_parameters", "mlp_layer_types", "per_layer_config", "n_routed_experts"),
+            *("num_local_experts", "num_experts_per_tok", "num_key_value_heads"),
+        )
+    )
+    | {"moe_num_experts": EXPERTS, "moe_top_k": 2, "moe_layers_enum": "1"}
+    | {"num_attention_groups": 2, "rope_theta": [1e4] * 2, "partial_rotary_factors": [1.0] * 2}
+    | {"attention_other_setting": {"num_attention_heads": 6, "num_attention_groups": 2}}
+    | dict.fromkeys(("need_fp32_gate", "use_moe_router_bias", "use_head_wise_attn_gate"), True),
+    published_tower={"width": 128, "layers": 1, "heads": 2, "rope_parameters": None},
+    varied="e_score_correction_bias",
+    brings_code=True,
+)
+RECIPES |= {
+    "qwen3_vl_moe": Recipe(
+        {"num_experts": EXPERTS, "moe_intermediate_size": WIDTH, "head_dim": 128}
+        | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4} | INTERLEAVED_ROPE},
+        {"vision_config": TOWER | {"deepstack_visual_indexes": [0]}} | IMAGE_TOKENS,
+        {"num_experts": EXPERTS, "num_local_experts": None, "norm_topk_prob": True},
+    ),
+    "step3p5": replace(
+        STEP,
+        architecture="Step3p5ForCausalLM",
+        model_class="step3p7",
+        siblings_only=("vision_model.", "vit_large_projector."),
+        unwrapped=True,
+    ),
+    "step3p7": STEP,
+    # Neither of its sizes is a multiple of 128, as in the published models.
+    "gpt_oss": Recipe(
+        MIXTRAL | {"hidden_size": 320, "intermediate_size": 320, "sliding_window": 128},
+        varied=r"bias$|sinks",
+    ),
+    "gemma4": Recipe(
+        DENSE
+        | {"enable_moe_block": True, "num_experts": EXPERTS, "top_k_experts": 2}
+        | {"moe_intermediate_size": 320, "hidden_size_per_layer_input": 0, "head_dim": 64}
+        | {"attention_k_eq_v": True, "global_head_dim": 128, "num_global_key_value_heads": 2}
+        | {"layer_types": ["sliding_attention", "full_attention"]},
+        {
+            "vision_config": {
+                "hidden_size": 128,
+                "intermediate_size": 208,
+                "num_hidden_layers": 1,
+                "num_attention_heads": 2,
+                "num_key_value_heads": 2,
+                "position_embedding_size": 64,
+                "standardize": True,
+            }
+        },
+        {"per_layer_config": None, "num_experts_per_tok": None}
+        | {"global_head_dim": 128, "num_global_key_value_heads": 2},
+        varied=r"layer_scalar|router\.(per_expert_)?scale",
+    ),
+    "nemotron_h": Recipe(
+        SCALED
+        | DENSE
+        | {"layers_block_type": ["mamba", "moe", "attention", "mlp"], "num_hidden_layers": 4}
+        | {"moe_intermediate_size": 320, "moe_shared_expert_intermediate_size": 192}
+        | {"moe_latent_size": 128, "mamba_num_heads": 8, "mamba_head_dim": 64, "n_groups": 8}
+        | {"rescale_prenorm_residual": False},
+        published=dict.fromkeys(("layers_block_type", "layer_types", "mtp_layers_block_type"))
+        | {"hybrid_override_pattern": "ME*-", "time_step_limit": None},
+        varied="e_score_correction_bias",
+    ),
+    "hy_v3": Recipe(
+        DENSE | {"num_experts": EXPERTS, "moe_intermediate_size": WIDTH, "head_dim": 64},
+        published={"mlp_layer_types": None, "first_k_dense_replace": 1}
+        | {"route_norm": True, "qk_norm": True},
+        varied="e_score_correction_bias",
+    ),
+    "mistral4": Recipe(
+        {"model_type": "mistral4", "n_routed_experts": EXPERTS, "moe_intermediate_size": WIDTH}
+        | {"num_attention_heads": 16, "num_key_value_heads": 16, "q_lora_rank": 256}
+        | {"rope_parameters": YARN | MISTRAL_ROPE},
+        {
+            "vision_config": {
+                "hidden_size": 128,
+                "intermediate_size": 256,
+                "num_hidden_layers": 1,
+                "num_attention_heads": 2,
+                "head_dim": 64,
+            },
+            "tie_word_embeddings": False,
+        },
+        wrapper_type="mistral3",
+    ),
+}
 RECIPES["qwen4_moe"] = replace(RECIPES["qwen4_exp"], model_class="qwen4_exp")
 # Those that the installed SGLang has no class for.
 TOO_NEW = {"qwen4_moe"} if version("sglang").startswith("0.") else set()
@@ -292,4 +409,5 @@ WITH_MTP = (
     "deepseek_v41",
     "glm4_moe_lite",
     "deepseek_v32",
+    "hy_v3",
 )

@@ -3,15 +3,18 @@
 import importlib
 import os
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from unittest import mock
 
 import torch
 
+from sglang_laguna.storage.files import read_json
 from tests.backend.in_process import load_model, publish, resolve
 
 ARGUMENTS = "--skip-tokenizer-init --trust-remote-code --disable-radix-cache"
 # On CUDA, DeepSeek-V4.1 would otherwise need layers that share a compressed cache.
 ARGUMENTS += " --no-enable-decoder-swa-bounded-replay"
+WITHOUT_TORCH_ATTENTION = ("gpt_oss", "gemma4")  # SGLang refuses it for these
 # On CUDA it frees two matrices once it has joined them, and they could not be loaded again.
 JOIN_QKV = "sglang.srt.models.minimax_m3.MiniMaxM3Attention.maybe_build_fused_qkv_index"
 
@@ -26,6 +29,8 @@ def worker(folder, device, arguments="", rank=0, port=None):
             stack.enter_context(patch)
         for patch in remembering_loads():
             stack.enter_context(patch)
+        if read_json(folder / "config.json")["model_type"] in WITHOUT_TORCH_ATTENTION:
+            arguments += " --attention-backend triton"
         server_args = resolve(folder, f"{ARGUMENTS} {arguments}", device=device)
         publish(server_args, rank)
         yield load_model(server_args, port)
@@ -92,7 +97,7 @@ def load_draft(runner):
 
 def cpu_patches():
     from sglang.srt.layers.rotary_embedding import factory
-    from sglang.srt.models import deepseek_v2, minimax_m3, qwen2_moe
+    from sglang.srt.models import deepseek_v2, gemma4_causal, minimax_m3, qwen2_moe
     from sglang.srt.models.registry import ModelRegistry
 
     # These look up an x86 build's operators when they are imported.
@@ -107,6 +112,8 @@ def cpu_patches():
         mock.patch("torch.cuda.current_device", return_value="cpu"),
         mock.patch.object(factory, "get_rope_cpu", lambda *given: factory.get_rope(*given[:8])),
         mock.patch.object(deepseek_v2, "silu_and_mul_clamp", clamped_swiglu),
+        mock.patch("torch.mm", partial(widening_mm, torch.mm)),
+        mock.patch.object(gemma4_causal.Gemma4RMSNorm, "forward_native", always_scaled_norm),
         mock.patch.object(qwen2_moe, "fused_gate_sigmoid_mul_add", add_gated),
         mock.patch.object(minimax_m3.MiniMaxM3MoE, "_compute_router_logits", router_logits),
     ]
@@ -116,6 +123,17 @@ def clamped_swiglu(gate_up, out, limit):
     """The shared expert's."""
     gate, up = gate_up.float().chunk(2, -1)
     out.copy_(torch.nn.functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit))
+
+
+def widening_mm(mm, a, b, out_dtype=None, **kwargs):
+    """On a CPU, torch has no `out_dtype`."""
+    return mm(a.to(out_dtype or a.dtype), b.to(out_dtype or b.dtype), **kwargs)
+
+
+def always_scaled_norm(norm, x):
+    """As on CUDA. The router folds its scale into a norm that has none of its own."""
+    normed = torch.nn.functional.rms_norm(x.float(), x.shape[-1:], eps=norm.eps)
+    return (normed * (norm.weight + norm.scale_shift)).to(x.dtype)
 
 
 def add_gated(x, gate, shared, out):

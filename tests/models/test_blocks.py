@@ -13,16 +13,21 @@ import torch
 from safetensors.torch import load_file
 
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.models.needless import is_never_built
 from sglang_laguna.models.packed_modules import must_decode
+from sglang_laguna.models.spec import model_spec
+from sglang_laguna.storage.files import read_json
 from sglang_laguna.testing.tolerance import ROW_LIMIT
 from tests.checkpoint.packs import GOLDEN
 from tests.models import recipes, twins, writers
 from tests.models.stand_ins import load_draft, unpack, worker
 
 pytestmark = pytest.mark.in_sglang
+ROUTED = re.compile(r"\.experts\.(\d|gate_up_proj|down_proj)|\.moe\.(gate|up|down)_proj")
 
 
-X = torch.randn(64, recipes.HIDDEN, generator=torch.Generator().manual_seed(0)).bfloat16()
+def inputs(hidden):
+    return torch.randn(64, hidden, generator=torch.Generator().manual_seed(0)).bfloat16()
 
 
 def cases(families, usual):
@@ -39,11 +44,14 @@ def cases(families, usual):
 
 
 @torch.no_grad()
-def transformers_block(model, x=X):
+def transformers_block(model, x=None):
     """As a list, since it goes to another process."""
-    names = ("model.layers.1.mlp", "model.language_model.layers.1.mlp")
-    (block,) = (module for name, module in model.named_modules() if name in names)
-    out = block(x.float()[None])
+    layer = getattr(model.model, "language_model", model.model).layers[1]
+    x = (inputs(model.config.get_text_config().hidden_size) if x is None else x).float()
+    if hasattr(layer, "experts"):  # Gemma's layer has no module around these
+        _, weights, ids = layer.router(x)
+        return layer.experts(x, ids, weights).tolist()
+    out = (layer.mixer if hasattr(layer, "mixer") else layer.mlp)(x[None])
     return (out[0] if isinstance(out, tuple) else out).view(x.shape).tolist()
 
 
@@ -123,7 +131,9 @@ def test_a_draft_from_a_pack_without_mtp_layers_is_refused_saying_so():
 
 def check_block(block, expected, device):
     expected = torch.tensor(expected)
-    errors = (run_block(block, device) - expected).norm(dim=1) / expected.norm(dim=1)
+    errors = (run_block(block, inputs(expected.shape[1]).to(device)) - expected).norm(
+        dim=1
+    ) / expected.norm(dim=1)
     print(f"BLOCK median {errors.median():.4f}")
     # In a few rows, rounding to bf16 flips the router's choice.
     assert errors.quantile(0.9) < ROW_LIMIT
@@ -132,6 +142,7 @@ def check_block(block, expected, device):
 @torch.no_grad()
 def check_other_weights(model, published):
     """Giving the class's own loader the dequantized twin must change nothing."""
+    from sglang_laguna.backend.weights import in_sglangs_names
 
     def weights():
         found = dict(model.named_parameters(remove_duplicate=False))
@@ -146,9 +157,9 @@ def check_other_weights(model, published):
     # Once loaded, DeepSeek-V4.1's layers hold their successors, whose own names would be left out.
     model.named_parameters = partial(model.named_parameters, remove_duplicate=False)
     tensors = load_file(published / "model.safetensors")
-    model.load_weights(
-        (name, it) for name, it in tensors.items() if not re.search(r"experts\.\d", name)
-    )
+    spec = model_spec(read_json(published / "config.json"))
+    wanted = (it for it in tensors if not (ROUTED.search(it) or is_never_built(spec, it)))
+    model.load_weights(in_sglangs_names(spec, ((name, tensors[name]) for name in wanted)))
     # A GPU may round a decoded weight the other way.
     torch.testing.assert_close(weights(), before, rtol=2**-7, atol=1e-6)
 
@@ -157,15 +168,28 @@ def find_block(model, layer):
     from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 
     blocks = (it for it in model.modules() if isinstance(getattr(it, "experts", None), FusedMoE))
-    (block,) = (it for it in blocks if it.experts.quant_method.index == layer)
+    # A stock layer has no `index`.
+    (block,) = (
+        it
+        for it in blocks
+        if getattr(it.experts.quant_method, "index", it.experts.layer_id) == layer
+    )
+    block.owner = (next(it for it in model.modules() if block in it.children()),)
     return block
 
 
 @torch.no_grad()
-def run_block(block, device):
+def run_block(block, x):
     from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
-    wants_batch = "forward_batch" in inspect.signature(block.forward).parameters
-    batch = {"forward_batch": mock.Mock(forward_mode=ForwardMode.EXTEND, num_token_non_padded=None)}
-    out = block(X.to(device, copy=True), **batch if wants_batch else {})
-    return out.float().cpu()
+    parameters, (layer,) = inspect.signature(block.forward).parameters, block.owner
+    others = {
+        "forward_batch": lambda: mock.Mock(
+            forward_mode=ForwardMode.EXTEND, num_token_non_padded=None
+        ),
+        # Gemma's and Step's layers hold these parts of the block themselves.
+        "router_logits": lambda: layer.router(x),
+        "shared_output": lambda: layer.share_expert(x),
+    }
+    given = {name: make() for name, make in others.items() if name in parameters}
+    return block(x, **given).float().cpu()

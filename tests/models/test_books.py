@@ -14,6 +14,7 @@ import torch
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.models import inventory
 from sglang_laguna.models.families import FAMILIES
+from sglang_laguna.models.needless import is_never_built
 from tests.backend.models import write_family as write_published
 from tests.checkpoint.packs import GOLDEN
 from tests.models import recipes, writers
@@ -38,7 +39,11 @@ PARAMETERS = {
     r"^(wk|weights_proj)$": "wk_weights_proj",
     r"^(attn|ffn)_norm$|^norm$": "norm",
     r"^(embed|head)$": "embed_tokens|lm_head",
-    r"^(out_proj|wo)$": r"\.proj",
+    r"^(out_proj|wo)$": r"\.proj|out_proj",
+    r"^(c_fc|c_proj|in_proj)$": "fc1|fc2|qkv_proj",
+    r"^A_log$": r"\.A\b",
+    r"^embeddings$": "embed_tokens",
+    r"^final_layernorm$": "shared_head.norm",
     r"^wqkv$": "qkv_proj",
     r"^(input|output)_linear$": "experts",
 }
@@ -88,6 +93,7 @@ def test_tensors_taken_out_and_put_in(pack, step):
         faults = [without(loader, names) for names in chosen]
         linears = {it[0].rpartition(".")[0] for it in chosen if is_linear(loader, it)}
         linears -= {"mtp.1.confidence_head.proj"}  # which this launch does not build
+        linears = {it for it in linears if not is_never_built(loader.spec, it)}
         names = {f"{it}.{suffix}" for it in linears for suffix in BESIDE} - loader.tensors.keys()
         extra = {name: beside(loader, name) for name in names}
         extra |= {named(loader, name): it for name, it in REFUSED.items()}
@@ -131,6 +137,8 @@ def beside(loader, name):
 def named(loader, name):
     prefix, last = loader.spec.layer_prefix, loader.spec.num_layers - 1
     attention, output = ("attn", "wo_b") if prefix == "layers." else ("self_attn", "o_proj")
+    if prefix == "backbone.layers.":  # its last layer is an MLP
+        attention, last = "mixer", last - 1
     words = {"LAYER": f"{prefix}{last}", "BEYOND": f"{prefix}{last + 7}"}
     words |= {"ATTENTION": attention, "OUTPUT": output}
     return ".".join(words.get(word, word) for word in name.split("."))
@@ -143,7 +151,9 @@ def without(loader, names):
     try:
         loader.load(left, draft)
     except LagunaError as error:
-        words = [it for it in names[0].split(".") if not re.fullmatch(r"\d+|slice|weight", it)]
+        words = [
+            it for it in names[0].split(".") if not re.fullmatch(r"\d+|slice|linear|weight", it)
+        ]
         word = words[-2] if re.search(TRELLIS + r"|\.bias$", names[0]) else words[-1]
         spellings = [word, *(it for stored, it in PARAMETERS.items() if re.search(stored, word))]
         message = str(error).replace(str(loader.folder), "")

@@ -78,7 +78,7 @@ def with_limit(family, limit):
 
 
 def test_a_swiglu_limit_of_zero_is_none_only_where_the_models_own_code_says_so(refused):
-    assert with_limit("deepseek_v4", {"swiglu_limit": 0}).activation.limit is None
+    assert with_limit("deepseek_v4", {"swiglu_limit": 0}).activation(0).limit is None
     for family, limit in [("deepseek_v4", -1), ("glm5_next", 0), ("minimax_m3_vl", 0)]:
         with refused("swiglu_limit", "positive"):
             with_limit(family, {"swiglu_limit": limit})

@@ -14,14 +14,17 @@ from tests.models import recipes, twins, writers
 pytestmark = [pytest.mark.server, pytest.mark.thorough]
 
 ON_CPU = ("glm4_moe", "mixtral", "olmoe", "mimo_v2_flash", "mimo_v2", "minimax_m2")
+ON_CPU += ("step3p5", "step3p7", "hy_v3")
 ON_GPU = (*ON_CPU, "deepseek_v3", "qwen3_next", "qwen3_5_moe", "minimax_m3_vl")
+ON_GPU += ("gpt_oss", "gemma4", "nemotron_h", "mistral4")
 ARGUMENTS = ("--skip-tokenizer-init", "--trust-remote-code")
 # Otherwise a multimodal wrapper's server would look for its image processor.
 TEXT_ONLY = ("--json-model-override-args", '{"language_model_only": true}')
 GPU_ARGUMENTS = {
     "qwen3_next": ("--max-mamba-cache-size", 128),
     "qwen3_5_moe": ("--max-mamba-cache-size", 128, *TEXT_ONLY),
-    "minimax_m3_vl": TEXT_ONLY,
+    "nemotron_h": ("--max-mamba-cache-size", 128),
+    **dict.fromkeys(("minimax_m3_vl", "gemma4", "step3p7", "qwen3_vl_moe"), TEXT_ONLY),
     # The small MiMos have no sliding layer.
     **dict.fromkeys(("mimo_v2_flash", "mimo_v2"), ("--disable-hybrid-swa-memory",)),
 }
@@ -43,9 +46,13 @@ def test_a_stock_pack_matches_transformers(family, device, serve, probe, tmp_pat
     server = serve(pack, device, *ARGUMENTS, *GPU_ARGUMENTS.get(family, ()), path=[probe], env=env)
     reference = Reference(twins.load(twin))
     server.wait_for()
-    error = reference.median_error(ask(server))
-    print(f"SERVED {family} on {device}: {error:.4f}")
-    assert error < LOGPROB_LIMIT
+    error = reference.median_error(answers := ask(server))
+    for name, stack in reference.model.named_parameters():
+        if ".experts." in name:
+            stack.data = stack.roll(1, 0)
+    swapped = reference.median_error(answers)
+    print(f"SERVED {family} on {device}: {error:.4f}, and {swapped:.4f} with experts swapped")
+    assert error < LOGPROB_LIMIT < swapped
 
 
 def test_uneven_shares_of_three_slices(device, serve, tmp_path):

@@ -33,9 +33,9 @@ def test_sizes_and_names(config, sparse, block):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"model_type": "gpt_oss"}, "one of laguna, qwen3_moe, granitemoe"),
+        ({"model_type": "llama4"}, "one of laguna, qwen3_moe, granitemoe"),
         ({"hidden_act": "gelu"}, "only silu"),
-        ({"hidden_size": 704}, "a multiple of 128"),
+        ({"hidden_size": 700}, "a multiple of 32"),
         ({"num_experts": 10**12}, "num_experts is 1000000000000"),
         ({"num_hidden_layers": 10**12}, "num_hidden_layers"),
         ({"hidden_size": None}, "hidden_size is missing"),
@@ -50,7 +50,7 @@ def test_a_model_that_we_cannot_serve_is_refused(refused, change, cause):
 def test_published_configs(family):
     config, expected, (layer, matrix) = PUBLISHED[family]
     spec = model_spec(config | {"model_type": family})
-    assert (spec.num_experts, spec.width, spec.sparse_layers[0], spec.activation) == expected
+    assert (spec.num_experts, spec.width, spec.sparse_layers[0], spec.activation(3)) == expected
     assert spec.parse(f"{matrix}.weight") == (layer, 0, "gate", "weight")
     assert layer == (*spec.sparse_layers, *spec.draft_layers)[-1]
     assert spec.experts_in(layer) == (128 if family == "deepseek_v41" else spec.num_experts)

@@ -1,6 +1,7 @@
 """`load_layer`, `inspect`, `verify`, `eval` and `convert` on every family."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -36,15 +37,18 @@ HARDER = {
 def test_a_loaded_layer_has_its_models_activation(family, tmp_path, run_command):
     pack, twin, _ = writers.write_family(family, "rank-sliced", tmp_path)
     modules = dict(twins.load(twin).named_modules())
-    (name,) = (name for name in modules if name.endswith("layers.1.mlp.experts"))
-    x, (weights, ids) = torch.randn(16, recipes.HIDDEN), torch.rand(16, recipes.EXPERTS).topk(2)
+    (name,) = (name for name in modules if re.search(r"layers\.1\.(\w+\.)?experts$", name))
     ranks = [sglang_laguna.load_layer(pack, 1, "cpu", rank, 2) for rank in range(2)]
+    x, (weights, ids) = torch.randn(16, ranks[0].hidden), torch.rand(16, recipes.EXPERTS).topk(2)
     out = sum(sglang_laguna.hybrid_moe(x, weights, ids, layer) for layer in ranks)
     expected = modules[name](x, ids, weights)
     assert (out - expected).norm() < 5e-3 * expected.norm()  # the twin is rounded to bf16
 
     report = json.loads(run_command(inspect, pack, "--json").stdout)
-    assert (report["model_type"], len(report["layers"][-1]["hot_experts"])) == (family, 2)
+    assert (report["model_type"], len(report["layers"][-1]["hot_experts"])) == (
+        recipes.RECIPES[family].wrapper_type or family,
+        2,
+    )
     assert {check.passed for check in verify(str(pack), device="cpu")} == {None}
 
 
@@ -90,13 +94,12 @@ def test_a_conversion_is_close_and_passes_the_rest_through(family, bits, encoder
     assert any(map(checkpoint.spec.layer_of, dense)) == (bits == 6)
     assert not any(map(must_decode, dense))
     assert checkpoint.layers == list(checkpoint.spec.sparse_layers)
+    original = open_source(str(source))
     for name, tensor in load_file(source / "model.safetensors").items():
         if name.removesuffix(".weight") in dense:
             decoded = dense[name.removesuffix(".weight")].decode("cpu", torch.float32)
             assert (decoded - tensor).norm() < 2**-5 * tensor.float().norm(), name
-        elif (
-            expert := checkpoint.spec.parse(name)
-        ) is None or expert.layer not in checkpoint.layers:
+        elif original.expert_layer(name) not in checkpoint.layers:
             assert torch.equal(checkpoint.tensors.read(name), tensor)
 
 

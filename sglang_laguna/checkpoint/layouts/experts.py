@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from sglang_laguna.checkpoint.biases import find_biases
 from sglang_laguna.checkpoint.float4 import find_float4
 from sglang_laguna.checkpoint.stored import (
     StoredExpert,
@@ -20,7 +21,8 @@ from sglang_laguna.checkpoint.trellis import (
     stored_shape,
 )
 from sglang_laguna.errors import LagunaError
-from sglang_laguna.models.spec import PROJECTIONS, ExpertTensor, ModelSpec
+from sglang_laguna.formats.experts import padded
+from sglang_laguna.models.spec import ExpertTensor, ModelSpec
 from sglang_laguna.storage.tensor_folder import TensorFolder
 
 
@@ -48,8 +50,14 @@ class ExpertFinder:
         if not has_codes and not self._find_hot(layer, 0):
             return []
         experts = [self._find_expert(layer, expert) for expert in range(spec.experts_in(layer))]
+        if spec.family.biased:
+            experts = [self._with_biases(layer, *found) for found in enumerate(experts)]
         refuse_strays(self.tensors, spec, experts, names)
         return experts
+
+    def _with_biases(self, layer: int, number: int, expert: StoredExpert) -> StoredExpert:
+        biases = find_biases(self.tensors, self.spec, layer, number)
+        return tuple(part._replace(biases=biases) for part in expert)
 
     def _is_superseded(self, tensor: ExpertTensor) -> bool:
         prefix = self.spec.matrix_name(tensor.layer, tensor.expert, tensor.projection)
@@ -69,13 +77,13 @@ class ExpertFinder:
             return tail
         if hot := self._find_hot(layer, expert):
             return hot
-        gate = self.spec.matrix_name(layer, expert, "gate")
-        if weight := self.tensors.get(f"{gate}.weight"):
+        first = self.spec.matrix_name(layer, expert, self.spec.projections[0])
+        if weight := self.tensors.get(f"{first}.weight"):
             raise weight.fault(
                 "is neither NVFP4 nor MXFP4, but other experts of its layer are 4-bit or trellis; "
                 "only a whole layer can be left to SGLang's own method."
             )
-        raise LagunaError(f"{self.model_dir}: the tensor '{gate}.trellis' is missing.")
+        raise LagunaError(f"{self.model_dir}: the tensor '{first}.trellis' is missing.")
 
     def _keeps_hot(self, layer: int, expert: int) -> bool | None:
         """Which of two forms is meant, if a description says so."""
@@ -92,7 +100,7 @@ class ExpertFinder:
                 )
 
     def _find_tail(self, layer: int, expert: int) -> StoredExpert:
-        prefixes = [self.spec.matrix_name(layer, expert, name) for name in PROJECTIONS]
+        prefixes = [self.spec.matrix_name(layer, expert, name) for name in self.spec.projections]
         if not any(has_trellis(self.tensors, prefix) for prefix in prefixes):
             return ()
         return (self._find_slice(layer, prefixes, "", self.spec.padded_width),)
@@ -106,7 +114,8 @@ class ExpertFinder:
             for prefix, shared in zip(prefixes, self._shared_vectors(layer, ending), strict=True)
         )
         width = width or stored_shape(matrices[0])[0]
-        for matrix, shape in zip(matrices, matrix_shapes(self.spec.hidden, width), strict=True):
+        shapes = matrix_shapes(padded(self.spec.hidden), width, len(matrices))
+        for matrix, shape in zip(matrices, shapes, strict=True):
             if (found := stored_shape(matrix)) != shape:
                 raise matrix.tensors[0].fault(
                     f"maps {found[1]} channels to {found[0]}, not {shape[1]} to {shape[0]}."
@@ -117,18 +126,17 @@ class ExpertFinder:
         """By projection, the names that a hidden-side vector has if a layer stores it once."""
         if (names := self._shared.get((layer, ending))) is None:
             spec, r7 = self.spec, f"{self.spec.experts_module(layer)}.r7_shared"
-            gate, up, down = (spec.matrix_name(layer, "shared_h", it) for it in PROJECTIONS)
+            *front, down = (spec.matrix_name(layer, "shared_h", it) for it in spec.projections)
             names = self._shared[layer, ending] = [
-                (f"{gate}{ending}.suh", f"{r7}.gate_up_suh"),
-                (f"{up}{ending}.suh", f"{r7}.gate_up_suh"),
+                *((f"{name}{ending}.suh", f"{r7}.gate_up_suh") for name in front),
                 (f"{down}{ending}.svh", f"{r7}.down_svh"),
             ]
         return names
 
     def _find_hot(self, layer: int, expert: int) -> StoredExpert:
         spec = self.spec
-        prefixes = {name: spec.matrix_name(layer, expert, name) for name in PROJECTIONS}
-        found = [find_float4(self.tensors, prefixes[p], spec.matrix_shape(p)) for p in PROJECTIONS]
+        prefixes = {name: spec.matrix_name(layer, expert, name) for name in spec.projections}
+        found = [find_float4(self.tensors, prefixes[p], spec.matrix_shape(p)) for p in prefixes]
         matrices = tuple(filter(None, found))
         if not matrices:
             return ()

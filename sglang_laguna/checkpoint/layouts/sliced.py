@@ -26,7 +26,6 @@ from sglang_laguna.checkpoint.layouts.stock import StockLayout, StockOpener, nea
 from sglang_laguna.checkpoint.stored import ExpertForm, StoredExpert, even_form
 from sglang_laguna.formats.encodings import NVFP4
 from sglang_laguna.formats.exl3 import ROTATION
-from sglang_laguna.models.spec import PROJECTIONS
 from sglang_laguna.storage.fields import as_model, as_word
 from sglang_laguna.storage.files import errors_at, read_json
 
@@ -57,7 +56,7 @@ class _SliceFinder(ExpertFinder):
 
     def _find_tail(self, layer: int, expert: int) -> StoredExpert:
         spec, tensors = self.spec, self.tensors
-        prefixes = [spec.matrix_name(layer, expert, name) for name in PROJECTIONS]
+        prefixes = [spec.matrix_name(layer, expert, name) for name in spec.projections]
 
         def is_stored(rank: int) -> bool:
             return any(f"{prefix}.rank{rank}.trellis" in tensors for prefix in prefixes)
@@ -141,16 +140,21 @@ class SlicedOpener(StockOpener):
             description.tp if description.tp and width % (description.tp * ROTATION) == 0 else 1
         )
 
+        matrices = len(spec.projections)
+
         def forms(layer: int) -> tuple[ExpertForm, ...]:
             tiers = self._tiers(layer)
             rates = tiers.k if isinstance(tiers.k, dict) else dict(enumerate(tiers.k))
             by_rate = {
                 rate: even_form(
-                    nearest_trellis(usual | ({"bits": rate} if rate else {})), width, slices
+                    nearest_trellis(usual | ({"bits": rate} if rate else {})),
+                    width,
+                    slices,
+                    matrices,
                 )
                 for rate in {None, *rates.values()}
             }
-            hot = even_form(NVFP4, width)
+            hot = even_form(NVFP4, width, 1, matrices)
             experts = range(spec.experts_in(layer))
             return tuple(
                 hot if self._keeps_hot(layer, e) else by_rate[rates.get(e)] for e in experts

@@ -198,7 +198,7 @@ class StockOpener(Opener):
 
     def _described_forms(self) -> dict[int, tuple[ExpertForm, ...]]:
         spec, description = self.spec, quantization_config(self.config)
-        form = even_form(nearest_trellis(description), spec.padded_width)
+        form = even_form(nearest_trellis(description), spec.padded_width, 1, len(spec.projections))
         drafts = () if as_word(description.get("mtp_experts")) == "source" else spec.draft_layers
         return {layer: (form,) * spec.experts_in(layer) for layer in (*spec.sparse_layers, *drafts)}
 

@@ -14,7 +14,6 @@ from sglang_laguna.checkpoint.description import quantization_config
 from sglang_laguna.checkpoint.nvfp4_layouts import MODELOPT, MODELOPT_FILE, Quantization
 from sglang_laguna.convert.sources.source import Description, Source
 from sglang_laguna.errors import LagunaError
-from sglang_laguna.models.spec import PROJECTIONS
 from sglang_laguna.storage.fields import as_object, wrong
 from sglang_laguna.storage.files import errors_at, read_json
 
@@ -111,7 +110,7 @@ def _reaches(source: Source, old: Quantization, pattern: str, new: list[int]) ->
     spec, alone = source.spec, replace(old, ignore=(pattern,))
     if tensor := spec.parse(f"{pattern}.weight"):
         return tensor.layer in new
-    matrices = (spec.matrix_name(layer, 0, name) for layer in new for name in PROJECTIONS)
+    matrices = (spec.matrix_name(layer, 0, name) for layer in new for name in spec.projections)
     return any(alone.excludes(module) for matrix in matrices for module in _ancestry(matrix))
 
 

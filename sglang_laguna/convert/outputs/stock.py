@@ -37,7 +37,6 @@ from sglang_laguna.convert.work.records import read_trellis, write_trellis
 from sglang_laguna.formats.codebooks import MUL1, PAIR
 from sglang_laguna.formats.encodings import NVFP4
 from sglang_laguna.formats.exl3 import Exl3Matrix
-from sglang_laguna.models.spec import PROJECTIONS
 
 SHARD_BYTES = 3 * 10**9
 
@@ -129,7 +128,7 @@ class StockOutput(Output):
         for layer in self.settings.split_layers(spec):
             total += len(self.work.layer(layer).split().hot) * (source.float4(layer) or NVFP4).bits
             rates = sum(len(job.matrices) * job.encoding.bits for job in self.expert_jobs(layer))
-            total += rates / len(PROJECTIONS) * spec.padded_width / spec.width
+            total += rates / len(spec.projections) * spec.padding
         return total / (len(spec.sparse_layers) * spec.num_experts)
 
     @cached_property
@@ -163,6 +162,11 @@ class StockOutput(Output):
                 if hot := self.work.layer(layer).split().hot:
                     size = len(hot) * hot_expert_bytes(self.spec)
                     yield _Part(layer, size, partial(hot_tensors, source, self.work, layer))
+                if self.spec.family.biased:
+                    size = source.nbytes(
+                        it for it in source.expert_names[layer] if it.endswith("bias")
+                    )
+                    yield _Part(layer, size, partial(source.expert_biases, layer))
                 for job in self.expert_jobs(layer):
                     yield _Part(layer, job.nbytes, partial(self._tensors, source, job), True)
 

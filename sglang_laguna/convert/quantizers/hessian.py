@@ -65,7 +65,7 @@ def routed_hessians(
 ) -> Hessians:
     """For the error of the layer's output, which a token's reaches times its router weight."""
     moments = _Moments()
-    for chunk in tokens.chunks(expert.gate.device):
+    for chunk in tokens.chunks(expert.up.device):
         seen = chunk.x if side == Side.FRONT else activation(*expert.project(chunk.x))
         moments.add(seen.float() * chunk.weights[:, None])
     hessian = moments.normalised()
@@ -95,10 +95,11 @@ def fisher_hessians(
     `gradient_hessian`. A token matters on one side as far as the other side is large; the roots
     are a hedge against noise.
     """
-    device, damping = expert.gate.device, _FISHER_DAMPING[side]
-    fast = DenseExpert(*(matrix.to(fast_type(device)) for matrix in expert))
+    device, damping = expert.up.device, _FISHER_DAMPING[side]
+    fast = expert.to(fast_type(device))
     inputs, slopes = _Moments(fast_type(device)), _Moments(fast_type(device))
-    reach = expert.down.norm(dim=0).repeat(2)
+    count = len(expert.front)
+    reach = expert.down.norm(dim=0).repeat(count)
     for chunk in tokens.chunks(device):
         activated, pull_back = torch.func.vjp(activation, *fast.project(chunk.x))[:2]
         if side == Side.DOWN:
@@ -113,7 +114,7 @@ def fisher_hessians(
     # A gradient at gate or up is one at the activation times a slope. The product of their two
     # moments is far less noisy than the moment of the product.
     at_activation = expert.down.mT @ of_gradients @ expert.down
-    outputs = slopes.shrunk(damping[1]) * at_activation.repeat(2, 2)
+    outputs = slopes.shrunk(damping[1]) * at_activation.repeat(count, count)
     return Hessians(inputs.shrunk(damping[0]), outputs / _unit(outputs))
 
 

@@ -24,6 +24,7 @@ _EXPONENT_BITS = 0x7F800000
 
 def round_expert(expert: DenseExpert) -> dict[str, Nvfp4Matrix]:
     """Gate and up share a global scale, because stock kernels run them as one matrix."""
+    assert expert.gate is not None
     front = global_scale(torch.maximum(expert.gate.abs().max(), expert.up.abs().max()))
     return {
         "gate": _round(expert.gate, front),

@@ -14,7 +14,6 @@ from sglang_laguna.convert.stages.backward import backpropagate, layers_without_
 from sglang_laguna.convert.stages.plan import plan
 from sglang_laguna.convert.stages.plan_rates import budget_of, layer_weights, split_by_sensitivity
 from sglang_laguna.convert.stages.sensitivity import measure_sensitivity
-from sglang_laguna.models.spec import PROJECTIONS
 
 
 class RatesRecipe(Recipe):
@@ -53,7 +52,7 @@ class RatesRecipe(Recipe):
         spec, layers = self.spec, self.settings.split_layers(self.spec)
         assert self.settings.bpw
         budget = self.settings.bpw / 8 * layer_weights(spec) * len(spec.sparse_layers)
-        matrices = len(layers) * spec.num_experts * len(PROJECTIONS)
+        matrices = len(layers) * spec.num_experts * len(spec.projections)
         vectors = matrices * 2 * (spec.hidden + spec.padded_width)
         return 0, max(0, min(budget - kept - hot, sum(stored[n] for n in layers))) + vectors
 

@@ -28,6 +28,8 @@ class TiersRecipe(Recipe):
 
     def check_model(self, description: Description) -> None:
         width, layers = self.spec.width, self.spec.sparse_layers
+        if self.spec.unusual_experts:
+            raise _only_bpw(self.spec.unusual_experts)
         if width % ROTATION:
             raise _only_bpw(f"a width of {width}, which is no multiple of {ROTATION}")
         if description.raw_quantization and not description.quantization:

@@ -12,7 +12,7 @@ from sglang_laguna.storage.files import errors_at
 from sglang_laguna.storage.tensor_folder import TensorFolder
 
 # What a quantized module keeps beside its codes. FP8's are among those of the 4-bit floats.
-SCALE_SUFFIXES = FLOAT4_SUFFIXES - {"weight", "weight_packed"}
+SCALE_SUFFIXES = FLOAT4_SUFFIXES - {"weight", "weight_packed"} | {"activation_scale"}
 _PLAIN_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 

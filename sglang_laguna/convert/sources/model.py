@@ -61,6 +61,8 @@ def empty_model(source: Description) -> Any:
         for name, part in list(model.model.named_children()) if wrapped else ():
             if part is not body:
                 setattr(model.model, name, None)
+        for embedding in (it for it in body.modules() if hasattr(it, "scalar_embed_scale")):
+            embedding.embed_scale = torch.tensor(embedding.scalar_embed_scale)  # in no checkpoint
         for name, rotary in list(body.named_modules()):
             if name.endswith("rotary_emb"):
                 body.set_submodule(name, rotary := type(rotary)(config=body.config))
@@ -81,4 +83,4 @@ def body_path(model: Any) -> str:
 
 def experts_path(layer: nn.Module) -> str:
     """transformers may give a layer's MoE block another name than its checkpoints do."""
-    return next(name for name, _ in layer.named_modules() if name.endswith(".experts"))
+    return next(name for name, _ in layer.named_modules() if name.split(".")[-1] == "experts")

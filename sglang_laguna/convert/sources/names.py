@@ -33,14 +33,16 @@ def stored_names(model: Any, source: Source) -> dict[str, Stored]:
     for name in source.other_weights():
         key, place, axis = _converted(name, rules)
         # A checkpoint may lack the prefix of the model's body, or of its wrapper.
-        keys = (key, f"{body}.{key}", key.replace("model.", f"{body}.", 1))
+        keys: tuple[str, ...] = (key, f"{body}.{key}", key.replace("model.", f"{body}.", 1))
+        keys += (key.replace(f"{body}.model.", f"{body}."),)  # or have both, as Mistral's do
         parts[next((it for it in keys if it in wanted), key)].append((place, name, axis))
     stored = {
         key: Stored(tuple(name for _, name, _ in sorted(found)), found[0][2])
         for key, found in parts.items()
         if body == "model" or key.startswith((f"{body}.", "lm_head."))
     }
-    if model.config.tie_word_embeddings and (tied := stored.get(f"{body}.embed_tokens.weight")):
+    is_tied = getattr(model.config, "tie_word_embeddings", False)
+    if is_tied and (tied := stored.get(f"{body}.embed_tokens.weight")):
         stored.setdefault("lm_head.weight", tied)
     folder, kind = source.folder, type(model).__name__
     if missing := sorted(wanted - stored.keys()):

@@ -55,7 +55,7 @@ class _RoutedFunction(torch.autograd.Function):
             expert = module.experts[index]
             projected = expert.project(x[rows])
             activation = module.activation(*projected)
-            terms = (activation @ expert.down.mT).to(x.dtype) * weights.flatten()[routes, None]
+            terms = expert.finish(activation).to(x.dtype) * weights.flatten()[routes, None]
             module.observe(index, activation, terms)
             out.index_add_(0, rows, terms)
             if any(context.needs_input_grad):
@@ -72,6 +72,11 @@ class _RoutedFunction(torch.autograd.Function):
             activation, pull_back = torch.func.vjp(module.activation, *projected)[:2]
             for_activation = gradient[rows].to(expert.down.dtype) @ expert.down
             for_weights[routes] = (for_activation * activation).sum(1, dtype=weights.dtype)
-            for_gate, for_up = pull_back(for_activation.mul_(weights.flatten()[routes, None]))
-            for_x.index_add_(0, rows, (for_gate @ expert.gate).addmm_(for_up, expert.up).to(for_x))
+            if expert.biases:
+                for_weights[routes] += (gradient[rows] * expert.biases[-1]).sum(1).to(for_weights)
+            for_front = pull_back(for_activation.mul_(weights.flatten()[routes, None]))
+            for_rows = for_front[0] @ expert.front[0]
+            if expert.gate is not None:
+                for_rows.addmm_(for_front[1], expert.up)
+            for_x.index_add_(0, rows, for_rows.to(for_x))
         return None, for_x, None, for_weights.view_as(weights)

@@ -26,10 +26,11 @@ from sglang_laguna.convert.sources.matrices import (
     read_matrix,
     read_weight,
 )
+from sglang_laguna.convert.sources.stacks import Stacks, is_stacked
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.encodings import NVFP4, Encoding
 from sglang_laguna.formats.fp8 import Fp8Matrix
-from sglang_laguna.models.spec import PROJECTIONS, model_spec
+from sglang_laguna.models.spec import model_spec
 from sglang_laguna.storage.files import errors_at, read_json
 from sglang_laguna.storage.tensor_file import StoredTensor, TensorFile
 from sglang_laguna.storage.tensor_folder import TensorFolder
@@ -84,7 +85,7 @@ class Source(Description):
             if surplus := [name for name in self.expert_names[layer] if name not in used]:
                 raise LagunaError(
                     f"{self.folder} holds {surplus[0]}, which hybrid experts have no place for: "
-                    "biases, zero points and per-channel input scales are not supported"
+                    "unknown biases, zero points and per-channel input scales are not supported"
                 )
 
     def identity(self) -> str:
@@ -183,14 +184,12 @@ class Source(Description):
 
     def read_expert(self, layer: int, expert: int) -> SourceExpert:
         spec = self.spec
-        if self._is_stacked(layer):
-            front, down = (read_weight(self.base, n, expert) for n in spec.stacked_names(layer))
-            halves = front.halves() if isinstance(front, Fp8Matrix) else front.chunk(2)
-            matrices: SourceExpert = dict(zip(PROJECTIONS, (*halves, down), strict=True))
+        if stacks := self._stacks(layer):
+            matrices = stacks.matrices(expert)
         else:
             matrices = {
                 p: read_matrix(self.base, spec.matrix_name(layer, expert, p), spec.matrix_shape(p))
-                for p in PROJECTIONS
+                for p in spec.projections
             }
         for projection, matrix in matrices.items():
             values = matrix.codes.bfloat16() if isinstance(matrix, Fp8Matrix) else matrix
@@ -200,7 +199,18 @@ class Source(Description):
             ):
                 name = spec.matrix_name(layer, expert, projection)
                 raise LagunaError(f"{name} in {self.folder} holds NaN or infinity")
-        return matrices
+        return matrices | self._biases(layer, expert)
+
+    def expert_biases(self, layer: int) -> dict[str, torch.Tensor]:
+        """A layer's, by the names that they have beside a trellis."""
+        spec, found = self.spec, {}
+        for expert in range(spec.num_experts):
+            for name, bias in zip(
+                spec.projections, self._biases(layer, expert).values(), strict=True
+            ):
+                assert isinstance(bias, torch.Tensor)
+                found[f"{spec.matrix_name(layer, expert, name)}.bias"] = bias
+        return found
 
     def dense_experts(
         self, layer: int, device: torch.device, dtype: torch.dtype = torch.float32
@@ -208,22 +218,23 @@ class Source(Description):
         stored = [self.read_expert(layer, expert) for expert in range(self.spec.num_experts)]
         return DecodedExperts(stored, device, dtype)
 
-    def _is_stacked(self, layer: int) -> bool:
-        return self.spec.stacked_names(layer)[0] in self.base
+    def _stacks(self, layer: int) -> Stacks | None:
+        given = self.base, self.spec, layer
+        return Stacks(*given) if is_stacked(*given) else None
+
+    def _biases(self, layer: int, expert: int) -> SourceExpert:
+        """The one family that has them is published only in stacks."""
+        return Stacks(self.base, self.spec, layer).biases(expert) if self.spec.family.biased else {}
 
     def _matrices(self, layer: int) -> Iterator[tuple[str, tuple[int, int]]]:
         for expert in range(self.spec.num_experts):
-            for name in PROJECTIONS:
+            for name in self.spec.projections:
                 yield self.spec.matrix_name(layer, expert, name), self.spec.matrix_shape(name)
 
     def _check_experts(self, layer: int) -> Iterator[str | None]:
         """Check a layer's headers, and name every tensor that has a use."""
-        spec, count = self.spec, self.spec.num_experts
-        if self._is_stacked(layer):
-            shapes = (count, 2 * spec.width, spec.hidden), (count, spec.hidden, spec.width)
-            for name, stack in zip(spec.stacked_names(layer), shapes, strict=True):
-                yield from (name, check_weight(self.base, name, stack))
-                yield from (f"{name}_input_scale", f"{name}_activation_scale")
+        if self._stacks(layer) or self.spec.family.biased:
+            yield from Stacks(self.base, self.spec, layer).check()
             return
         for module, shape in self._matrices(layer):
             if find_float4(self.base, module, shape):

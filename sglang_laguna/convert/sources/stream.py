@@ -33,8 +33,9 @@ Watcher = Callable[[tuple[str, ...], torch.Tensor], None]
 class _Probe(nn.Module):
     """Stands in for a layer: notes what the model passes to it, and returns what it is told to."""
 
-    def __init__(self) -> None:
+    def __init__(self, layer: nn.Module) -> None:
         super().__init__()
+        self.block_type = getattr(layer, "block_type", None)  # by which Nemotron picks its mask
         self.result: torch.Tensor | None = None
         self.seen: tuple[torch.Tensor, tuple[Any, ...], dict[str, Any]]
 
@@ -65,7 +66,7 @@ class StreamedModel:
         body = self._body = self._model.get_submodule(body_path(self._model))
         self._layers = list(body.layers)
         self._stored = stored_names(self._model, source)
-        self._probes = [_Probe() for _ in self._layers]
+        self._probes = list(map(_Probe, self._layers))
         body.layers = nn.ModuleList(self._probes)
         self._load(self._model, "")
 
@@ -169,7 +170,7 @@ class StreamedModel:
         if index in self._source.spec.sparse_layers:
             if experts is None:
                 experts = RoutedExperts(self._source.dense_experts(index, self.device, self.dtype))
-            experts.activation = self._source.spec.activation
+            experts.activation = self._source.spec.activation(index)
             layer.set_submodule(experts_path(layer), experts)
         return layer
 
@@ -177,7 +178,9 @@ class StreamedModel:
         self, hidden: list[torch.Tensor], index: int
     ) -> Iterator[tuple[slice, tuple[Any, ...], dict[str, Any]]]:
         """Runs of equally long rows, with the masks and rotary tables that the layer takes."""
-        tokens = min(_BATCH_TOKENS[self.device.type], _BATCH_VALUES // self._source.spec.hidden)
+        tokens = min(
+            _BATCH_TOKENS[self.device.type], _BATCH_VALUES // self._source.spec.model_hidden
+        )
         start = 0
         for length, run in groupby(hidden, len):
             end, size = start + len(list(run)), max(1, tokens // length)

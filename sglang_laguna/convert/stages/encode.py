@@ -9,10 +9,12 @@ from functools import cache
 from itertools import chain, groupby
 
 import torch
+from torch.nn.functional import pad
 
 from sglang_laguna.convert.devices import compute_device, on_every_device
 from sglang_laguna.convert.jobs import Job
 from sglang_laguna.convert.quantizers.hessian import (
+    Hessians,
     fisher_hessians,
     plain_hessians,
     routed_hessians,
@@ -30,7 +32,7 @@ from sglang_laguna.convert.stages.linears import encoded_linears
 from sglang_laguna.convert.work.folder import RoutedInputs, Work
 from sglang_laguna.convert.work.linears import LinearWork
 from sglang_laguna.errors import LagunaError
-from sglang_laguna.formats.exl3 import Exl3Matrix
+from sglang_laguna.formats.exl3 import ROTATION, Exl3Matrix
 
 _SEEDS_A_LAYER = 1 << 16
 # fp16 scales cannot follow smaller weights, which add nothing unless large ones make up for them.
@@ -136,7 +138,7 @@ class LayerEncoder:
         weight = expert.weight(side)
         if job.calibrated:
             tokens = self._inputs(device).tokens_of(job.expert)
-            given = expert, self._spec.activation, tokens, side
+            given = expert, self._spec.activation(job.layer), tokens, side
             if self._of_gradients:
                 hessians = fisher_hessians(*given, self._of_gradients(device))
             else:
@@ -146,4 +148,19 @@ class LayerEncoder:
         seed = 2 * (job.layer * _SEEDS_A_LAYER + job.expert) + list(Side).index(side)
         is_modest = all(matrix.square().mean() < _LARGE_WEIGHT**2 for matrix in expert)
         negligible = _NEGLIGIBLE_WEIGHT if is_modest else 0.0
-        return Task(side, weight, hessians, seed, self._shared.get(side), negligible)
+        task = Task(side, weight, hessians, seed, self._shared.get(side), negligible)
+        return (
+            _with_hidden_padding(task, extra) if (extra := -self._spec.hidden % ROTATION) else task
+        )
+
+
+def _with_hidden_padding(task: Task, extra: int) -> Task:
+    """The further channels have no weights, and their errors cost nothing."""
+    (inputs, outputs), side = task.hessians, task.side
+    if side == Side.FRONT:
+        inputs = pad(inputs, (0, extra) * 2)
+    elif outputs is not None:
+        outputs = pad(outputs, (0, extra) * 2)
+    weight = side.by_hidden(pad(side.by_hidden(task.weight), (0, extra)))
+    shared = None if task.shared is None else pad(task.shared, (0, extra))
+    return replace(task, weight=weight, hessians=Hessians(inputs, outputs), shared=shared)

@@ -57,7 +57,7 @@ def _compensated(source: Source, work: Work, layer: int, hot: list[int]) -> Iter
     def hessians(number: int, expert: DenseExpert, side: Side) -> Hessians:
         if number in starved:
             return plain_hessians(expert.weight(side))
-        return routed_hessians(expert, spec.activation, inputs.tokens_of(number), side)
+        return routed_hessians(expert, spec.activation(layer), inputs.tokens_of(number), side)
 
     def quantize(batch: list[int], device: torch.device) -> list[Quantized]:
         experts = {n: DenseExpert.of(source.read_expert(layer, n), device) for n in batch}

@@ -23,7 +23,6 @@ from sglang_laguna.formats.codebooks import CODEBOOKS
 from sglang_laguna.formats.encodings import NVFP4
 from sglang_laguna.models.spec import PROJECTIONS, ModelSpec
 
-_MATRICES = len(PROJECTIONS)
 _RATE_COUNT = 4  # whole ones; each is a kernel to build, and a fifth gains next to nothing
 # The share of the loss that LDLQ leaves on new text. Hidden states favour some directions much more
 # than activations do, so there is more to gain in gate and up.
@@ -40,7 +39,7 @@ class Budget:
 
 
 def layer_weights(spec: ModelSpec) -> int:
-    return spec.num_experts * _MATRICES * spec.hidden * spec.width
+    return spec.num_experts * len(spec.projections) * spec.hidden * spec.width
 
 
 def fixed_bits(source: Source, settings: PlanSettings) -> dict[int, float]:
@@ -55,7 +54,7 @@ def fixed_bits(source: Source, settings: PlanSettings) -> dict[int, float]:
 
 def budget_of(spec: ModelSpec, settings: PlanSettings, fixed: Mapping[int, float]) -> Budget:
     assert settings.bpw
-    layers, padding = len(settings.split_layers(spec)), spec.padded_width / spec.width
+    layers, padding = len(settings.split_layers(spec)), spec.padding
     spare = settings.bpw * len(spec.sparse_layers) - sum(fixed.values())
     rates = settings.rates or _rates_near(spare / max(layers, 1) / padding, settings)
     if spare + _ROUNDING < layers * rates[0] * padding:
@@ -64,7 +63,7 @@ def budget_of(spec: ModelSpec, settings: PlanSettings, fixed: Mapping[int, float
             f"--bpw {settings.bpw:g} is too little: counting any kept layers, hot layers and "
             f"padding, these experts take at least {math.ceil(least * 100) / 100:g} bits a weight"
         )
-    return Budget((spare + _ROUNDING) * spec.num_experts * _MATRICES, rates)
+    return Budget((spare + _ROUNDING) * spec.num_experts * len(spec.projections), rates)
 
 
 def split_by_sensitivity(
@@ -105,9 +104,10 @@ def sensitivities(files: LayerWork, settings: PlanSettings) -> torch.Tensor:
     return values + _HEDGE * values.mean(0) if settings.hedge else values
 
 
-def pair_size(pair: Sequence[float]) -> float:
+def pair_size(pair: Sequence[float], matrices: int = len(PROJECTIONS)) -> float:
     """Of an expert with one rate for each side, before padding."""
-    return sum(side.matrices * rate for side, rate in zip(Side, pair, strict=True))
+    front, down = pair
+    return (matrices - 1) * front + down
 
 
 def pair_distortion(pair: Sequence[float], at_rate: Callable[[float], float]) -> list[float]:
@@ -125,9 +125,9 @@ def _options(
         for pair in pairs
     ]
     distortion.append([0.0] * len(Side))
-    padding, float4 = spec.padded_width / spec.width, source.float4(layer)
-    sizes = [padding * pair_size(pair) for pair in pairs]
-    sizes.append(_MATRICES * float4.bits if float4 else math.inf)
+    padding, float4 = spec.padding, source.float4(layer)
+    sizes = [padding * pair_size(pair, len(spec.projections)) for pair in pairs]
+    sizes.append(len(spec.projections) * float4.bits if float4 else math.inf)
     losses = sensitivity @ sensitivity.new_tensor(distortion).mT
     return losses.new_tensor(sizes).expand_as(losses), losses
 

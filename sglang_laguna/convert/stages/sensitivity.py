@@ -45,7 +45,7 @@ def summarise(gradients: torch.Tensor) -> GradientSummary:
 
 def _of_layer(source: Source, work: Work, layer: int) -> dict[Side, Sensitivity]:
     experts, files = source.dense_experts(layer, compute_device()), work.layer(layer)
-    rng, activation = torch.Generator().manual_seed(layer), source.spec.activation
+    rng, activation = torch.Generator().manual_seed(layer), source.spec.activation(layer)
     shared = {
         side: hidden_scales((side.by_hidden(expert.weight(side)) for expert in experts), rng)
         for side in Side
@@ -72,8 +72,8 @@ def expert_sensitivity(
     for side, hidden in shared.items():
         own = intermediate_sizes(side.by_hidden(expert.weight(side)), hidden)
         scales[side] = side.inputs_and_outputs(hidden.float(), own)
-    device = expert.gate.device
-    expert = DenseExpert(*(matrix.to(fast_type(device)) for matrix in expert))
+    device = expert.up.device
+    expert = expert.to(fast_type(device))
     totals = torch.zeros(len(Side), dtype=torch.float64, device=device)
     for chunk in tokens.chunks(device):
         assert chunk.gradients is not None

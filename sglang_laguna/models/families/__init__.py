@@ -3,22 +3,29 @@
 from sglang_laguna.models.families import (
     deepseek_v3,
     deepseek_v4,
+    gemma4,
     glm4_moe,
     glm4_moe_lite,
     glm5_next,
     glm_moe_dsa,
+    gpt_oss,
     granitemoe,
+    hy_v3,
     kimi_k2,
     laguna,
     mimo_v2,
     minimax_m2,
     minimax_m3_vl,
+    mistral4,
     mixtral,
+    nemotron_h,
     olmoe,
     qwen3_5_moe,
     qwen3_moe,
     qwen3_next,
+    qwen3_vl_moe,
     qwen4_exp,
+    step3p5,
 )
 
 FAMILIES = {
@@ -46,4 +53,12 @@ FAMILIES = {
     "glm4_moe_lite": glm4_moe_lite.GLM4_MOE_LITE,
     "kimi_k2": kimi_k2.KIMI_K2,
     "kimi_k25": kimi_k2.KIMI_K25,
+    "qwen3_vl_moe": qwen3_vl_moe.QWEN3_VL_MOE,
+    "step3p5": step3p5.STEP3P5,
+    "step3p7": step3p5.STEP3P7,
+    "gpt_oss": gpt_oss.GPT_OSS,
+    "gemma4": gemma4.GEMMA4,
+    "nemotron_h": nemotron_h.NEMOTRON_H,
+    "hy_v3": hy_v3.HY_V3,
+    "mistral4": mistral4.MISTRAL4,  # also as the text model of `mistral3`
 }

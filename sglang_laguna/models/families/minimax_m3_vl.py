@@ -8,7 +8,7 @@ from sglang_laguna.models.family import Config, by_layer_flags, swiglu_limit
 from sglang_laguna.storage.fields import as_number
 
 
-def _activation(config: Config) -> Activation:
+def _activation(config: Config, layer: int) -> Activation:
     limit = swiglu_limit(config, usual=7.0)
     sharpness = as_number(config.get("swiglu_alpha", 1.702), "swiglu_alpha")
     return Activation(limit=limit, sharpness=sharpness, offset=1.0)

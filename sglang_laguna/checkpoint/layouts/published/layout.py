@@ -156,6 +156,8 @@ class PublishedOpener(Opener):
                     "there is no quantization_config, but a checkpoint must be EXL3, or a hybrid "
                     "whose base is NVFP4; make one with `sglang-laguna convert`."
                 )
+            if spec.unusual_experts:
+                raise LagunaError(f"the published layout cannot hold {spec.unusual_experts}.")
             if spec.width % ROTATION:
                 raise wrong(spec.family.width_key, spec.width, f"a multiple of {ROTATION}")
         settings = self._settings = Settings.from_environment()
