@@ -8,6 +8,7 @@ from __future__ import annotations
 import pkgutil
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -56,6 +57,13 @@ BUILD_ALL_TO_ALL_LAYER = "sglang.srt.layers.moe.ep_moe.layer.DeepEPMoE.__init__"
 FORWARD = f"{_RUNNER}.forward"
 PLACE_BY_RECORD = "sglang.srt.eplb.expert_location.ExpertLocationMetadata.init_by_eplb"
 BUILD_BALANCER = "sglang.srt.eplb.eplb_manager.EPLBManager.__init__"
+# Wrapped in the workers of a checkpoint that has tables in the row format.
+_EMBEDDINGS = "sglang.srt.layers.vocab_parallel_embedding"
+BUILD_EMBEDDING = f"{_EMBEDDINGS}.VocabParallelEmbedding.__init__"
+LOAD_EMBEDDING = f"{_EMBEDDINGS}.VocabParallelEmbedding.weight_loader"
+LOOK_UP = f"{_EMBEDDINGS}.VocabParallelEmbedding._embed_local_shard"
+BUILD_NGRAMS = "sglang.srt.models.qwen4_exp.Qwen4ExpNGramEmbedding.__init__"
+GATHER_FROM_HOST = "sglang.srt.models.qwen4_exp.Qwen4ExpPinnedHostEmbedding.gather"
 # Called.
 _FREE_HOST_BYTES = "sglang.srt.mem_cache.host_memory.available_host_memory_bytes"
 _APPLY_HOOK = "sglang.srt.plugins.hook_registry.HookRegistry._apply_target"
@@ -160,6 +168,27 @@ def low_latency_tokens(layer: Any) -> int:
 def free_host_bytes() -> int:
     """Within any container's limit."""
     return int(_find(_FREE_HOST_BYTES)(allow_cgroup_fallback=True))
+
+
+def fetch_rows_ahead(table: Any, ids: torch.Tensor, rows: range) -> Any:
+    """What SGLang does before it reads a table in a file: stage a prefill's rows, or hint at them.
+
+    Returns the staged rows and each id's place in them, or `None`.
+    """
+    if hasattr(table, "_gathers_on_host") and table._gathers_on_host(ids):  # 1.0.1
+        return table._stage_rows(ids, rows.start, rows.stop)
+    if table._file_prefetcher is not None:
+        table._file_prefetcher.enqueue(ids, vocab_start=rows.start, vocab_end=rows.stop)
+    return None
+
+
+def is_in_row_store(table: Any) -> bool:
+    """Under 1.0.1's `--enable-hi-engram`, which moves the rows there at the first lookup."""
+    return hasattr(table, "_rows_initialized")
+
+
+def wrap_lookup(table: Any, hook: Hook) -> None:
+    table._embed_local_shard = partial(hook, table._embed_local_shard)
 
 
 def keep_one_draft_layer(weights: Iterable[Any], prefix: str, index: int) -> Any:

@@ -39,12 +39,22 @@ def packed_modules(checkpoint: Checkpoint, arguments: Any) -> list[str]:
     ]
 
 
+def packed_tables(checkpoint: Checkpoint, arguments: Any) -> list[str]:
+    """The same for tables in the row format."""
+    tables, algorithm = checkpoint.packed_tables, (arguments.speculative_algorithm or "").upper()
+    # DFlash writes its mask token's row, and an adapter's layer takes the weight.
+    is_read = algorithm == "DFLASH" or _may_adapt(arguments, {"embed_tokens"})
+    return [module for module, table in tables.items() if table.is_ngram_table or not is_read]
+
+
+def _may_adapt(arguments: Any, modules: set[str]) -> bool:
+    """Without a list of targets, an adapter's own config may name any module."""
+    targets = arguments.lora_target_modules or modules
+    return bool(arguments.enable_lora or arguments.lora_paths) and not modules.isdisjoint(targets)
+
+
 def _reads_head(arguments: Any) -> bool:
-    # Without a list of targets, an adapter's own config may name the head.
-    targets = arguments.lora_target_modules or [HEAD]
-    if (arguments.enable_lora or arguments.lora_paths) and not {HEAD, "unembed_tokens"}.isdisjoint(
-        targets
-    ):
+    if _may_adapt(arguments, {HEAD, "unembed_tokens"}):
         return True
     if arguments.speculative_token_map:
         return True

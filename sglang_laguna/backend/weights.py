@@ -34,6 +34,9 @@ def sglang_share(
         )
 
     def trellises() -> Iterator[NamedTensor]:
+        for module, table in checkpoint.layout.rows.items():
+            if not table.is_ngram_table and is_wanted(name := f"{module}.weight"):
+                yield name, trellis_weight(module)
         for module, matrix in dense.items():
             if is_wanted(name := f"{module}.weight"):
                 yield name, trellis_weight(module)

@@ -36,6 +36,7 @@ from sglang_laguna.backend.refusals import (
     check_sizes,
 )
 from sglang_laguna.backend.residence import Residence
+from sglang_laguna.backend.row_source import RowSource, row_hooks
 from sglang_laguna.backend.runner import register_runner
 from sglang_laguna.backend.served import open_served_checkpoint
 from sglang_laguna.backend.source import ExpertSource
@@ -66,6 +67,7 @@ def activate() -> None:
     compat.apply_hooks(worker.hooks() | residence.hooks())
     if arguments.moe_a2a_backend not in (None, "none"):
         compat.apply_hooks({compat.BUILD_ALL_TO_ALL_LAYER: worker.build_all_to_all_layer})
+    compat.apply_hooks(row_hooks(checkpoint, lambda: worker.build and worker.build.rows))
     all_to_all.register_all_to_all()
     register_runner()
 
@@ -83,7 +85,13 @@ class Build:
     runner: Any
     source: ExpertSource | None  # `None` for a draft from another checkpoint
     linears: LinearSource
+    rows: RowSource
     mtp: bool  # it is the checkpoint's MTP layers
+
+    def trellis_weight(self, module: str) -> torch.Tensor:
+        source = self.rows if module in self.rows.tables else self.linears
+        device, dtype = torch.device(self.runner.device), self.runner.model_config.dtype
+        return source.weight(module, device, dtype)
 
 
 class Worker:
@@ -139,7 +147,8 @@ class Worker:
         mtp = architectures != self._architectures
         packed = self.packed if is_ours else ()
         linears = LinearSource(self.checkpoint, packed, mtp, is_ours)
-        build = self.build = Build(runner, source, linears, mtp)
+        rows = RowSource(self.checkpoint, resolving_view(get_server_args()), mtp, is_ours)
+        build = self.build = Build(runner, source, linears, rows, mtp)
         try:
             with naming_uneven_shares(runner.model_config.model_path):
                 original(runner, *args, **kwargs)
@@ -198,10 +207,8 @@ class Worker:
         if (checksums := get_model().model_checksum) is not None:
             folder = str(self.checkpoint.model_dir)
             verify(model_path=folder, checksums_source=checksums or self.model_path)
-        device, dtype = torch.device(build.runner.device), build.runner.model_config.dtype
         mapped = not get_model().weight_loader_disable_mmap
-        trellis_weight = partial(build.linears.weight, device=device, dtype=dtype)
-        weights = sglang_share(self.checkpoint, build.mtp, trellis_weight, mapped)
+        weights = sglang_share(self.checkpoint, build.mtp, build.trellis_weight, mapped)
         if (layer := loader.load_config.draft_model_idx) is not None:
             return compat.keep_one_draft_layer(weights, source.prefix, layer)
         return ((source.prefix + name, tensor) for name, tensor in weights)
@@ -220,12 +227,13 @@ class Worker:
             with requiring_draft_weights(model, weights, self.build.runner) as reading:
                 return original(model, iter(reading), *args, **kwargs)
         runner, linears, mtp = self.build.runner, self.build.linears, self.build.mtp
+        self.build.rows.begin(model)
         with requiring_every_weight(model, weights, self.checkpoint, runner, mtp) as reading:
             result = original(
                 model, in_sglangs_names(self.checkpoint.spec, reading), *args, **kwargs
             )
             linears.finish(model, runner.model_config.is_multimodal)
-            reading.note_unread(linears.unused())
+            reading.note_unread([*linears.unused(), *self.build.rows.unused()])
         return result
 
     def refuse_update(self, original: Original, *args: Any) -> BeginWeightUpdateReqOutput:

@@ -133,11 +133,6 @@ def find_dense(
         if suffix in (*CODES_SUFFIXES, "suh", "svh"):
             if module.rpartition(".")[2].startswith("rank"):
                 raise tensors[name].fault("is a slice, but only routed experts may be sliced.")
-            if suffix == "trellis" and len(tensors.info(name).shape) == 2:
-                raise tensors[name].fault(
-                    "is an embedding in exllamav3's row format, which is not supported; "
-                    "use a pack whose embeddings and n-gram tables are not quantized."
-                )
             modules[whole_module(spec, module)].add(module)
 
     return {

@@ -18,6 +18,7 @@ from sglang_laguna.checkpoint.layouts.layout import Layout, Opener
 from sglang_laguna.checkpoint.markers import UNFINISHED_MARKER, refuse_unfinished
 from sglang_laguna.checkpoint.placement import WHOLE, Group, Placement
 from sglang_laguna.checkpoint.reader import read_group
+from sglang_laguna.checkpoint.rows import StoredRows
 from sglang_laguna.checkpoint.stored import ExpertForm, is_hot
 from sglang_laguna.checkpoint.tables import check_tables
 from sglang_laguna.checkpoint.up_scale import (
@@ -94,6 +95,14 @@ class Checkpoint:
         """By module, the trellises outside the experts that today's settings keep packed."""
         dense = self.layout.dense if wants_packed_linears() else {}
         return {module: matrix for module, matrix in dense.items() if not must_decode(module)}
+
+    @property
+    def packed_tables(self) -> dict[str, StoredRows]:
+        """The same for tables in the row format. A head that is tied to one needs its values."""
+        packs_tokens = wants_packed_linears() and not self.spec.ties_head
+        return {
+            name: it for name, it in self.layout.rows.items() if it.is_ngram_table or packs_tokens
+        }
 
     @property
     def linear_encodings(self) -> frozenset[Trellis]:
@@ -268,7 +277,8 @@ def _with_ignored_settings(layout: Layout, opener: Opener) -> Layout:
 
 def _checked_whole(layout: Layout) -> Layout:
     """What only a whole model needs, and not a caller of one layer."""
-    check_tables(layout.tensors, layout.spec, quant_method(layout.other_quantization) == "fp8")
+    is_fp8 = quant_method(layout.other_quantization) == "fp8"
+    check_tables(layout.tensors, layout.spec, layout.rows, is_fp8)
     with errors_at(layout.model_dir):
         notes = check_inventory(layout.spec, layout.inventory)
     return replace(layout, notes=[*layout.notes, *notes])

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Mapping
 from math import prod
 
 import torch
 
+from sglang_laguna.checkpoint.rows import StoredRows, restore_hashes, table_module
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.models.spec import ModelSpec
 from sglang_laguna.storage.fields import as_integer, as_word
@@ -21,9 +22,12 @@ _FP8 = torch.float8_e4m3fn
 _PART_TYPES = (torch.bfloat16, torch.float16, torch.float32, _FP8)
 
 
-def restore_tables(tensors: TensorFolder, spec: ModelSpec) -> Iterator[DerivedTensor]:
+def restore_tables(
+    tensors: TensorFolder, spec: ModelSpec, packed: Mapping[str, StoredRows]
+) -> Iterator[DerivedTensor]:
     """SGLang takes a table only in parts, and its scale only as a list of one."""
-    for module, names in _parted_tables(spec).items():
+    yield from restore_hashes(packed)
+    for module, names in _parted_tables(spec, packed).items():
         whole = tensors.get(f"{module}.weight")
         if whole and len(whole.info.shape) == 2 and not any(name in tensors for name in names):
             yield from _cut(whole, names)
@@ -35,9 +39,13 @@ def restore_tables(tensors: TensorFolder, spec: ModelSpec) -> Iterator[DerivedTe
             yield DerivedTensor.of(one.name, one.info.dtype, (1,), [one], one.read)
 
 
-def check_tables(tensors: TensorFolder, spec: ModelSpec, is_fp8_model: bool) -> None:
+def check_tables(
+    tensors: TensorFolder, spec: ModelSpec, packed: Mapping[str, StoredRows], is_fp8_model: bool
+) -> None:
     """SGLang would serve whatever lay in a missing table's memory, and cast one of another type."""
     for name, dtype in spec.table_tensors.items():
+        if table_module(name) in packed:
+            continue
         if (stored := tensors.get(name)) is None:
             raise LagunaError(
                 f"{tensors.model_dir}: the n-gram table's tensor {name} is missing. Some packs "
@@ -45,7 +53,7 @@ def check_tables(tensors: TensorFolder, spec: ModelSpec, is_fp8_model: bool) -> 
             )
         stored.require(dtype or stored.info.dtype, stored.info.shape)
     asked = as_word(spec.text_config.get("ple_embedding_dtype"))
-    for module, names in _parted_tables(spec).items():
+    for module, names in _parted_tables(spec, packed).items():
         parts = [tensors[name] for name in names]
         _check_rows(parts, _hashed_rows(tensors, spec, module))
         first, scale = parts[0], f"{module}.weight_scale"
@@ -58,12 +66,12 @@ def check_tables(tensors: TensorFolder, spec: ModelSpec, is_fp8_model: bool) -> 
             )
 
 
-def _parted_tables(spec: ModelSpec) -> dict[str, list[str]]:
-    """By module, the names of its parts."""
+def _parted_tables(spec: ModelSpec, packed: Container[str]) -> dict[str, list[str]]:
+    """By module, the names of the parts of each that SGLang loads."""
     tables = defaultdict(list)
     for name in (name for name in spec.table_tensors if _PART in name):
-        tables[name.partition(_PART)[0]].append(name)
-    return tables
+        tables[table_module(name)].append(name)
+    return {module: names for module, names in tables.items() if module not in packed}
 
 
 def _part_rows(rows: int, parts: int) -> list[range]:

@@ -20,7 +20,7 @@ def command(
 ) -> None:
     """Compile the kernels that a checkpoint needs into the cache. Needs no GPU and no weights."""
     from sglang_laguna.checkpoint.preview import preview
-    from sglang_laguna.ops import jit
+    from sglang_laguna.ops import jit, rows
 
     check_revision(model, revision)
     archs = sorted(set(parse_archs(arch) if arch else _archs_here()))
@@ -37,7 +37,8 @@ def command(
     layers = list(map(checkpoint.encodings_in, checkpoint.layers))
     for each in archs:
         linears = jit.linear_targets(each, checkpoint.linear_encodings)
-        for target in (*jit.targets_for(each, layers), *linears):
+        tables = [jit.lone_target(each, rows.FOLDER)] if checkpoint.packed_tables else []
+        for target in (*jit.targets_for(each, layers), *linears, *tables):
             typer.echo(f"Building the kernels for {target}, unless they are cached.", err=True)
             typer.echo(jit.library_for(target))
 

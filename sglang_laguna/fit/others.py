@@ -53,6 +53,9 @@ def checkpoint_weights(checkpoint: Checkpoint) -> Iterator[Weight]:
             yield Weight(f"{module}.weight", matrix.packed_bytes, matrix.shape)
         else:
             yield Weight(f"{module}.weight", matrix.decoded_bytes, matrix.shape, matrix.added_bytes)
+    for module, table in checkpoint.layout.rows.items():
+        nbytes = table.packed_bytes if module in checkpoint.packed_tables else table.decoded_bytes
+        yield Weight(f"{module}.weight", nbytes, table.shape, nbytes - table.packed_bytes)
 
 
 def encoded_weight(linear: Linear) -> Weight:

@@ -48,6 +48,12 @@ def _overview(summary: Summary) -> Iterator[str]:
             f"Decoded   {summary.decoded_matrices} trellis matrices outside the experts, "
             f"which adds {summary.decoding_adds_bytes / GIB:.3f} GiB"
         )
+    for table in summary.tables:
+        yield (
+            f"Table     {table.module}, {table.rows} rows of {table.width} at {table.bits} bits, "
+            f"{'stays packed' if table.is_packed else 'is decoded'}: "
+            f"{table.held_bytes / GIB:.3f} GiB"
+        )
     if divided := [layer.layer for layer in summary.layers if layer.up_scale not in (1, None)]:
         yield f"Up        stored divided by 128 in layers {_listed(divided)}"
     if summary.kept_layers:

@@ -39,6 +39,18 @@ class RankMemory:
 
 
 @dataclass(frozen=True)
+class TableSummary:
+    """An embedding or an n-gram table in exllamav3's row format."""
+
+    module: str
+    rows: int
+    width: int
+    bits: int
+    is_packed: bool
+    held_bytes: int  # over all ranks; `other_bytes` includes it, wherever the table lies
+
+
+@dataclass(frozen=True)
 class Summary:
     model_type: str
     num_experts: int
@@ -63,6 +75,7 @@ class Summary:
     decoded_matrices: int  # those that the server holds in 16 bits
     decoding_adds_bytes: int  # over all ranks; `other_bytes` includes it
     headers_only: bool
+    tables: list[TableSummary]
 
 
 def summarize(checkpoint: Checkpoint, headers_only: bool = False) -> Summary:
@@ -72,6 +85,8 @@ def summarize(checkpoint: Checkpoint, headers_only: bool = False) -> Summary:
     if not headers_only:
         for matrix in layout.dense.values():
             matrix.check_values()
+        for table in layout.rows.values():
+            table.read_code()
         for layer in checkpoint.layers:
             checkpoint.check_scales(layer)
     layers = [_layer_summary(checkpoint, layer, headers_only) for layer in checkpoint.layers]
@@ -80,6 +95,8 @@ def summarize(checkpoint: Checkpoint, headers_only: bool = False) -> Summary:
     decoded = [it for module, it in layout.dense.items() if module not in by_module]
     other_bytes = sum(checkpoint.tensors.info(name).nbytes for name in layout.other_names)
     other_bytes += sum(it.packed_bytes for it in packed) + sum(it.decoded_bytes for it in decoded)
+    tables = [_table_summary(checkpoint, module) for module in layout.rows]
+    other_bytes += sum(table.held_bytes for table in tables)
     return Summary(
         model_type=checkpoint.config["model_type"],
         num_experts=spec.num_experts,
@@ -109,7 +126,14 @@ def summarize(checkpoint: Checkpoint, headers_only: bool = False) -> Summary:
         decoded_matrices=len(decoded),
         decoding_adds_bytes=sum(it.added_bytes for it in decoded),
         headers_only=headers_only,
+        tables=tables,
     )
+
+
+def _table_summary(checkpoint: Checkpoint, module: str) -> TableSummary:
+    table, is_packed = checkpoint.layout.rows[module], module in checkpoint.packed_tables
+    nbytes = table.packed_bytes if is_packed else table.decoded_bytes
+    return TableSummary(module, *table.shape, table.bits, is_packed, nbytes)
 
 
 def _layer_summary(checkpoint: Checkpoint, layer: int, headers_only: bool) -> LayerSummary:

@@ -13,6 +13,7 @@ from sglang_laguna.bench.accuracy import relative_errors
 from sglang_laguna.checkpoint.float4 import read_float4
 from sglang_laguna.checkpoint.hybrid import Checkpoint, open_checkpoint
 from sglang_laguna.checkpoint.placement import Placement
+from sglang_laguna.checkpoint.rows import StoredRows
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.experts import LayerWeights
 from sglang_laguna.formats.linear import LinearWeights
@@ -22,6 +23,7 @@ from sglang_laguna.ops.layer import prepare_layer
 from sglang_laguna.ops.linear import expect_linear_encodings, packed_linear, prepare_linear
 from sglang_laguna.ops.moe import build_kernels, hybrid_moe
 from sglang_laguna.ops.reference import reference_moe
+from sglang_laguna.ops.rows import RowDecoder
 from sglang_laguna.ops.tolerance import OVERALL_LIMIT, ROW_LIMIT
 from sglang_laguna.ops.workspace import Workspace
 from sglang_laguna.storage.checksums import CHECKSUMS_NAME, present_files, read_checksums
@@ -32,6 +34,7 @@ ROW_COUNTS = (1, 3, 25, 97, 181, 257, 1024, 4099)
 # Relative error of a tail matrix, by its bits. Unrelated weights give 1.4.
 TAIL_LIMITS = {2: 0.7, 3: 0.45, 4: 0.3}
 _MOST_RESULTS = 1 << 26  # of one call, so that a head's batches fit a small card
+_TABLE_SAMPLE = 4096  # rows
 _CUT_BY_INPUTS = ("o_proj", "out_proj", "down_proj", "w2", "wo_b")
 
 
@@ -65,6 +68,8 @@ def verify(
     yield from _check_files(checkpoint)
     expect_encodings(checkpoint.encodings)
     yield from _check_linears(checkpoint, chosen, placement, target, dtype)
+    for module, table in checkpoint.layout.rows.items():
+        yield check_table(module, table, target, dtype)
     for layer in chosen:
         weights = checkpoint.read_layer(layer, placement)  # which checks what it reads
         if target.type == "cuda":
@@ -212,6 +217,21 @@ def check_linear(
             if not check.passed:
                 return check
     return replace(check, subject=f"{module}, up to {rows} rows")
+
+
+def check_table(module: str, table: StoredRows, device: torch.device, dtype: torch.dtype) -> Check:
+    """Reading checks every row's codes. The kernel then decodes rows from all over the table."""
+    code, rows = table.read_code(), range(table.shape[0])
+    step = max(1, len(rows) // _TABLE_SAMPLE)
+    runs = [codes[-first % step :: step].clone() for first, codes in table.read_rows(rows)]
+    if device.type != "cuda":
+        return Check(None, f"CUDA path of {module}", None, "the device is the CPU")
+    codes, ids = torch.cat(runs).to(device), torch.arange(0, len(rows), step, device=device)
+    with torch.cuda.device(device):
+        decoder = RowDecoder(code, device)
+        out = torch.empty(len(ids), code.width, dtype=dtype, device=device)
+        out = _replay(lambda ids: decoder.decode_gathered(out, codes, ids, ids // step), [ids])
+    return compare(None, f"{module}, {len(ids)} rows, graph", out, decoder.code.decode(codes, ids))
 
 
 def _replay(run: Callable[..., torch.Tensor], batch: list[torch.Tensor]) -> torch.Tensor:

@@ -20,7 +20,6 @@ E = "model.layers.0.mlp.experts"
 HEAD = {"lm_head.trellis": torch.ones(16, 8, 64).short()}
 HEAD |= {"lm_head.suh": torch.ones(256).half(), "lm_head.svh": torch.ones(128).half()}
 HEADERS = [
-    ("experts-only", {"model.embed_tokens.trellis": torch.ones(8, 48).short()}, "row format"),
     ("experts-only", {f"{E}.1.up_proj.trellis": None}, f"{E}.1.up_proj.trellis' is missing"),
     ("experts-only", {f"{E}.1.up_proj.svh": None}, f"{E}.1.up_proj.svh' is missing"),
     ("experts-only", {f"{E}.0.up_proj.suh": torch.ones(256)}, "must be float16 [256]"),

@@ -17,6 +17,7 @@ from sglang_laguna.checkpoint.dense import DenseTrellis
 from sglang_laguna.checkpoint.layouts.shards import Shards
 from sglang_laguna.checkpoint.markers import CONFIG_KEY
 from sglang_laguna.checkpoint.nvfp4_layouts import Nvfp4Layout
+from sglang_laguna.checkpoint.rows import StoredRows
 from sglang_laguna.checkpoint.stored import ExpertForm, StoredExpert, matrices_of
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.models.spec import ModelSpec
@@ -50,7 +51,8 @@ class Layout(ABC):
     # Names or patterns of the modules that get 16-bit weights, whatever that description says.
     unquantized_modules: Sequence[str] = ()
     dense: dict[str, DenseTrellis] = field(default_factory=dict)  # by module
-    # The tensors outside the hybrid experts and `dense`.
+    rows: dict[str, StoredRows] = field(default_factory=dict)  # tables in that format, by module
+    # The tensors outside the hybrid experts, `dense` and `rows`.
     other_names: list[str] = field(default_factory=list)
     notes: Sequence[str] = ()  # what a user should know of the files and the settings
     opened: Shards | None = None
@@ -128,6 +130,8 @@ class Layout(ABC):
                 digest.update(b"".join(self._sample(layer, expert) for expert in range(len(forms))))
             parts = (part for module in sorted(self.dense) for part in self.dense[module].parts)
             digest.update(sampled_digest(it for part in parts for it in part.stored.tensors))
+            for module in sorted(self.rows):
+                digest.update(sampled_digest(self.rows[module].tensors))
             digest.update(sampled_digest(self.tensors[name] for name in sorted(self.other_names)))
         return digest.hexdigest()[:12]
 

@@ -30,6 +30,7 @@ from sglang_laguna.checkpoint.layouts.shards import Shards
 from sglang_laguna.checkpoint.markers import CONFIG_KEY, is_our_pack
 from sglang_laguna.checkpoint.others import check_scales_are_read, first_codes, without_trellises
 from sglang_laguna.checkpoint.restored import restore_plain, widen_fp8
+from sglang_laguna.checkpoint.rows import StoredRows, find_rows, without_rows
 from sglang_laguna.checkpoint.stored import (
     ExpertForm,
     StoredExpert,
@@ -59,6 +60,7 @@ class _Others(NamedTuple):
     """What lies outside the hybrid experts."""
 
     dense: dict[str, DenseTrellis]
+    rows: dict[str, StoredRows]
     names: list[str]
     restored: list[str]  # modules
     quantization: dict[str, Any] | None
@@ -147,8 +149,9 @@ class StockOpener(Opener):
             forms=forms,
             experts=experts,
             other_quantization=others.quantization,
-            unquantized_modules=[*others.dense, *others.restored],
+            unquantized_modules=[*others.dense, *others.rows, *others.restored],
             dense=others.dense,
+            rows=others.rows,
             other_names=others.names,
             notes=shards.notes,
             opened=shards,
@@ -159,10 +162,12 @@ class StockOpener(Opener):
 
     def _others(self, shards: Shards, layers: Collection[int], names: list[str]) -> _Others:
         tensors, spec, rest = shards.tensors, shards.spec, self._rest
+        rows = find_rows(tensors, spec, names)
+        names = without_rows(names, rows)
         dense = find_dense(tensors, spec, names, folded=not self._is_ours)
         names, restored = without_trellises(tensors, names, dense), []
         shards.refuse_unknown_experts(layers, names)
-        shards.restore(names, restore_tables(tensors, spec))
+        shards.restore(names, restore_tables(tensors, spec, rows))
         if not self._is_ours:
             general = quantization_config(self.config)
             by_exllamav3 = bool(dense) and is_exl3(general) and "version" in general
@@ -182,7 +187,7 @@ class StockOpener(Opener):
                 "quantization_config under quantization_config.non_routed_quantization."
             )
         check_scales_are_read(tensors, spec, names, rest)
-        return _Others(dense, names, restored, rest)
+        return _Others(dense, rows, names, restored, rest)
 
     def _descriptions(self) -> list[object]:
         """Those that may speak of the trellises."""

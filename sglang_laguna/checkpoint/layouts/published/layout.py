@@ -227,7 +227,7 @@ class PublishedOpener(Opener):
         others = (it for layer, it in shards.by_layer.items() if layer not in tier_map.layers)
         names = list(chain.from_iterable(others))
         shards.refuse_unknown_experts(tier_map.layers, names)
-        shards.restore(names, restore_tables(tensors, spec))
+        shards.restore(names, restore_tables(tensors, spec, {}))
         is_16_bit = first_codes(tensors, spec, names) is None
         check_scales_are_read(tensors, spec, names, described.other_quantization)
         # Some of SGLang's classes name their modules otherwise than a description's list does.
