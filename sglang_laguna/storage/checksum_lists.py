@@ -22,7 +22,9 @@ CHECKSUM_LISTS = tuple(
     re.sub("[a-z]", lambda letter: f"[{letter[0]}{letter[0].upper()}]", pattern)
     for pattern in (CHECKSUMS_NAME, *_JSON_LISTS, *_TEXT_LISTS)
 )
-_HEX = "[0-9a-fA-F]{64}"
+_MOST_TEXT_BYTES = 16_000_000  # over 100,000 files
+_DIGEST_LENGTH = 64
+_HEX = f"[0-9a-fA-F]{{{_DIGEST_LENGTH}}}"
 _LINES = (  # sha256sum's, with and without --tag
     re.compile(rf"(?P<digest>{_HEX})(?:\s+\*?(?P<name>.+))?"),
     re.compile(rf"SHA256 ?\((?P<name>.+)\) ?= (?P<digest>{_HEX})"),
@@ -90,15 +92,15 @@ def _json_list(path: Path) -> Iterator[tuple[str, str | None]]:
 
 def _text_list(path: Path) -> Iterator[tuple[str, str | None]]:
     """A digest without a name is that of the file after which the list is named."""
-    for line in _lines(path):
+    for line in (it for it in _lines(path) if len(it) >= _DIGEST_LENGTH):
         for match in filter(None, (form.fullmatch(line) for form in _LINES)):
             yield match["name"] or path.stem, match["digest"]
 
 
 def _lines(path: Path) -> list[str]:
-    data = read_bytes(path)
+    data = read_bytes(path, _MOST_TEXT_BYTES)
     text = data.decode(json.detect_encoding(data), "replace")  # PowerShell saves UTF-16
-    return [line.strip() for line in text.splitlines()]
+    return list(filter(None, map(str.strip, text.splitlines())))
 
 
 def _digests(listed: Iterable[tuple[str, str | None]]) -> dict[str, str]:

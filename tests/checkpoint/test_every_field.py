@@ -5,6 +5,7 @@ import re
 import resource
 import shutil
 import time
+from contextlib import suppress
 
 import pytest
 
@@ -12,7 +13,8 @@ from sglang_laguna.checkpoint.hybrid import open_checkpoint
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.reports.render import render
 from sglang_laguna.reports.summary import summarize
-from sglang_laguna.storage.checksums import CHECKSUMS_NAME
+from sglang_laguna.storage.checksums import CHECKSUMS_NAME, file_digest
+from sglang_laguna.storage.hashes import compare_hashes
 from tests.checkpoint.packs import GOLDEN
 from tests.models import recipes, writers
 
@@ -71,6 +73,41 @@ def test_a_released_checkpoints_files(name, tmp_path):
             found += faults(path, lambda: inspected(folder))
         (folder / CHECKSUMS_NAME).unlink(missing_ok=True)
     assert not found, "\n".join(found)
+
+
+@pytest.fixture
+def shard(tmp_path):
+    (path := tmp_path / "model.safetensors").write_bytes(b"weights")
+    return path
+
+
+def test_other_tools_lists_of_hashes(shard):
+    entry = {"path": shard.name, "sha256": file_digest(shard)}
+    path, found = shard.with_name("checksums.json"), []
+    for document in (
+        {"files": {shard.name: entry}, "checksums": {shard.name: entry["sha256"]}},
+        {"files": [entry], "quantized_shards": [entry]},
+        {shard.name: entry["sha256"]},
+    ):
+        path.write_text(json.dumps(document))
+        assert compare_hashes(shard.parent, [shard]).compared == {shard}
+        found += faults(path, lambda: compare_hashes(shard.parent, [shard]))
+    assert not found, "\n".join(found)
+
+
+@pytest.mark.parametrize("size", [16_000_000, 60_000_000])
+@pytest.mark.parametrize(
+    ("start", "filler"),
+    [("", "\n"), ("", "x\n"), ("0" * 64, " *"), ("SHA256 (", ") = "), ("\0", "\xff")],
+    ids=["blank", "short lines", "one name", "brackets", "not text"],
+)
+def test_a_huge_list_of_hashes(shard, start, filler, size):
+    data = (start + filler * (size // len(filler)))[:size].encode("latin-1")
+    shard.with_name("SHA256SUMS").write_bytes(data)
+    began, peak = time.process_time(), peak_kb()
+    with suppress(LagunaError):
+        assert not compare_hashes(shard.parent, [shard]).compared
+    assert time.process_time() - began < MOST_SECONDS and peak_kb() - peak < MOST_GROWTH_KB
 
 
 @pytest.mark.parametrize("family", recipes.RECIPES)
