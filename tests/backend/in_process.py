@@ -62,10 +62,16 @@ def start_worker(folder, arguments="", device="cpu"):
     return load_model(server_args)
 
 
-def bind_cpu_ranks():
+def two_cpu_ranks_settings():
     cores = sorted(os.sched_getaffinity(0))
-    os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = f"{cores[0]}|{cores[-1]}"
-    os.environ["SGLANG_NCCL_SO_PATH"] = "/nonexistent"
+    return {
+        "SGLANG_CPU_OMP_THREADS_BIND": f"{cores[0]}|{cores[-1]}",
+        "SGLANG_NCCL_SO_PATH": "/nonexistent",
+    }
+
+
+def bind_cpu_ranks():
+    os.environ.update(two_cpu_ranks_settings())
 
 
 def run_two_ranks(run):

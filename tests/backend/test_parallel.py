@@ -20,6 +20,7 @@ from sglang_laguna.testing.check import PROMPTS, ask
 from sglang_laguna.testing.network import HOST, free_port
 from sglang_laguna.testing.server import Process, server_environment
 from sglang_laguna.testing.tolerance import LOGPROB_LIMIT
+from tests.backend.in_process import two_cpu_ranks_settings
 
 pytestmark = pytest.mark.server
 
@@ -32,12 +33,8 @@ def summaries(*servers):
 def serve_two_ranks(serve, folder, device, *arguments, path=(), env=None):
     arguments, env = (folder, device, "--tp-size", 2, *arguments), env or {}
     if device == "cpu":
-        cores = sorted(os.sched_getaffinity(0))
-        env = env | {
-            "OMP_NUM_THREADS": "1",  # or the ranks' idle threads spin on each other's cores
-            "SGLANG_NCCL_SO_PATH": "/nonexistent",
-            "SGLANG_CPU_OMP_THREADS_BIND": f"{cores[0]}|{cores[-1]}",
-        }
+        # With more threads, the ranks' idle ones spin on each other's cores.
+        env = env | two_cpu_ranks_settings() | {"OMP_NUM_THREADS": "1"}
         servers = [serve(*arguments, path=path, env=env)]
     elif torch.cuda.device_count() > 1:
         servers = [serve(*arguments, path=path, env=env)]

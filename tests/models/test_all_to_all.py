@@ -1,7 +1,6 @@
 """Each family's all-to-all branch, under SGLang's real dispatcher and a stand-in for DeepEP."""
 
 import json
-import os
 import re
 from functools import partial
 from pathlib import Path
@@ -18,7 +17,7 @@ from sglang_laguna.testing.dispatch import lossless_rows
 from sglang_laguna.testing.network import free_port
 from sglang_laguna.testing.tolerance import LOGPROB_LIMIT, ROW_LIMIT
 from tests.backend import deepep
-from tests.backend.in_process import resolve, run_two_ranks
+from tests.backend.in_process import bind_cpu_ranks, resolve, run_two_ranks
 from tests.backend.models import edited_tensors
 from tests.backend.test_parallel import serve_two_ranks
 from tests.models import recipes, test_blocks, twins, writers
@@ -66,9 +65,7 @@ def model(request, tmp_path, monkeypatch):
     indirect=True,
 )
 def test_two_ranks_give_the_block_of_transformers(model):
-    cores = sorted(os.sched_getaffinity(0))
-    os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = f"{cores[0]}|{cores[-1]}"
-    os.environ["SGLANG_NCCL_SO_PATH"] = "/nonexistent"
+    bind_cpu_ranks()
     port = free_port()
     run_two_ranks(lambda rank: check_rank(*model, "cpu", rank, 2, port))
 

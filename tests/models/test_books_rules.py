@@ -2,7 +2,6 @@
 
 import logging
 import multiprocessing
-import os
 import shutil
 from dataclasses import replace
 from unittest import mock
@@ -15,7 +14,7 @@ from sglang_laguna.errors import LagunaError
 from sglang_laguna.storage.files import read_json, write_json
 from sglang_laguna.testing.network import free_port
 from sglang_laguna.testing.packs import write_experts_only
-from tests.backend.in_process import run_two_ranks
+from tests.backend.in_process import bind_cpu_ranks, run_two_ranks
 from tests.backend.models import edited_tensors
 from tests.backend.test_pack_start import make_block_fp8
 from tests.checkpoint.packs import GOLDEN
@@ -182,9 +181,7 @@ def test_ranks_leave_each_other_their_shares_and_nothing_else(tmp_path, argument
     with edited_tensors(tmp_path):  # joins the shards
         pass
     (tmp_path / "model.safetensors.index.json").unlink()
-    cores = sorted(os.sched_getaffinity(0))
-    os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = f"{cores[0]}|{cores[-1]}"
-    os.environ["SGLANG_NCCL_SO_PATH"] = "/nonexistent"
+    bind_cpu_ranks()
     context, port = multiprocessing.get_context("fork"), free_port()
     barrier, refused = context.Barrier(2, timeout=300), context.Array("i", 4)
 

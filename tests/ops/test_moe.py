@@ -107,14 +107,14 @@ def test_enough_routes_for_several_planners(scheduled_path):
     scheduled_path.check(weights, (x, router, (ids % 7 * 99).masked_fill(ids % 10 > 0, -1)))
 
 
-def test_an_empty_batch(path):
+def test_an_empty_batch(scheduled_path):
     weights = small_layer()
-    assert path.run(weights, random_batch(weights, 0)).shape == (0, weights.hidden)
+    assert scheduled_path.run(weights, random_batch(weights, 0)).shape == (0, weights.hidden)
 
 
-def test_a_rank_without_experts_adds_nothing(path):
+def test_a_rank_without_experts_adds_nothing(scheduled_path):
     weights = replace(small_layer(), hot=(), tail=())
-    assert not path.check(weights, random_batch(weights, 2)).any()
+    assert not scheduled_path.check(weights, random_batch(weights, 2)).any()
 
 
 def test_strided_and_misaligned_inputs(scheduled_path):
