@@ -32,11 +32,12 @@ struct alignas(8) ChunkStart {
 };
 
 // Tiles of one class take about equally long. Only streaming a linear codebook has the second: the
-// tiles of experts with more than kLimbRows rows.
+// tiles of experts with more than kLimbRows rows, or with mul1 in a layer of pairs.
 enum TileClass { kTailTiles, kFullerTailTiles, kHotTiles, kTileClasses };
 constexpr int kLimbRows = 4;
-// Up to so many streamed routes need no kernel to plan them.
-constexpr int kFewRoutes = 96;
+// Up to so many routes can run in two launches, with `Method::kDecode`.
+constexpr int kDecodeRoutes = 64;
+constexpr int kDecodeResident = 2;  // its thread blocks a multiprocessor
 
 // Routes sorted by class and slot. Routes that add nothing are left out.
 struct Plan {
@@ -93,16 +94,19 @@ struct Activation {
   LAGUNA_INLINE bool is_swiglu() const { return function == kSilu && gated; }
 };
 
+// The linear codebooks, as bits.
+enum LinearBook { kMul1 = 1, kPair = 2 };
+
 // The tail's suh and svh. Hidden-side vectors that are not shared lie in the order of their matrices.
 struct ChannelScales {
   const Half *gate_up_in, *gate_up_out, *down_in, *down_out;
   const int *input_vectors, *output_vectors;
-  const int *linear_inputs, *linear_downs;
+  const int *linear_inputs, *linear_downs, *linear_experts;  // the `LinearBook`s of each
   int shared_inputs;  // how many vectors all gates and ups share; 0 if they do not
-  bool shared_outputs, any_linear;
+  bool shared_outputs, any_linear, any_pair;
 };
 
-enum class Method { kStream, kTiled, kHopper };
+enum class Method { kDecode, kStream, kTiled, kHopper };
 
 // How the inputs of gate and up are made. All but the last leave rows that the GEMM gathers.
 enum class Staging {
@@ -117,6 +121,8 @@ constexpr int kReservedBytes = 1 << 10;
 
 struct Card {
   int multiprocessors, shared_bytes;  // the latter of one multiprocessor
+
+  bool is_small() const { return shared_bytes <= 100 << 10; }
 };
 
 struct Call {
@@ -152,7 +158,8 @@ struct Call {
   float* row_factors;     // [row][copy]: undoes the scaling
   uint8_t* tile_inputs;   // a chunk's inputs under Staging::kInTiles
   float* input_sums;      // of each block of gate's and up's inputs, where a linear codebook reads fp16
-  void* projected;        // a chunk's results, [position][block][gate, up]: fp32 if streamed, else fp16
+  void* projected;        // a chunk's results, [position][block][gate, up]: fp32 if streamed, else fp16.
+                          // Under Method::kDecode, each thread block's own sums
   uint8_t* activated;     // all inputs of down, in tiles
   float* activated_sums;  // as `input_sums`
   float* output_factors;  // [position][slice]: turns a result of down into its share of the output
@@ -167,7 +174,15 @@ struct Call {
   // Under int8 an expert's massive rows are a run of their own.
   LAGUNA_INLINE int runs() const { return int8 ? 2 * experts : experts; }
 
-  LAGUNA_INLINE bool has_few_routes() const { return method == Method::kStream && routes <= kFewRoutes; }
+  LAGUNA_INLINE int decode_blocks() const { return kDecodeResident * card.multiprocessors; }
+  // The most in one of its tiles, a power of two.
+  LAGUNA_INLINE int decode_rows() const { return tokens() > 2 || tile_rows == 1 ? tile_rows : tokens(); }
+  LAGUNA_INLINE float output_weight(float router_weight) const {
+    return routed_scale * (weight_on_input ? 1.0f : router_weight);
+  }
+  LAGUNA_INLINE bool is_fuller(int tail_slot, int rows) const {
+    return rows > kLimbRows || (scales.any_pair && scales.linear_experts[tail_slot] & kMul1);
+  }
   // Thread blocks for a kernel that loops over up to `rows` rows.
   LAGUNA_INLINE int row_blocks(int rows) const { return expected_routes < rows ? expected_routes : rows; }
 
@@ -188,6 +203,11 @@ struct Call {
     return staging == Staging::kByRoute ? route : staging == Staging::kByPosition ? position : route / top_k;
   }
   LAGUNA_INLINE int first_row(int chunk) const { return staging == Staging::kByPosition ? chunk * chunk_routes : 0; }
+
+  // Streamed pairs read two more planes of `rows` and of `activated`: see codecs/limbs.cuh.
+  LAGUNA_INLINE int planes() const { return method == Method::kStream && scales.any_pair ? 3 : 1; }
+  LAGUNA_INLINE int64_t row_plane_bytes() const { return int64_t(row_count()) * row_copies() * hidden * sizeof(Half); }
+  LAGUNA_INLINE int64_t activated_plane_bytes() const { return int64_t(routes) * width * sizeof(Half); }
 
   // The host does not know the tiles. At worst every run adds one that is not full.
   LAGUNA_INLINE int most_tiles(int positions) const {
@@ -217,6 +237,7 @@ struct Gemm {
   int base_position;  // the first that the buffers hold
 
   const uint8_t* inputs;
+  int64_t plane_bytes;
   const float* input_sums;
   int input_blocks;          // of one row
   const int* input_rows;     // null if the inputs lie in tiles
@@ -244,7 +265,11 @@ void cast(const float* values, void* out, int64_t count, bool is_bfloat16, cudaS
 
 // Each is a source of its own, so that they compile side by side.
 using GemmLauncher = void(const Call& call, const Gemm& gemm, cudaStream_t stream);
-GemmLauncher stream_gate_up, stream_down, tiled_short, tiled_tall, tiled_int8, hopper_short, hopper_tall, hopper_int8;
+GemmLauncher stream_gate_up, stream_down, stream_small_gate_up, stream_small_down;
+GemmLauncher tiled_short, tiled_tall, tiled_int8, hopper_short, hopper_tall, hopper_int8;
+
+using DecodeLauncher = void(const Call& call, const Gemm& gate_up, const Gemm& down, cudaStream_t stream);
+DecodeLauncher decode_gate_up, decode_down;
 
 // The tallest tile, up to `wanted`, that the portable kernel has room for on this card.
 int portable_tile_rows(int wanted, const Card& card);

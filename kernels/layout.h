@@ -27,6 +27,7 @@ constexpr int kStrips = kBlock / kStrip;
 constexpr int kBlockSteps = kBlock / kStep;
 constexpr int kSubsteps = kStep / 16;  // fp16 MMAs along a step
 constexpr int kGroupRows = 8;          // rows of one MMA
+constexpr int kLineBytes = 128;        // of L2
 constexpr int kChunkBytes = 16;        // what one thread copies, and what a swizzle moves
 
 LAGUNA_INLINE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }

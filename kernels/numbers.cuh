@@ -34,6 +34,11 @@ __device__ __forceinline__ To bit_cast(const From& from) {
   return to;
 }
 
+template <int kIndex>
+__device__ __forceinline__ uint32_t word(const uint4& words) {
+  return kIndex == 0 ? words.x : kIndex == 1 ? words.y : kIndex == 2 ? words.z : words.w;
+}
+
 template <class Vector>
 __device__ __forceinline__ Vector load(const void* source) {
   return *static_cast<const Vector*>(source);
@@ -130,10 +135,11 @@ __device__ __forceinline__ float block_peak(float magnitude, float* warp_peaks) 
   return warp_peak(warp_peaks[min(lane, warps - 1)]);
 }
 
-// A linear codebook's weights count at this scale, which brings them below 4. ops/packing.py undoes it.
+// mul1's sums count at this scale, and pairs at half of it, which brings both below 4. ops/packing.py undoes it.
 constexpr float kLinearGain = 1.0f / 128;
 // The integer formats, against fp16 inputs in range. A weight in int8 is 1 / 32 at that scale, so the two cancel.
 constexpr float kLimbsPerUnit = 4, kUnitsPerInt8 = 32;
+constexpr float kLeastIntegerPeak = 1e-30f;  // keeps the factor for a row of zeros finite
 
 // The power of two that brings `peak` into [2^11, 2^12), where a rotation cannot overflow fp16.
 struct RangeScale {

@@ -8,15 +8,17 @@ namespace laguna::codebook_mul1 {
 
 struct Codebook {
   static constexpr bool kLinear = true;
+  static constexpr int kWeights = 1;  // of one hashed word
   static constexpr uint32_t kMultiplier = 0x83DCD12D;
-  static constexpr float kCentre = 1329.0 * 2048 / 1774 - 1024;
-  static constexpr int kHalfOffset = 1024;
+  // A weight is its operand less the excess, times the gain: against limbs, and in fp16.
+  static constexpr float kLimbExcess = 1329.0 * 2048 / 1774 - 1024, kLimbGain = kLinearGain;
+  static constexpr float kHalfExcess = 1024 + kLimbExcess, kHalfGain = kLinearGain;
 
   __device__ static uint32_t addends(uint32_t product) { return product; }
 
   // From 1024 up, fp16's bits count in ones.
-  __device__ static uint32_t half_pair(uint32_t first, uint32_t second) {
-    return __byte_perm(__dp4a(first, 0x01010101u, 0x6400u), __dp4a(second, 0x01010101u, 0x6400u), 0x5410);
+  __device__ static uint32_t half_pair(const uint32_t (&words)[2]) {
+    return __byte_perm(__dp4a(words[0], 0x01010101u, 0x6400u), __dp4a(words[1], 0x01010101u, 0x6400u), 0x5410);
   }
 
   // The weights themselves, as the format rounds them.

@@ -25,6 +25,7 @@ struct CodecList {
     ((least = Entries::Codec::kStepBytes < least ? Entries::Codec::kStepBytes : least), ...);
     return least;
   }();
+  static constexpr int kMostWeightsAWord = ((Entries::Codec::kWeights == 2) || ...) ? 2 : 1;
 
   // Calls `body` with the entry of that number. The last entry takes every number that is left.
   template <class Body>
@@ -36,6 +37,10 @@ struct CodecList {
     int bytes = 0;
     with_codec(number, [&](auto entry) { bytes = decltype(entry)::Codec::kStepBytes; });
     return bytes;
+  }
+
+  __device__ __forceinline__ static int weights_a_word(int number) {
+    return ((Entries::Codec::kWeights == 2 && number == Entries::kNumber) || ...) ? 2 : 1;
   }
 
   __device__ __forceinline__ static bool has(int number) { return ((number == Entries::kNumber) || ...); }

@@ -14,6 +14,7 @@ class Fp4Codec {
 
  public:
   static constexpr bool kLinear = false, kHasAddends = false;
+  static constexpr int kWeights = 1;
   static constexpr int kStripBytes = kCodeBytes + kWarp / kLanesPerScale * 4;
   static constexpr int kStepBytes = kStrips * kStripBytes;
 

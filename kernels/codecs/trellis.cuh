@@ -1,4 +1,4 @@
-// EXL3 at any rate and codebook, from a strip in shared memory to MMA operands in registers.
+// A trellis at any rate and codebook, from a strip in shared memory to MMA operands in registers.
 //
 // A codec is built from a strip's bytes, and `decode` then gives one operand of 16 outputs. Its
 // registers 0 and 2 belong to output 4 * group + 2 * fragment, and 1 and 3 to the next one.
@@ -25,6 +25,7 @@ class TrellisCodec {
  public:
   using Codebook = Book;
   static constexpr bool kLinear = Codebook::kLinear, kHasAddends = true;
+  static constexpr int kWeights = Codebook::kWeights, kAddendDepths = 2 * kSubsteps / kWeights;
   static constexpr int kStripBytes = kWords * kWarp * 4;
   static constexpr int kStepBytes = kStrips * kStripBytes;
 
@@ -48,18 +49,21 @@ class TrellisCodec {
     unrolled<4>([&](auto i) {
       constexpr int kPosition = 32 * kFragment + 8 * kSubstep + 4 * (i.value % 2) + 2 * (i.value / 2);
       constexpr Spare kSpare = kLinear ? Spare::kNone : Spare::kMuch;
-      operand[i.value] =
-          Codebook::half_pair(addends<kPosition, kSpare, kShares>(), addends<kPosition + 1, kSpare, kShares>());
+      uint32_t words[2 / kWeights];
+      hash<kPosition, kSpare, kShares>(words);
+      operand[i.value] = Codebook::half_pair(words);
     });
   }
 
-  // 8 inputs, with each weight left as its addends. Against repeated inputs the tensor core adds
+  // 8 inputs, or 8 pairs, left as their addends. Against repeated inputs the tensor core adds
   // them, which saves a quarter to a third of the instructions and takes twice the MMAs.
-  template <int kFragment, int kHalfSubstep>
+  template <int kFragment, int kDepth>
   __device__ void decode_addends(uint32_t (&operand)[4]) const {
-    constexpr int kFirst = 32 * kFragment + 8 * (kHalfSubstep / 2) + 2 * (kHalfSubstep % 2);
+    constexpr int kFirst = 32 * kFragment + (kWeights == 2 ? 8 * kDepth : 8 * (kDepth / 2) + 2 * (kDepth % 2));
     constexpr Spare kSpare = kLinear ? Spare::kSome : Spare::kMuch;
-    unrolled<4>([&](auto i) { operand[i.value] = addends<kFirst + 4 * (i.value % 2) + i.value / 2, kSpare, true>(); });
+    unrolled<4>([&](auto i) {
+      operand[i.value] = addends<(kFirst + 4 * (i.value % 2)) / kWeights + i.value / 2, kSpare, true>();
+    });
   }
 
   // 32 inputs, rounded to int8.
@@ -67,33 +71,39 @@ class TrellisCodec {
   __device__ void decode_int8(uint32_t (&operand)[4]) const {
     unrolled<4>([&](auto i) {
       constexpr int kFirst = 32 * kFragment + 16 * kHalfStep + 4 * i.value;
-      uint32_t words[4];
-      unrolled<4>([&](auto j) { words[j.value] = addends<kFirst + j.value, Spare::kNone, false>(); });
+      uint32_t words[4 / kWeights];
+      hash<kFirst, Spare::kNone, false>(words);
       operand[i.value] = Codebook::int8_quad(words);
     });
   }
 
  private:
-  // States that start at the same bit of a byte lie kStride bytes and kPeriod positions apart.
-  static constexpr int kPeriod = 16 / std::gcd(kWords, 16), kStride = kPeriod * kWords / 16;
+  static constexpr int kHalfBits = kWords * kWeights;  // from one state to the next
+  // States that start at the same bit of a byte lie kStride bytes and kPeriod states apart.
+  static constexpr int kPeriod = 16 / std::gcd(kHalfBits, 16), kStride = kPeriod * kHalfBits / 16;
 
-  // A state is the 16 bits that end with the position's own. Words are read from their top bit down.
-  __device__ static constexpr int start_of(int position) { return 16 + (position + 1) * kWords / 2; }
+  // A state is the 16 bits that end with its last position's own. Words are read from their top bit down.
+  __device__ static constexpr int start_of(int state) { return 16 + (state + 1) * kHalfBits / 2; }
 
   // Where the 32 bits start that a state is cut from. Close states share them, and so their shift.
   // The window is followed by the next if the state starts in its last byte.
-  __device__ static constexpr int window_of(int position, bool shares) {
-    const int start = start_of(position), turn = position / kPeriod;
+  __device__ static constexpr int window_of(int state, bool shares) {
+    const int start = start_of(state), turn = state / kPeriod;
     if (start % 8 == 0) return start / 32 * 32;
     if (kStride == 1) return start - turn % 4 * 8;
     if (kStride == 3 && shares && turn % 4 < 3) return start - turn % 4 * 24 % 32;
     return start;
   }
 
-  template <int kPosition, Spare kSpare, bool kShares>
+  template <int kPosition, Spare kSpare, bool kShares, int kCount>
+  __device__ void hash(uint32_t (&words)[kCount]) const {
+    unrolled<kCount>([&](auto i) { words[i.value] = addends<kPosition / kWeights + i.value, kSpare, kShares>(); });
+  }
+
+  template <int kState, Spare kSpare, bool kShares>
   __device__ uint32_t addends() const {
-    constexpr int kStart = start_of(kPosition), kWindow = window_of(kPosition, kShares), kByte = (kStart - kWindow) / 8,
-                  kTurn = kPosition / kPeriod % 4;
+    constexpr int kStart = start_of(kState), kWindow = window_of(kState, kShares), kByte = (kStart - kWindow) / 8,
+                  kTurn = kState / kPeriod % 4;
     constexpr uint32_t kMultiplier = Codebook::kMultiplier;
     if constexpr (kByte == 3) {
       // A permute of two words has no zeros to fill in. It repeats the state, and the multiplier undoes that.
@@ -106,7 +116,10 @@ class TrellisCodec {
       constexpr bool kAlone = kStride > 3 || (kStride == 3 && (!kShares || kTurn == 3));
       constexpr int kBit = kWindow % 32;
       uint32_t window = bits<kWindow>();
-      if constexpr (kAlone && kBit > 0 && kBit < 16) window = words_[kWindow / 32] * powers_of_two[kBit];
+      // A pair's two dot products fill the second pipe.
+      constexpr bool kMayMultiply = kWeights == 1 || kSpare != Spare::kNone;
+      if constexpr (kMayMultiply && kAlone && kBit > 0 && kBit < 16)
+        window = words_[kWindow / 32] * powers_of_two[kBit];
       constexpr bool kByProduct = kSpare == Spare::kMuch || (kSpare == Spare::kSome && kStride == 3 && kTurn == 0);
       if constexpr (kByProduct) return Codebook::addends(__dp2a_lo(window, kByte == 0 ? 0x100u : 1u, 0u) * kMultiplier);
       else return Codebook::addends((kByte == 0 ? window >> 16 : window & 0xFFFF) * kMultiplier);

@@ -1,151 +1,189 @@
-// A few rows times one block of a trellis, over some of its depth, by one thread block and with no kernel before it.
-// It knows nothing of where rows come from or go, so a linear layer and an expert can both stand on it.
+// A few rows times some consecutive squares of one matrix, by one thread block and with no kernel before it.
+// A square is 128 inputs of one block of outputs. The loop knows nothing of where rows come from or go,
+// so linear layers and experts both stand on it.
 //
-//                   step 0   step 1   step 2  ...
-//     warps 0-3     ======            ======          a warp decodes one strip of its steps, and feeds
-//     warps 4-7              ======                   its own ring, so the loop has no barrier
+//                   square 0   square 1   square 2  ...
+//     warps 0-3     ========              ========        a warp decodes one strip of its squares, and feeds
+//     warps 4-7                ========                   its own ring, so the loop has no barrier
 //
 // Each 128 inputs of a row have their own power of two, so no warp waits for a whole row's peak.
 #pragma once
 
 #include "decode/multipliers.cuh"
-#include "rotation.cuh"
 
 namespace laguna {
 
 struct DecodeTask {
-  const uint8_t* weights;  // the first step's
-  const Half* suh;         // the first input's
+  const uint8_t* weights;  // the first square's
   int codec, step_bytes;
-  int input_blocks, rows;
+  int squares, rows;
 };
 
-// Every thread makes it, and calls `rotate_inputs` and then `multiply`.
-template <class Multiplier>
+// How rows are kept. Each choice takes more shared memory than the one before, and fewer instructions.
+enum class RowForms {
+  kHalves,
+  kLimbs,     // for linear codebooks, and so at most kLimbRows rows
+  kRepeated,  // the same, and every trellis leaves its addends to the tensor core, against inputs repeated ahead
+};
+
+// One block of a row, in a warp. Lane l has inputs 4l .. 4l + 3, within fp16's range.
+struct StagedBlock {
+  int row, block;
+  bool wanted;
+  float factor;  // undoes what brought them there
+  float4 values;
+};
+
+// Every thread makes it. Warps `stage` the rows and meet; then all `multiply`, for one block of outputs at a time.
+template <int kGroups, RowForms kForms>
 class DecodeLoop {
+  static constexpr bool kInLimbs = kForms != RowForms::kHalves && LinearCodecs::kCount > 0;
+  static constexpr bool kRepeats = kForms == RowForms::kRepeated;
+  static constexpr int kMul1Planes = kRepeats ? 4 : 1;
+
+  template <class Codec>
+  using Multiplier =
+      std::conditional_t<kInLimbs && Codec::kLinear, LimbRows<Codec, Codec::kWeights == 2 ? 2 : kMul1Planes>,
+                         HalfRows<Codec, kGroups, kRepeats && Codec::kHasAddends>>;
+
  public:
+  static constexpr int kBlockBytes =
+      (kInLimbs ? std::max(AllCodecs::kMostWeightsAWord, kMul1Planes) : 1 + kRepeats) * kInputBlockBytes;
+
   // Weights do not depend on the previous kernel, so this may come before `pdl_wait`.
   __device__ __forceinline__ DecodeLoop(const DecodeTask& task, const DecodeRoom& room)
-      : task_(task), room_(room), lane_(threadIdx.x % kWarp), warp_(__shfl_sync(kAllLanes, threadIdx.x / kWarp, 0)) {
+      : room_(room),
+        codec_(task.codec),
+        rows_(task.rows),
+        lane_(threadIdx.x % kWarp),
+        warp_(__shfl_sync(kAllLanes, threadIdx.x / kWarp, 0)),
+        skipped_(warp_ / kStrips),
+        unfetched_((task.squares - skipped_ + 1) / kDecodeTeams) {
     const int strip_bytes = task.step_bytes / kStrips;
-    source_ = task.weights + warp_ * strip_bytes + lane_ * kChunkBytes;
-#pragma unroll
-    for (int stage = 0; stage < kDecodeStages; ++stage) {
-#pragma unroll
-      for (int done = 0; done < Multiplier::Codecs::kMaxStepBytes / kStrips; done += kCopyBytes)
-        copy_async_if(stage < task.input_blocks && done + lane_ * kChunkBytes < strip_bytes,
-                      ring(warp_) + stage * strip_bytes + done + lane_ * kChunkBytes, source_ + done);
-      commit_copies();
-      source_ += kDecodeTeams * task.step_bytes;
-    }
+    source_ =
+        task.weights + skipped_ * kBlockSteps * task.step_bytes + warp_ % kStrips * strip_bytes + lane_ * kChunkBytes;
 #pragma unroll 1
-    for (int line = threadIdx.x; line < 2 * task.input_blocks; line += blockDim.x) prefetch_line(task.suh + 64 * line);
+    for (int stage = 0; stage <= is_deep(strip_bytes); ++stage)
+      fetch<AllCodecs::kMaxStepBytes / kStrips>(ring() + stage * kBlockSteps * strip_bytes, strip_bytes);
   }
 
-  // `read(row, block)` gives a lane's four inputs, in the model's dtype.
-  template <class Read>
-  __device__ __forceinline__ void rotate_inputs(Read read, bool is_bfloat16) const {
-    if (Multiplier::kRows <= kGroupRows && (task_.rows == 1 || task_.rows * task_.input_blocks <= kDecodeWarps))
-      rotate_in_batches<1>(read, is_bfloat16);
-    else rotate_in_batches<4>(read, is_bfloat16);
-    __syncthreads();
-  }
-
-  __device__ __forceinline__ void multiply() {
-    const uint8_t* inputs = shared_memory() + room_.inputs + warp_ / kStrips * (kInputBlockBytes / kBlockSteps);
-    Multiplier multiplier({inputs, notes(), room_.row_bytes, task_.rows}, lane_);
-    Multiplier::Codecs::with_codec(task_.codec, [&](auto entry) LAGUNA_INLINED {
-      using Codec = typename decltype(entry)::Codec;
-      multiply_steps<Codec>(multiplier);
-      if constexpr (Codec::kLinear) gain_ = kLinearGain;
-    });
-    __syncwarp();
-    multiplier.finish(ring(warp_), lane_);
-    __syncthreads();
-  }
-
-  // A whole warp asks for one row. Lane l gets channels 4l .. 4l + 3, still to be rotated.
-  __device__ __forceinline__ float4 row_sums(int row) const {
-    float4 total{};
+  template <int kBatch>
+  __device__ __forceinline__ void stage(const StagedBlock (&blocks)[kBatch]) const {
+    const auto each = [&](auto stage_one) LAGUNA_INLINED {
 #pragma unroll
-    for (int team = 0; team < kDecodeTeams; ++team)
-      total = total + load<float4>(ring(team * kStrips + lane_ / 8) + row * kSumRowBytes + lane_ % 8 * sizeof(float4));
-    return total * gain_;
+      for (const StagedBlock& given : blocks) {
+        uint8_t* target = shared_memory() + room_.inputs + given.row * room_.row_bytes + given.block * kBlockBytes;
+        const BlockNote note = stage_one(given.values, given.factor, target, given.wanted, lane_);
+        if (given.wanted && lane_ == 0) notes()[given.block * kTableRows + given.row] = note;
+      }
+    };
+    if (in_limbs() && AllCodecs::weights_a_word(codec_) == 2)
+      each([](auto... given) LAGUNA_INLINED { return stage_limbs<2>(given...); });
+    else if (in_limbs()) each([](auto... given) LAGUNA_INLINED { return stage_limbs<kMul1Planes>(given...); });
+    else if (kRepeats && (HotCodecs::kCount == 0 || TailCodecs::has(codec_)))
+      each([](auto... given) LAGUNA_INLINED { return stage_halves<true>(given...); });
+    else each([](auto... given) LAGUNA_INLINED { return stage_halves<false>(given...); });
+  }
+
+  // Limbs find their own range, in all of fp32's.
+  __device__ __forceinline__ bool in_limbs() const {
+    return kInLimbs && (LinearCodecs::kCount == AllCodecs::kCount || LinearCodecs::has(codec_));
+  }
+
+  // Sums the next squares, whose inputs are the staged blocks from `first_block` on.
+  __device__ __forceinline__ void multiply(int first_block, int squares, bool is_trellis = true) {
+    const int block = first_block + skipped_, turns = (squares - skipped_ + 1) / kDecodeTeams;
+    skipped_ ^= squares % kDecodeTeams;
+    const StagedRows staged{shared_memory() + room_.inputs + block * kBlockBytes, notes() + block * kTableRows,
+                            room_.row_bytes, rows_};
+    float4 sums[2 * kGroups];
+    AllCodecs::with_codec(codec_, [&](auto entry) LAGUNA_INLINED {
+      using Codec = typename decltype(entry)::Codec;
+      Multiplier<Codec> multiplier(staged, lane_);
+      multiply_squares<Codec>(multiplier, turns);
+      multiplier.finish(sums);
+    });
+    __syncthreads();  // the last block's sums have been read, and so have the rings
+    const int position = lane_ / 4 * 4;
+#pragma unroll
+    for (int i = 0; i < 2 * kGroups; ++i) {
+      const int row = in_limbs() ? lane_ % 4 + 4 * i : i / 2 * kGroupRows + lane_ % 4 * 2 + i % 2;
+      if (row >= rows_) continue;
+      float* strip = sums_of(warp_, row);
+      if (is_trellis) {
+        store(strip + trellis_channel(position), float2{sums[i].x, sums[i].z});
+        store(strip + trellis_channel(position + 1), float2{sums[i].y, sums[i].w});
+      } else {
+        store(strip + position, sums[i]);
+      }
+    }
+    __syncthreads();
+  }
+
+  // A whole warp asks for one row. Lane l gets channels 4l .. 4l + 3, a trellis's still to be rotated.
+  __device__ __forceinline__ float4 row_sums(int row) const {
+    const auto of_team = [&](int team) {
+      return load<float4>(sums_of(team * kStrips + lane_ / 8, row) + lane_ % 8 * 4);
+    };
+    return of_team(0) + of_team(1);
   }
 
  private:
-  static constexpr int kCopyBytes = kWarp * kChunkBytes;
-  static_assert(kDecodeTeams == kBlockSteps, "a team takes one step of each block of inputs");
+  static constexpr int kCopyBytes = kWarp * kChunkBytes, kTableRows = kGroups * kGroupRows;
+  static_assert(kDecodeTeams == 2 && kBlockSteps == 2);
 
-  __device__ uint8_t* ring(int warp) const { return shared_memory() + warp * room_.ring_bytes; }
+  __device__ uint8_t* ring() const { return shared_memory() + warp_ * room_.ring_bytes; }
   __device__ BlockNote* notes() const { return reinterpret_cast<BlockNote*>(shared_memory() + room_.notes); }
+  __device__ float* sums_of(int warp, int row) const {
+    return reinterpret_cast<float*>(shared_memory() + room_.sums + (warp * rows_ + row) * kSumRowBytes);
+  }
+  __device__ bool is_deep(int strip_bytes) const { return 2 * kBlockSteps * strip_bytes <= room_.ring_bytes; }
 
-  // A batch is some rows of one block. Their rotations hide one another's latency, and the next batch's loads.
-  template <int kBatch, class Read>
-  __device__ __forceinline__ void rotate_in_batches(Read read, bool is_bfloat16) const {
-    const Rotation<false> rotate(lane_);
-    // A block's batches of several rows are counted up to a power of two, which saves dividing.
-    const int row_shift = 32 - __clz((task_.rows - 1) / kBatch);
-    const auto block_of = [&](int batch) { return kBatch == 1 ? batch / task_.rows : batch >> row_shift; };
-    const auto row_of = [&](int batch) {
-      return kBatch == 1 ? batch % task_.rows : (batch & ((1 << row_shift) - 1)) * kBatch;
-    };
-    uint2 next[kBatch], next_suh;
-    const auto fetch = [&](int batch) {
-      if (block_of(batch) >= task_.input_blocks) return false;
-      next_suh = load<uint2>(task_.suh + block_of(batch) * kBlock + 4 * lane_);
+  // Starts to copy this warp's strips of its next square.
+  template <int kMostBytes>
+  __device__ __forceinline__ void fetch(uint8_t* stage, int strip_bytes) {
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) next[i] = read(min(row_of(batch) + i, task_.rows - 1), block_of(batch));
-      return true;
-    };
-    int batch = warp_;
-#pragma unroll 1
-    for (bool more = fetch(batch); more;) {
-      const int block = block_of(batch), row = row_of(batch);
-      const float4 suh = from_halves(next_suh);
-      float4 scaled[kBatch];
-      if (is_bfloat16) unrolled<kBatch>([&](auto i) { scaled[i.value] = from_model(next[i.value], true) * suh; });
-      else unrolled<kBatch>([&](auto i) { scaled[i.value] = from_model(next[i.value], false) * suh; });
-      more = fetch(batch += kDecodeWarps);
-      uint8_t* target = shared_memory() + room_.inputs + row * room_.row_bytes + block * kInputBlockBytes;
-      BlockNote* row_notes = notes() + block * Multiplier::kTableRows + row;
+    for (int done = 0; done < kMostBytes; done += kCopyBytes) {
+      const bool wanted =
+          unfetched_ > 0 && (done + kCopyBytes <= strip_bytes || done + lane_ * kChunkBytes < strip_bytes);
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const RangeScale range(warp_peak(peak_of(scaled[i])));
-        const BlockNote note = Multiplier::stage(rotate(to_halves(scaled[i] * range.apply)), range.undo,
-                                                 target + i * room_.row_bytes, row + i < task_.rows, lane_);
-        if (lane_ == 0) row_notes[i] = note;
-      }
+      for (int step = 0; step < kBlockSteps; ++step)
+        copy_async_if(wanted, stage + step * strip_bytes + done + lane_ * kChunkBytes,
+                      source_ + step * kStrips * strip_bytes + done);
     }
+    commit_copies();
+    source_ += kDecodeTeams * kBlockSteps * kStrips * strip_bytes, --unfetched_;
   }
 
   template <class Codec>
-  __device__ __forceinline__ void multiply_steps(Multiplier& multiplier) {
-    uint8_t* const first = ring(warp_);
-    uint8_t* stage = first;
+  __device__ __forceinline__ void multiply_squares(Multiplier<Codec>& multiplier, int turns) {
+    // Registers hold both steps of a square, unless the rate is high.
+    constexpr bool kRefillsFirst = Codec::kStripBytes <= 1024;
+    const bool deep = is_deep(Codec::kStripBytes);
 #pragma unroll 1
-    for (int left = task_.input_blocks; left > 0; --left) {
-      await_copies<kDecodeStages - 1>();
+    for (; turns > 0; --turns) {
+      uint8_t* stage = ring() + stage_;
+      if (deep) await_copies<1>();
+      else await_copies<0>();
       __syncwarp();
-      const Codec codec(stage, lane_);
+      const Codec first(stage, lane_);
+      auto sums = multiplier.begin();
+      if constexpr (!kRefillsFirst) multiplier.template add_step<0>(sums, first);
+      const Codec second(stage + Codec::kStripBytes, lane_);
       __syncwarp();
-#pragma unroll
-      for (int done = 0; done < Codec::kStripBytes; done += kCopyBytes) {
-        const bool inside = done + kCopyBytes <= Codec::kStripBytes || done + lane_ * kChunkBytes < Codec::kStripBytes;
-        copy_async_if(left > kDecodeStages && inside, stage + done + lane_ * kChunkBytes, source_ + done);
-      }
-      commit_copies();
-      source_ += kDecodeTeams * Codec::kStepBytes;
-      stage = stage == first + (kDecodeStages - 1) * Codec::kStripBytes ? first : stage + Codec::kStripBytes;
-      multiplier.add_step(codec);
+      fetch<Codec::kStripBytes>(stage, Codec::kStripBytes);
+      stage_ ^= deep ? kBlockSteps * Codec::kStripBytes : 0;
+      if constexpr (kRefillsFirst) multiplier.template add_step<0>(sums, first);
+      multiplier.template add_step<1>(sums, second);
+      multiplier.end(sums, kDecodeTeams * kBlockBytes, kDecodeTeams * kTableRows);
     }
   }
 
-  const DecodeTask task_;
   const DecodeRoom& room_;
-  const int lane_, warp_;
+  const int codec_, rows_, lane_, warp_;
+  int skipped_;  // 1 if the next square is the other team's
+  int unfetched_, stage_ = 0;
   const uint8_t* source_;
-  float gain_ = 1;  // of the codec's decoded values
 };
 
 }  // namespace laguna

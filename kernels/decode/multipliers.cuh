@@ -3,11 +3,12 @@
 
 #include "call.h"
 #include "codecs/dispatch.cuh"
+#include "codecs/limbs.cuh"
 #include "decode/room.h"
 
 namespace laguna {
 
-// Where a warp's first step finds its rows.
+// Where a warp's first square finds its rows.
 struct StagedRows {
   const uint8_t* inputs;
   const BlockNote* notes;
@@ -17,154 +18,176 @@ struct StagedRows {
   __device__ const uint8_t* row(int index) const { return inputs + min(index, rows - 1) * row_bytes; }
 };
 
-// The lane's sums of one row are outputs 4 * group .. + 3 of its strip, in a trellis's order.
-__device__ __forceinline__ void store_sums(uint8_t* rows, int row, float4 sums, int lane) {
-  float* first = reinterpret_cast<float*>(rows + row * kSumRowBytes) + trellis_channel(lane / 4 * 4);
-  store(first, float2{sums.x, sums.z});
-  store(first + trellis_channel(1), float2{sums.y, sums.w});
-}
-
-template <int kIndex>
-__device__ __forceinline__ uint32_t word(const uint4& words) {
-  return kIndex == 0 ? words.x : kIndex == 1 ? words.y : kIndex == 2 ? words.z : words.w;
-}
-
-// Any codec, against kGroups of 8 rows in fp16.
-template <int kGroups>
-class HalfRows {
- public:
-  using Codecs = AllCodecs;
-  static constexpr int kRows = kGroups * kGroupRows, kTableRows = kRows;
-
-  // A warp stages one row's block. Its note is the same in all lanes.
-  __device__ __forceinline__ static BlockNote stage(float4 rotated, float factor, uint8_t* block, bool wanted,
-                                                    int lane) {
-    const uint2 halves = to_halves(rotated);
-    if (wanted) store(block + 8 * lane, halves);
-    return {factor, warp_sum(halves)};
+// A note is the same in all lanes. With kRepeats each input is stored twice.
+template <bool kRepeats>
+__device__ __forceinline__ BlockNote stage_halves(float4 values, float factor, uint8_t* block, bool wanted, int lane) {
+  const uint2 halves = to_halves(values);
+  if constexpr (kRepeats) {
+    const auto twice = [](uint32_t pair) { return uint2{__byte_perm(pair, 0, 0x1010), __byte_perm(pair, 0, 0x3232)}; };
+    uint8_t* first =
+        block + lane / 16 * kInputBlockBytes + lane % 2 * 128 + lane / 4 % 4 * kChunkBytes + lane / 2 % 2 * 8;
+    if (wanted) store(first, twice(halves.x)), store(first + 64, twice(halves.y));
+    return {factor};
   }
+  uint8_t* first = block + lane / 4 * 32 + lane % 2 * kChunkBytes + lane / 2 % 2 * 4;
+  if (wanted) store(first, halves.x), store(first + 8, halves.y);
+  return {factor, LinearCodecs::kCount > 0 ? warp_sum(halves) : 0};
+}
 
-  // A lane's 16 inputs lie together.
+// The planes follow one another.
+template <int kPlanes>
+__device__ __forceinline__ BlockNote stage_limbs(float4 values, float factor, uint8_t* block, bool wanted, int lane) {
+  const float peak =
+      warp_peak(larger(larger(fabsf(values.x), fabsf(values.y)), larger(fabsf(values.z), fabsf(values.w))));
+  const RangeScale range(fmaxf(peak, kLeastIntegerPeak));
+  uint8_t* step = block + lane / 16 * step_row_bytes(Format::kLimbs);
+  const auto put = [&](int plane, int byte, auto limbs) {
+    if (wanted) store(step + plane * kInputBlockBytes + byte, limbs);
+  };
+  const float4 scaled = values * (range.apply * kLimbsPerUnit);
+  const int sum = kPlanes == 4   ? put_repeated_limbs(scaled, lane % 16 * 4, put)
+                  : kPlanes == 2 ? put_pair_limbs(scaled, lane % 16 * 4, put)
+                                 : put_limbs(scaled, lane % 16 * 4, put);
+  // Fixed point has no NaN, so the factor carries it.
+  factor = peak < INFINITY ? factor * range.undo / kLimbsPerUnit : NAN;
+  return {factor, factor * __reduce_add_sync(kAllLanes, sum)};
+}
+
+// Any codec, against kGroups of 8 rows in fp16. A lane's eight pairs of a step lie together, as its MMAs take
+// them: 0, 4, 1, 5 and so on.
+template <class Codec, int kGroups, bool kRepeated>
+class HalfRows {
+  struct SquareSums {
+    float sums[2][kGroups][4];
+  };
+
+ public:
   __device__ __forceinline__ HalfRows(const StagedRows& staged, int lane) : notes_(staged.notes + lane % 4 * 2) {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group)
-      inputs_[group] = staged.row(group * kGroupRows + lane / 4) + lane % 4 * 32;
+      inputs_[group] = staged.row(group * kGroupRows + lane / 4) + lane % 4 * (kRepeated ? kChunkBytes : 32);
   }
 
-  template <class Codec>
-  __device__ __forceinline__ void add_step(const Codec& codec) {
-    uint4 pairs[kGroups][2];
-    float4 two_notes[kGroups];
+  // A linear codebook's excess times the inputs' sum comes off ahead.
+  __device__ __forceinline__ SquareSums begin() const {
+    SquareSums square{};
+    if constexpr (Codec::kLinear) {
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      pairs[group][0] = load<uint4>(inputs_[group]), pairs[group][1] = load<uint4>(inputs_[group] + kChunkBytes);
-      two_notes[group] = load<float4>(notes_ + group * kGroupRows);
-      inputs_[group] += kInputBlockBytes;
+      for (int i = 0; i < 8 * kGroups; ++i)
+        square.sums[i % 2][i / 8][i / 2 % 4] =
+            -Codec::Codebook::kHalfExcess * notes_[i / 8 * kGroupRows + i / 2 % 2].sum;
     }
-    notes_ += kTableRows;
-    unrolled<2>([&](auto fragment) LAGUNA_INLINED {
-      float step[kGroups][4] = {};
-      if constexpr (Codec::kLinear) {
-        // The codebook's offset times the inputs' sum comes off ahead, an equal share in each team.
-        constexpr float kOffset = -(Codec::Codebook::kHalfOffset + Codec::Codebook::kCentre) / kDecodeTeams;
-#pragma unroll
-        for (int i = 0; i < 4 * kGroups; ++i)
-          step[i / 4][i % 4] = kOffset * (i % 2 ? two_notes[i / 4].w : two_notes[i / 4].y);
-      }
-      unrolled<kSubsteps>([&](auto substep) LAGUNA_INLINED {
-        uint32_t operand[4];
-        codec.template decode<decltype(fragment)::value, substep.value>(operand);
-#pragma unroll
-        for (int group = 0; group < kGroups; ++group)
-          mma(step[group], operand, word<substep.value>(pairs[group][0]), word<substep.value>(pairs[group][1]));
-      });
-#pragma unroll
-      for (int i = 0; i < 4 * kGroups; ++i) {
-        float& sum = sums_[fragment.value][i / 4][i % 4];
-        sum = fmaf(step[i / 4][i % 4], i % 2 ? two_notes[i / 4].z : two_notes[i / 4].x, sum);
-      }
-    });
+    return square;
   }
 
-  __device__ __forceinline__ void finish(uint8_t* rows, int lane) const {
+  template <int kStepIndex>
+  __device__ __forceinline__ void add_step(SquareSums& square, const Codec& codec) const {
+    if constexpr (kRepeated) add_addends<kStepIndex>(square, codec);
+    else add_weights<kStepIndex>(square, codec);
+  }
+
+  __device__ __forceinline__ void end(const SquareSums& square, int input_bytes, int notes) {
+#pragma unroll
+    for (int i = 0; i < 8 * kGroups; ++i) {
+      float& sum = totals_.sums[i % 2][i / 8][i / 2 % 4];
+      sum = fmaf(square.sums[i % 2][i / 8][i / 2 % 4], notes_[i / 8 * kGroupRows + i / 2 % 2].factor, sum);
+    }
+#pragma unroll
+    for (const uint8_t*& next : inputs_) next += input_bytes;
+    notes_ += notes;
+  }
+
+  // Of rows 2 * quarter and the next, in each group.
+  __device__ __forceinline__ void finish(float4 (&rows)[2 * kGroups]) const {
 #pragma unroll
     for (int i = 0; i < 2 * kGroups; ++i) {
-      const int group = i / 2, odd = i % 2;
-      store_sums(rows, group * kGroupRows + lane % 4 * 2 + odd,
-                 {sums_[0][group][odd], sums_[0][group][2 + odd], sums_[1][group][odd], sums_[1][group][2 + odd]},
-                 lane);
+      const float *first = totals_.sums[0][i / 2] + i % 2, *second = totals_.sums[1][i / 2] + i % 2;
+      rows[i] = {first[0], first[2], second[0], second[2]};
+      if constexpr (Codec::kLinear) rows[i] = rows[i] * Codec::Codebook::kHalfGain;
     }
   }
 
  private:
-  const uint8_t* inputs_[kGroups];
-  const BlockNote* notes_;
-  float sums_[2][kGroups][4] = {};
-};
-
-// A linear codebook, against four rows in Format::kLimbs. The hashed word's four bytes go straight to an int8 MMA,
-// whose eight columns are the rows' two limbs. That saves a third of the instructions.
-class LimbRows {
- public:
-  using Codecs = LinearCodecs;
-  static constexpr int kRows = kLimbRows, kTableRows = kGroupRows;
-
-  __device__ __forceinline__ static BlockNote stage(float4 rotated, float factor, uint8_t* block, bool wanted,
-                                                    int lane) {
-    // Adding this leaves the rounded value in a float's last bits, and 128 more, so that its low byte can be signed.
-    constexpr float kRounder = (3 << 22) + 128;
-    const float peak =
-        warp_peak(larger(larger(fabsf(rotated.x), fabsf(rotated.y)), larger(fabsf(rotated.z), fabsf(rotated.w))));
-    const RangeScale range(fmaxf(peak, 1));
-    const uint4 fixed =
-        bit_cast<uint4>(multiply_add(rotated, range.apply * kLimbsPerUnit, {kRounder, kRounder, kRounder, kRounder}));
-    const uint32_t first = __byte_perm(fixed.x, fixed.y, 0x5140), second = __byte_perm(fixed.z, fixed.w, 0x5140);
-    uint8_t* high = block + lane / 16 * step_row_bytes(Format::kLimbs) + lane % 16 * 4;
-    if (wanted)
-      store(high, __byte_perm(first, second, 0x7632)),
-          store(high + kStep, __byte_perm(first, second, 0x5410) ^ 0x80808080);
-    const int sum =
-        __reduce_add_sync(kAllLanes, fixed.x + fixed.y + fixed.z + fixed.w - 4 * bit_cast<uint32_t>(kRounder));
-    // Fixed point has no NaN, so the factor carries it.
-    return {peak < INFINITY ? factor * range.undo / kLimbsPerUnit : NAN, float(sum)};
+  template <int kStepIndex>
+  __device__ __forceinline__ void add_addends(SquareSums& square, const Codec& codec) const {
+    static_assert(kGroups == 1);
+    const StepFactors<4> inputs(inputs_[0] + kStepIndex * kInputBlockBytes, 4 * kChunkBytes);
+    unrolled<2 * Codec::kAddendDepths>([&](auto i) LAGUNA_INLINED {
+      constexpr int kDepth = i.value / 2, kFragment = i.value % 2;
+      uint32_t operand[4];
+      codec.template decode_addends<kFragment, kDepth>(operand);
+      mma(square.sums[kFragment][0], operand, inputs.operand<kDepth, 0>(), inputs.operand<kDepth, 1>());
+    });
   }
 
+  template <int kStepIndex>
+  __device__ __forceinline__ void add_weights(SquareSums& square, const Codec& codec) const {
+    uint4 pairs[kGroups][2];
+#pragma unroll
+    for (int i = 0; i < 2 * kGroups; ++i)
+      pairs[i / 2][i % 2] =
+          load<uint4>(inputs_[i / 2] + kStepIndex * step_row_bytes(Format::kHalf) + i % 2 * kChunkBytes);
+    unrolled<2 * kSubsteps>([&](auto i) LAGUNA_INLINED {
+      constexpr int kFragment = i.value / kSubsteps, kSubstep = i.value % kSubsteps;
+      uint32_t operand[4];
+      codec.template decode<kFragment, kSubstep>(operand);
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group)
+        mma(square.sums[kFragment][group], operand, word<kSubstep % 2 * 2>(pairs[group][kSubstep / 2]),
+            word<kSubstep % 2 * 2 + 1>(pairs[group][kSubstep / 2]));
+    });
+  }
+
+  const uint8_t* inputs_[kGroups];
+  const BlockNote* notes_;
+  SquareSums totals_{};
+};
+
+// A linear codebook, against four rows in Format::kLimbs.
+template <class Codec, int kPlanes>
+class LimbRows {
+  struct SquareSums {
+    int sums[2][4];
+  };
+
+ public:
   __device__ __forceinline__ LimbRows(const StagedRows& staged, int lane)
       : inputs_(staged.row(lane / 8) + lane % 8 * kChunkBytes), notes_(staged.notes + lane % 4) {}
 
-  template <class Codec>
-  __device__ __forceinline__ void add_step(const Codec& codec) {
-    const uint4 limbs = load<uint4>(inputs_);
-    const BlockNote note = *notes_;
-    inputs_ += kInputBlockBytes, notes_ += kTableRows;
-    const int excess = __float2int_rn(note.sum * (-Codec::Codebook::kCentre / kDecodeTeams));
-    int step[2][4] = {{0, excess, 0, excess}, {0, excess, 0, excess}};
-    unrolled<4 * kSubsteps>([&](auto i) LAGUNA_INLINED {
-      constexpr int kHalfSubstep = i.value / 2, kFragment = i.value % 2,
-                    kChannel = 8 * (kHalfSubstep % 2) + 2 * (kHalfSubstep / 2);
-      const auto repeated = [&](int odd) {
-        return __byte_perm(word<kChannel / 4>(limbs), 0, 0x1111 * (kChannel % 4 + odd));
-      };
-      uint32_t operand[4];
-      codec.template decode_addends<kFragment, kHalfSubstep>(operand);
-      mma_unsigned(step[kFragment], operand, repeated(0), repeated(1));
-    });
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      // Unsigned, since the high limb's sum may wrap round until the excess comes off.
-      const uint32_t high = step[i / 2][i % 2 * 2], low = step[i / 2][i % 2 * 2 + 1];
-      sums_[i] = fmaf(float(int(256 * high + low)), note.factor, sums_[i]);
-    }
+  __device__ __forceinline__ SquareSums begin() const { return {}; }
+
+  template <int kStepIndex>
+  __device__ __forceinline__ void add_step(SquareSums& square, const Codec& codec) const {
+    const StepFactors<kPlanes> limbs[1] = {
+        {inputs_ + kStepIndex * step_row_bytes(Format::kLimbs), kInputBlockBytes},
+    };
+    multiply_limbs<1>(&square.sums, codec, limbs);
   }
 
-  __device__ __forceinline__ void finish(uint8_t* rows, int lane) const {
-    store_sums(rows, lane % 4, {sums_[0], sums_[1], sums_[2], sums_[3]}, lane);
+  // A square's sums stay just below 2^31.
+  __device__ __forceinline__ void end(const SquareSums& square, int input_bytes, int notes) {
+    const BlockNote note = *notes_;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t high = square.sums[i / 2][i % 2 * 2], low = square.sums[i / 2][i % 2 * 2 + 1];
+      totals_[i] = fmaf(float(int(256 * high + low)), note.factor, totals_[i]);
+    }
+    input_sum_ += note.sum;
+    inputs_ += input_bytes, notes_ += notes;
+  }
+
+  // Of row `quarter`.
+  __device__ __forceinline__ void finish(float4 (&rows)[2]) const {
+    using Codebook = typename Codec::Codebook;
+    const float less = input_sum_ * (-Codebook::kLimbExcess * Codebook::kLimbGain);
+    rows[0] = rows[1] =
+        multiply_add({totals_[0], totals_[1], totals_[2], totals_[3]}, Codebook::kLimbGain, {less, less, less, less});
   }
 
  private:
   const uint8_t* inputs_;
   const BlockNote* notes_;
-  float sums_[4] = {};
+  float totals_[4] = {}, input_sum_ = 0;
 };
 
 }  // namespace laguna

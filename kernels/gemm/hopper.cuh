@@ -192,7 +192,9 @@ __device__ __forceinline__ void pin_sums(Sum (&sums)[2][kGroups][4]) {
 // twos where registers allow.
 template <class Codec, int kRows, int kMaxRows>
 constexpr int kOperandsPerBatch =
-    kMaxRows <= kShortRows && kRows <= 32 && Codec::kLinear && Codec::kStepBytes <= 5120 ? 2 : 1;
+    kMaxRows <= kShortRows && kRows <= (Codec::kWeights == 2 ? 40 : 32) && Codec::kLinear && Codec::kStepBytes <= 5120
+        ? 2
+        : 1;
 
 // Leaves the cursor on the item's last stage, which the leading warpgroup still holds.
 template <class Ops, class Sum, int kGroups, int kMaxRows>
@@ -254,8 +256,7 @@ __device__ __forceinline__ void multiply_steps(Sum (&sums)[2][kGroups][4], Ring<
     // With an MMA in flight across the loop's edge, ptxas reserves its operand for the whole
     // kernel, runs out of registers, and serialises every MMA.
     await_mmas<0>();
-    __syncwarp();  // one lane arrives for all
-    if (lane == 0 && (left > 1 || !leads)) ring.emptied[stage].arrive();
+    if (left > 1 || !leads) ring.emptied[stage].arrive();
   } while (--left > 0);
   pin_sums(sums);
 }
@@ -278,8 +279,7 @@ __device__ __forceinline__ void run_item(Sum (&sums)[2][kGroups][4], Ring<kMaxRo
   pin(headroom);
   const int lane = fresh_thread() % kWarp;
   store_results(sums, gemm, item, ring.excesses[turn.index], headroom, warp, lane);
-  __syncwarp();
-  if (lane == 0 && leads) ring.emptied[cursor.index].arrive();
+  if (leads) ring.emptied[cursor.index].arrive();
   cursor.advance();
 }
 
@@ -288,7 +288,7 @@ __device__ __forceinline__ void skip_item(Ring<kMaxRows>& ring, StageCursor<kMax
 #pragma unroll 1
   for (int step = 0; step < steps; step += ring.kSteps, cursor.advance()) {
     ring.filled[cursor.index].await(cursor.parity);
-    if (elect_one()) ring.emptied[cursor.index].arrive();
+    ring.emptied[cursor.index].arrive();
   }
 }
 
@@ -300,7 +300,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<kMaxRows>)
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   if (threadIdx.x < ring.kStages) {
     ring.filled[threadIdx.x].initialise(gemm.input_rows ? 1 + kGatherThreads : 1);
-    ring.emptied[threadIdx.x].initialise(kItemWarps);
+    ring.emptied[threadIdx.x].initialise(kItemWarps * kWarp);
   }
   if (threadIdx.x < ring.kItems) ring.excesses_found[threadIdx.x].initialise(kGatherThreads);
   __syncthreads();

@@ -6,6 +6,7 @@
 
 #include <type_traits>
 
+#include "codecs/codebook_pair.cuh"
 #include "gemm/parts.cuh"
 
 namespace laguna {
@@ -80,7 +81,7 @@ class ItemList {
 // The kernels take their items from any `work` that has this function.
 __device__ __forceinline__ ItemList items_of(const Plan& plan, const Gemm& gemm) { return {plan, gemm}; }
 
-// What a linear codebook's offset adds to each of a row's results, as stored. The order of the sum
+// What a linear codebook's excess adds to each of a row's results, as stored. The order of the sum
 // does not depend on the batch.
 __device__ __forceinline__ float row_excess(const Gemm& gemm, const Item& item, int row) {
   const float* blocks =
@@ -90,12 +91,12 @@ __device__ __forceinline__ float row_excess(const Gemm& gemm, const Item& item, 
   float sum = 0;
 #pragma unroll 8
   for (int block = 0; block < count; ++block) sum += blocks[block];
-  float offset = 0;
+  float excess = 0;
   TailCodecs::with_codec(item.codec, [&](auto entry) {
     using Codec = typename decltype(entry)::Codec;
-    if constexpr (Codec::kLinear) offset = Codec::Codebook::kHalfOffset + Codec::Codebook::kCentre;
+    if constexpr (Codec::kLinear) excess = Codec::Codebook::kHalfExcess * Codec::Codebook::kHalfGain;
   });
-  return sum * (offset * kLinearGain * gemm.headroom);
+  return sum * (excess * gemm.headroom);
 }
 
 // A codec, and the format of the inputs that it meets.
@@ -156,7 +157,8 @@ __device__ __forceinline__ void store_results(const Sum (&sums)[2][kGroups][4], 
                   warp % kStrips * kStrip + lane / 4 * 4;
   const uint32_t row_bytes = gemm.result_stride * sizeof(Half);
   const bool has_excess = kMayHaveExcess && item.has_excess;
-  const float gain = has_excess ? headroom * kLinearGain : headroom;
+  const bool in_pairs = AllCodecs::weights_a_word(item.codec) == 2;
+  const float gain = has_excess ? headroom * (in_pairs ? codebook_pair::Codebook::kHalfGain : kLinearGain) : headroom;
   unrolled<kGroups>([&](auto group) LAGUNA_INLINED {
     constexpr int kGroup = group.value;
     const float2 excess = has_excess ? load<float2>(excesses + first_row + kGroup * kGroupRows) : float2{};

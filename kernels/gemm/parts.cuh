@@ -9,6 +9,7 @@ namespace laguna {
 // One of an expert's matrices in a GEMM.
 struct Part {
   const uint8_t* weights;  // [block][step]
+  int slice, projection;
   int codec, step_bytes, blocks, steps;
   int input_block;                // where its inputs start in a row
   int result_block, result_step;  // where its first results go in a row, and each next block's
@@ -17,8 +18,8 @@ struct Part {
     const Matrices& matrices = hot ? gemm.hot : gemm.tail;
     const Tier& tier = matrices.tier;
     const bool alternates = !gemm.is_down && !tier.paired;
-    const int slice = slot * tier.slices + (alternates ? part / 2 : part);
-    const int projection = gemm.is_down ? kDown : alternates ? part % 2 : kGate;
+    slice = slot * tier.slices + (alternates ? part / 2 : part);
+    projection = gemm.is_down ? kDown : alternates ? part % 2 : kGate;
     const Span span = tier.spans[slice];
     codec = tier.codecs[slice * kProjections + projection];
     weights = tier.weights + tier.offsets[slice * kProjections + projection];

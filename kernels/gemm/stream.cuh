@@ -14,13 +14,14 @@
 #include <algorithm>
 
 #include "gemm/stream_segments.cuh"
+#include "occupancy.cuh"
 #include "rotation.cuh"
-#include "routing/few_routes.cuh"
 
 namespace laguna {
 namespace {
 
-constexpr int kResidentBlocks = 4;
+// Only Hopper's code fits the registers of four thread blocks, and only a large card has the shared memory.
+constexpr int resident_for(int stages) { return LAGUNA_ARCH == 90 && stages > 1 ? 4 : 3; }
 constexpr int kFewSteps = 8;
 
 // Adds one of a lane's two rows to a block of floats.
@@ -96,6 +97,14 @@ class AddToOutput {
       }
       __syncwarp();
     }
+    if (const float* biases = (kHot ? call.hot : call.tail).down_biases; biases && segment.adds_bias) {
+      const float4 bias =
+          load<float4>(biases + int64_t(segment.slot) * call.hidden + segment.block * kBlock + 4 * lane);
+      const float weight = call.output_weight(call.router_weights[route_]);
+#pragma unroll 1
+      for (int row = 0; row < segment.rows; ++row)
+        add_to_global(target(row) + 4 * lane, bias * __shfl_sync(kAllLanes, weight, row));
+    }
   }
 
  private:
@@ -104,8 +113,9 @@ class AddToOutput {
   uint2 svh_;
 };
 
-template <bool kHot, template <bool> class Epilogue>
-__device__ __forceinline__ void run_segments(const Call& call, const Gemm& gemm, Ring& ring, int count, int lane) {
+template <bool kHot, template <bool> class Epilogue, int kStages>
+__device__ __forceinline__ void run_segments(const Call& call, const Gemm& gemm, Ring<kStages>& ring, int count,
+                                             int lane) {
   // Weights do not depend on the previous kernel, so they start first.
   Loader<kHot> loader(gemm, ring.segments, count, lane), early = loader;
 #pragma unroll 1
@@ -115,7 +125,7 @@ __device__ __forceinline__ void run_segments(const Call& call, const Gemm& gemm,
   pdl_release();
 #pragma unroll 1
   for (int i = 0; i < kStages; ++i) {
-    if (!loader.done()) loader.copy_inputs(ring.stages[i], lane), loader.advance(gemm, lane);
+    if (!loader.done()) loader.copy_inputs(gemm, ring.stages[i], lane), loader.advance(gemm, lane);
     commit_copies();
   }
 
@@ -124,8 +134,9 @@ __device__ __forceinline__ void run_segments(const Call& call, const Gemm& gemm,
     if (!now) return;
     if (!loader.done()) {
       loader.copy_weights(ring.stages[stage], lane);
-      loader.copy_inputs(ring.stages[stage], lane);
+      loader.copy_inputs(gemm, ring.stages[stage], lane);
       loader.advance(gemm, lane);
+      if (kStages == 1 && !loader.done()) loader.prefetch_weights(lane);
     }
     commit_copies();
     stage = (stage + 1u) % kStages;
@@ -151,38 +162,23 @@ __device__ __forceinline__ void run_segments(const Call& call, const Gemm& gemm,
   __syncwarp();
 }
 
-template <bool kHot, template <bool> class Epilogue>
+template <bool kHot, template <bool> class Epilogue, int kStages>
 __device__ __forceinline__ void run_share(const Call& call, const Gemm& gemm, const Share& share) {
   const int lane = threadIdx.x % kWarp, warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   const int steps = (kHot ? gemm.hot : gemm.tail).steps;
-  Ring& ring = reinterpret_cast<Ring*>(shared_memory())[warp];
+  auto& ring = reinterpret_cast<Ring<kStages>*>(shared_memory())[warp];
 #pragma unroll 1
-  for (int turn = unsigned(share.begin) / steps; turn * steps < share.end; turn += Ring::kSegments) {
+  for (int turn = unsigned(share.begin) / steps; turn * steps < share.end; turn += kSegments) {
     run_segments<kHot, Epilogue>(call, gemm, ring, list_segments<kHot>(ring.segments, gemm, share, turn, warp, lane),
                                  lane);
   }
 }
 
-// Gate's and up's, where the routes are few.
-struct OwnPlan {
-  uint4 keys[kFewRoutes / 4];
-  Tile tiles[kFewRoutes];
-  int input_rows[kFewRoutes], class_starts[kTileClasses + 1];
-};
-
-template <template <bool> class Epilogue>
-__global__ void __launch_bounds__(kWarps* kWarp, kResidentBlocks)
+template <template <bool> class Epilogue, int kStages>
+__global__ void __launch_bounds__(kWarps* kWarp, resident_for(kStages))
     stream_kernel(const __grid_constant__ Call call, const __grid_constant__ Gemm gemm) {
-  Plan plan = call.plan;
-  if (std::is_same_v<Epilogue<true>, AddToProjection<true>> && call.has_few_routes()) {
-    __shared__ OwnPlan own;
-    plan = {};
-    plan.class_starts = own.class_starts, plan.tiles = own.tiles, plan.input_rows = own.input_rows;
-    plan_few_routes(call, plan, own.keys);
-    __syncthreads();
-  } else {
-    await_plan(gemm);
-  }
+  const Plan& plan = call.plan;
+  await_plan(gemm);
   // Lane r looks after run r.
   const int run = min(threadIdx.x % kWarp, kTileClasses - 1), first_tile = plan.class_starts[run];
   const Matrices& sizes = run == kHotTiles ? gemm.hot : gemm.tail;
@@ -213,24 +209,19 @@ __global__ void __launch_bounds__(kWarps* kWarp, kResidentBlocks)
     const Share share{plan.tiles + of_run(first_tile), plan.input_rows, of_run(units), of_run(begin), of_run(end)};
     if (share.begin >= share.end) continue;
     if (source == kHotTiles) {
-      if constexpr (HotCodecs::kCount > 0) run_share<true, Epilogue>(call, gemm, share);
+      if constexpr (HotCodecs::kCount > 0) run_share<true, Epilogue, kStages>(call, gemm, share);
     } else {
-      if constexpr (TailCodecs::kCount > 0) run_share<false, Epilogue>(call, gemm, share);
+      if constexpr (TailCodecs::kCount > 0) run_share<false, Epilogue, kStages>(call, gemm, share);
     }
   }
   pdl_wait();
 }
 
-template <template <bool> class Epilogue>
+template <template <bool> class Epilogue, int kStages>
 void launch_stream(const Call& call, const Gemm& gemm, cudaStream_t stream) {
-  constexpr int kBytes = kWarps * sizeof(Ring);
-  const int resident = min(resident_blocks(stream_kernel<Epilogue>, kWarps * kWarp, kBytes),
-                           call.card.shared_bytes / int(kBytes + sizeof(OwnPlan) + kReservedBytes));
-  // A thread block that stages or plans takes the room of two of these, which would start late and end last.
-  const int displaced = 2 * (call.row_count() * call.row_copies() + 1);
-  const bool leaves_room = !gemm.is_down && call.has_few_routes() && 12 * displaced <= call.card.multiprocessors;
-  launch(stream_kernel<Epilogue>,
-         {dim3(call.card.multiprocessors * resident - (leaves_room ? displaced : 0)), kWarps * kWarp, kBytes}, stream,
+  const int bytes = shared_request(call.card, kWarps * sizeof(Ring<kStages>), resident_for(1));
+  const int resident = resident_blocks(stream_kernel<Epilogue, kStages>, kWarps * kWarp, bytes);
+  launch(stream_kernel<Epilogue, kStages>, {dim3(call.card.multiprocessors * resident), kWarps * kWarp, bytes}, stream,
          call, gemm);
 }
 

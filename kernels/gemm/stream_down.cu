@@ -1,5 +1,5 @@
 #include "gemm/stream.cuh"
 
 void laguna::stream_down(const Call& call, const Gemm& gemm, cudaStream_t stream) {
-  launch_stream<AddToOutput>(call, gemm, stream);
+  launch_stream<AddToOutput, 2>(call, gemm, stream);
 }

@@ -1,5 +1,5 @@
 #include "gemm/stream.cuh"
 
 void laguna::stream_gate_up(const Call& call, const Gemm& gemm, cudaStream_t stream) {
-  launch_stream<AddToProjection>(call, gemm, stream);
+  launch_stream<AddToProjection, 2>(call, gemm, stream);
 }

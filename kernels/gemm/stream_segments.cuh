@@ -17,10 +17,13 @@ constexpr int kResultRowBytes = 2 * kBlock + 16;
 template <bool kHot>
 using CodecsOf = std::conditional_t<kHot, HotCodecs, TailCodecs>;
 
-// A stage is one step's inputs and then its weights. A step takes longer than a copy, so two are enough.
-constexpr int kStages = 2;
+constexpr int kPairStageBytes = AllCodecs::kMostWeightsAWord == 2 ? kSecondPlane + kStreamInputBytes : 0;
 constexpr int kStageBytes =
-    ceil_div(std::max(kStreamInputBytes + AllCodecs::kMaxStepBytes, kStreamRows* kResultRowBytes), 128) * 128;
+    ceil_div(std::max({kStreamInputBytes + AllCodecs::kMaxStepBytes, kPairStageBytes, kStreamRows * kResultRowBytes}),
+             128) *
+    128;
+
+constexpr int kSegments = 8, kSegmentLanes = kWarp / kSegments;
 
 // One run of steps, and a thread block's share of it.
 struct Share {
@@ -32,17 +35,19 @@ struct Share {
 // Some consecutive steps of one unit.
 struct alignas(16) Segment {
   const uint8_t *weights, *inputs;
-  int steps, step_bytes, input_step_bytes, codec;
+  int steps, step_bytes, input_step_bytes;
+  int16_t codec;
+  bool adds_bias;
   int first, slot;
   int16_t rows, part, block, result_block;
   uint32_t row_chunks[kStreamRows];
 };
 
 // A warp's shared memory. It looks up several segments at once, which keeps that out of the loop.
-// Up to 4.5 bits, two thread blocks fit in 100 KB. Above, one block has enough bytes in flight.
+// A step takes longer than a copy, so two stages are enough. A small card has room for one, and there
+// the next step waits in L2.
+template <int kStages>
 struct alignas(128) Ring {
-  static constexpr int kSegments = 8, kSegmentLanes = kWarp / kSegments;
-
   uint8_t stages[kStages][kStageBytes];
   Segment segments[kSegments];
 };
@@ -52,11 +57,11 @@ template <bool kHot>
 __device__ __forceinline__ int list_segments(Segment* segments, const Gemm& gemm, const Share& share, int first_turn,
                                              int warp, int lane) {
   const Matrices& sizes = kHot ? gemm.hot : gemm.tail;
-  const int turn = first_turn + lane / Ring::kSegmentLanes, start = turn * sizes.steps;
+  const int turn = first_turn + lane / kSegmentLanes, start = turn * sizes.steps;
   const unsigned unit = min(turn * kWarps + warp, share.units - 1), matrix = unit / sizes.blocks;
   const int block = unit % sizes.blocks, part_index = matrix % sizes.parts;
   const Tile tile = share.tiles[matrix / sizes.parts];
-  const int rows[2] = {lane % Ring::kSegmentLanes, lane % Ring::kSegmentLanes + Ring::kSegmentLanes};
+  const int rows[2] = {lane % kSegmentLanes, lane % kSegmentLanes + kSegmentLanes};
   uint32_t chunks[2];
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
@@ -68,12 +73,14 @@ __device__ __forceinline__ int list_segments(Segment* segments, const Gemm& gemm
   const bool exists = turn * kWarps + warp < share.units && block < part.blocks && steps > 0;
   const uint32_t existing = __ballot_sync(kAllLanes, exists);
   if (exists) {
-    Segment& segment = segments[__popc(existing & ((1u << lane) - 1)) / Ring::kSegmentLanes];
+    Segment& segment = segments[__popc(existing & ((1u << lane) - 1)) / kSegmentLanes];
     segment.row_chunks[rows[0]] = chunks[0], segment.row_chunks[rows[1]] = chunks[1];
     if (rows[0] == 0) {
       const int input_step_bytes = gemm.input_rows ? kStreamRowBytes : tile.rows * kStreamRowBytes;
       segment.weights = part.block_weights(block) + first_step * part.step_bytes;
-      segment.inputs = part.inputs(gemm, tile) + first_step * input_step_bytes;
+      segment.inputs = part.inputs(gemm, tile) + first_step * input_step_bytes +
+                       (AllCodecs::weights_a_word(part.codec) - 1) * gemm.plane_bytes;
+      segment.adds_bias = first_step == 0 && part_index == 0;
       segment.steps = steps, segment.step_bytes = part.step_bytes, segment.input_step_bytes = input_step_bytes,
       segment.codec = part.codec;
       segment.first = tile.first, segment.slot = tile.slot, segment.rows = tile.rows;
@@ -82,7 +89,7 @@ __device__ __forceinline__ int list_segments(Segment* segments, const Gemm& gemm
     }
   }
   __syncwarp();
-  return __popc(existing) / Ring::kSegmentLanes;
+  return __popc(existing) / kSegmentLanes;
 }
 
 // Walks a warp's steps ahead of the arithmetic, copying each into the ring.
@@ -107,11 +114,21 @@ class Loader {
     }
   }
 
-  __device__ void copy_inputs(uint8_t* stage, int lane) const {
+  __device__ void prefetch_weights(int lane) const {
+#pragma unroll
+    for (int i = 0; i < CodecsOf<kHot>::kMaxStepBytes; i += kWarp * kLineBytes) {
+      if (i + lane * kLineBytes < step_bytes_) prefetch_line(weights_ + i + lane * (kLineBytes - kChunkBytes));
+    }
+  }
+
+  __device__ void copy_inputs(const Gemm& gemm, uint8_t* stage, int lane) const {
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
-      copy_async_if(chunks_[turn] != kNoRow, stage + turn * kCopyBytes + lane * kChunkBytes,
-                    inputs_ + uint64_t(chunks_[turn]) * kChunkBytes);
+      uint8_t* target = stage + turn * kCopyBytes + lane * kChunkBytes;
+      const uint8_t* source = inputs_ + uint64_t(chunks_[turn]) * kChunkBytes;
+      copy_async_if(chunks_[turn] != kNoRow, target, source);
+      if constexpr (CodecsOf<kHot>::kMostWeightsAWord == 2)
+        copy_async_if(in_pairs_ && chunks_[turn] != kNoRow, target + kSecondPlane, source + gemm.plane_bytes);
     }
   }
 
@@ -131,6 +148,7 @@ class Loader {
     weights_ = segment.weights + lane * kChunkBytes, inputs_ = segment.inputs;
     left_ = segment.steps, input_step_bytes_ = segment.input_step_bytes;
     step_bytes_ = CodecsOf<kHot>::kCount == 1 ? CodecsOf<kHot>::kMaxStepBytes : segment.step_bytes;
+    in_pairs_ = CodecsOf<kHot>::weights_a_word(segment.codec) == 2;
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
       // A gathered row is swizzled on its way in.
@@ -142,6 +160,7 @@ class Loader {
   const Segment *next_, *end_;
   const uint8_t *weights_ = nullptr, *inputs_ = nullptr;
   int left_ = 0, step_bytes_ = 0, input_step_bytes_ = 0;
+  bool in_pairs_ = false;
   uint32_t chunks_[kTurns] = {};
 };
 

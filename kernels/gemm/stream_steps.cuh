@@ -3,11 +3,14 @@
 
 #include <type_traits>
 
+#include "codecs/limbs.cuh"
 #include "gemm/parts.cuh"
 
 namespace laguna {
 
 constexpr int kStreamRowBytes = step_row_bytes(Format::kHalf), kStreamInputBytes = kStreamRows * kStreamRowBytes;
+// A stage is one step's inputs and then its weights. Pairs have at most 4 bits, and their second plane comes last.
+constexpr int kSecondPlane = kStreamInputBytes + kStep * kBlock / 2;
 
 // [strip][fragment][MMA accumulator]. A lane holds four consecutive results of each strip, for two rows.
 using BlockSums = float[kStrips][2][4];
@@ -97,8 +100,7 @@ class HalfMultiplier {
   Strip strips_[kStrips] = {};
 };
 
-// For a linear codebook: the hashed word's four bytes go straight to an int8 MMA, against one byte of
-// an input repeated four times. A row's two limbs are two columns, so an MMA serves four rows.
+// For a linear codebook, and up to kHalves times four rows.
 template <int kHalves>
 class LimbMultiplier {
   using Strip = StripSums<int, kHalves>;
@@ -106,33 +108,21 @@ class LimbMultiplier {
  public:
   template <class Codec>
   __device__ __forceinline__ void add_step(const uint8_t* stage, int lane) {
-    uint32_t limbs[kHalves][4];
+    StepFactors<Codec::kWeights> limbs[kHalves];
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
-      const uint4 bytes = load<uint4>(stage + swizzled(Format::kLimbs, 4 * half + lane / 8, lane % 8 * kChunkBytes));
-      limbs[half][0] = bytes.x, limbs[half][1] = bytes.y, limbs[half][2] = bytes.z, limbs[half][3] = bytes.w;
+      limbs[half] = {stage + swizzled(Format::kLimbs, 4 * half + lane / 8, lane % 8 * kChunkBytes), kSecondPlane};
 #pragma unroll
-      for (uint32_t word : limbs[half]) limb_sums_[half] = __dp4a(int(word), 0x01010101, limb_sums_[half]);
+      for (const uint4& plane : limbs[half].planes)
+        unrolled<4>(
+            [&](auto i) { limb_sums_[half] = __dp4a(int(word<i.value>(plane)), 0x01010101, limb_sums_[half]); });
     }
     for_each_strip<Codec>(strips_, stage, lane, [&](Strip& strip, const Codec& codec) LAGUNA_INLINED {
-      unrolled<4 * kSubsteps>([&](auto i) LAGUNA_INLINED {
-        constexpr int kHalfSubstep = i.value / 2, kFragment = i.value % 2,
-                      kChannel = 8 * (kHalfSubstep % 2) + 2 * (kHalfSubstep / 2);
-        uint32_t operand[4];
-        codec.template decode_addends<kFragment, kHalfSubstep>(operand);
-#pragma unroll
-        for (int half = 0; half < kHalves; ++half) {
-          const auto repeated = [&](int channel) {
-            return __byte_perm(limbs[half][channel / 4], 0, 0x1111 * (channel % 4));
-          };
-          mma_unsigned(strip.sums[half][kFragment], operand, repeated(kChannel), repeated(kChannel + 1));
-        }
-      });
+      multiply_limbs<kHalves>(strip.sums, codec, limbs);
     });
   }
 
-  __device__ __forceinline__ void finish(BlockSums& sums, float centre, int lane) const {
-    constexpr float kGain = kLinearGain / kLimbsPerUnit;
+  __device__ __forceinline__ void finish(BlockSums& sums, float centre, float gain, int lane) const {
     const int whole_centre = int(centre);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -143,14 +133,14 @@ class LimbMultiplier {
         column += __shfl_xor_sync(kAllLanes, column, 2);
         high = __shfl_sync(kAllLanes, column, lane % 4 * 8), low = __shfl_sync(kAllLanes, column, lane % 4 * 8 + 4);
       }
-      const float rest = (256.0f * high + low) * ((whole_centre - centre) * kGain);
+      const float rest = (256.0f * high + low) * ((whole_centre - centre) * gain);
       // Unsigned, since a sum may wrap round before its centre comes off.
       const auto centred = [&](uint32_t sum, uint32_t inputs) { return float(int(sum - whole_centre * inputs)); };
 #pragma unroll
       for (int i = 0; i < 4 * kStrips; ++i) {
         const int* pair = strips_[i / 4].sums[half % kHalves][i / 2 % 2] + i % 2 * 2;
         sums[i / 4][i / 2 % 2][i % 2 * 2 + half] =
-            half < kHalves ? fmaf(centred(pair[0], high), 256 * kGain, fmaf(centred(pair[1], low), kGain, rest)) : 0;
+            half < kHalves ? fmaf(centred(pair[0], high), 256 * gain, fmaf(centred(pair[1], low), gain, rest)) : 0;
       }
     }
   }
@@ -164,12 +154,13 @@ class LimbMultiplier {
 template <class Codecs, class Body>
 __device__ __forceinline__ void with_multiplier(int codec, int rows, BlockSums& sums, int lane, Body body) {
   const auto run = [&](auto multiplier) LAGUNA_INLINED {
-    float centre = 0;
+    float centre = 0, gain = 0;
     LinearCodecs::with_codec(codec, [&](auto entry) LAGUNA_INLINED {
       body(multiplier, entry);
-      centre = decltype(entry)::Codec::Codebook::kCentre;
+      using Codebook = typename decltype(entry)::Codec::Codebook;
+      centre = Codebook::kLimbExcess, gain = Codebook::kLimbGain / kLimbsPerUnit;
     });
-    multiplier.finish(sums, centre, lane);
+    multiplier.finish(sums, centre, gain, lane);
   };
   if constexpr (std::is_same_v<Codecs, TailCodecs> && LinearCodecs::kCount > 0) {
     if (LinearCodecs::kCount == TailCodecs::kCount || LinearCodecs::has(codec)) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "gemm/items.cuh"
+#include "occupancy.cuh"
 
 namespace laguna {
 namespace {
@@ -160,8 +161,8 @@ template <bool kMayBeInt8, int kMaxRows, int... kHeights, class Work>
 void launch_tiled(const Work& work, const Gemm& gemm, int items, int tile_rows, const Card& card, cudaStream_t stream) {
   RingShape shape{tile_rows, 4};
   if (kMaxRows > kShortRows || !shape.fits(2, card)) shape.stages = 3;
-  launch(tiled_kernel<Work, kMayBeInt8, kMaxRows, kHeights...>, {dim3(items), kThreads, shape.bytes()}, stream, work,
-         gemm, shape);
+  launch(tiled_kernel<Work, kMayBeInt8, kMaxRows, kHeights...>,
+         {dim3(items), kThreads, shared_request(card, shape.bytes(), 2)}, stream, work, gemm, shape);
 }
 
 template <bool kMayBeInt8, int... kHeights>

@@ -47,7 +47,7 @@ ChannelScales read_scales(const Fields& tail, const Call& call) {
   const int64_t slots = tail.size("spans", 0), slices = call.tail.slices;
   scales.shared_inputs = tail.get<bool>("shared_inputs") ? tail.size("gate_up_in", 0) : 0;
   scales.shared_outputs = tail.get<bool>("shared_outputs");
-  scales.any_linear = tail.get<bool>("any_linear");
+  scales.any_linear = tail.get<bool>("any_linear"), scales.any_pair = tail.get<bool>("any_pair");
   const int64_t inputs = scales.shared_inputs ? scales.shared_inputs : slots * slices * 2;
   tail.point(scales.gate_up_in, "gate_up_in", {inputs, call.hidden});
   tail.point(scales.gate_up_out, "gate_up_out", {slots, 2, call.width});
@@ -57,6 +57,7 @@ ChannelScales read_scales(const Fields& tail, const Call& call) {
   tail.point(scales.output_vectors, "output_vectors", {slots, slices});
   tail.point(scales.linear_inputs, "linear_inputs", {inputs});
   tail.point(scales.linear_downs, "linear_downs", {slots, slices});
+  tail.point(scales.linear_experts, "linear_experts", {slots});
   return scales;
 }
 
@@ -93,9 +94,10 @@ struct Setup {
     call.scales = read_scales(tail, call);
 
     call.card = {schedule.get<int>("multiprocessors"), schedule.get<int>("shared_bytes")};
-    call.method =
-        choice_of<Method>(schedule.get<String>("method"),
-                          {{"stream", Method::kStream}, {"tiled", Method::kTiled}, {"hopper", Method::kHopper}});
+    call.method = choice_of<Method>(schedule.get<String>("method"), {{"decode", Method::kDecode},
+                                                                     {"stream", Method::kStream},
+                                                                     {"tiled", Method::kTiled},
+                                                                     {"hopper", Method::kHopper}});
     call.staging = choice_of<Staging>(schedule.get<String>("staging"), {{"by_token", Staging::kByToken},
                                                                         {"by_route", Staging::kByRoute},
                                                                         {"by_position", Staging::kByPosition},
@@ -110,6 +112,11 @@ struct Setup {
   }
 
   void check_schedule() const {
+    if (call.method == Method::kDecode) {
+      TVM_FFI_ICHECK(call.routes <= kDecodeRoutes && !call.int8 &&
+                     (call.tile_rows == 1 || call.tile_rows == kLimbRows));
+      return;
+    }
     const bool streams = call.method == Method::kStream, shared = !call.tail.slots || call.scales.shared_inputs;
     TVM_FFI_ICHECK(streams ? call.tile_rows == kStreamRows
                            : call.tile_rows == kShortRows || call.tile_rows == kTallRows);
@@ -142,7 +149,7 @@ bool run(TensorView x, TensorView router_weights, TensorView ids, TensorView out
   Setup setup(Fields(layer), Fields(schedule), rows, top_k);
   Call& call = setup.call;
   TVM_FFI_ICHECK(LAGUNA_INT8 || !call.int8);
-  TVM_FFI_ICHECK(call.method != Method::kStream || !call.has_biases());
+  TVM_FFI_ICHECK(call.method != Method::kDecode || !live_rows);
   call.is_bfloat16 = has_type(x, kBfloat16);
   call.ids_are_int64 = has_type(ids, kInt64);
   call.x = checked<const void>("x", x, call.is_bfloat16 ? kBfloat16 : kFloat16, {rows, call.hidden});

@@ -20,7 +20,7 @@ Gemm gate_up_gemm(const Call& call, int chunk) {
     gemm.inputs = call.tile_inputs;
     gemm.input_blocks = call.route_copies() * call.hidden_blocks();
   } else {
-    gemm.inputs = call.rows;
+    gemm.inputs = call.rows, gemm.plane_bytes = call.row_plane_bytes();
     gemm.input_blocks = call.row_copies() * call.hidden_blocks();
     gemm.input_rows = call.plan.input_rows;
     gemm.first_row = call.first_row(chunk);
@@ -45,7 +45,7 @@ Gemm down_gemm(const Call& call, int window) {
   gemm.is_down = gemm.plan_is_ready = true;
   gemm.first_block = first;
   gemm.end_chunk = call.chunks;
-  gemm.inputs = call.activated;
+  gemm.inputs = call.activated, gemm.plane_bytes = call.activated_plane_bytes();
   gemm.input_sums = call.activated_sums;
   gemm.input_blocks = call.width_blocks();
   gemm.results = call.terms;
@@ -72,16 +72,23 @@ GemmLauncher* tiled_launcher(const Call& call) {
 }  // namespace
 
 void run_layer(const Call& call, cudaStream_t stream) {
-  const bool streams = call.method == Method::kStream;
+  if (call.method == Method::kDecode) {
+    const Gemm gate_up = gate_up_gemm(call, 0), down = down_gemm(call, 0);
+    decode_gate_up(call, gate_up, down, stream);
+    return decode_down(call, gate_up, down, stream);
+  }
+  const bool streams = call.method == Method::kStream, small = call.card.is_small();
   if (call.int8) find_massive_rows(call, stream);
-  if (!call.has_few_routes()) plan_routes(call, stream);
+  plan_routes(call, stream);
   for (int chunk = 0; chunk < call.chunks; ++chunk) {
     if (chunk == 0 || call.staging == Staging::kByPosition) stage_rows(call, chunk, stream);
     if (call.staging == Staging::kInTiles) stage_tiles(call, chunk, stream);
-    (streams ? stream_gate_up : tiled_launcher(call))(call, gate_up_gemm(call, chunk), stream);
+    (!streams ? tiled_launcher(call)
+     : small  ? stream_small_gate_up
+              : stream_gate_up)(call, gate_up_gemm(call, chunk), stream);
     activate(call, chunk, stream);
   }
-  if (streams) return stream_down(call, down_gemm(call, 0), stream);
+  if (streams) return (small ? stream_small_down : stream_down)(call, down_gemm(call, 0), stream);
   for (int window = 0; window < call.windows; ++window) {
     const Gemm down = down_gemm(call, window);
     tiled_launcher(call)(call, down, stream);

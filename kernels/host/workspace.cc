@@ -22,7 +22,7 @@ int hidden_pairs(const Call& call) { return ceil_div(call.hidden_blocks(), 2); }
 
 // The largest chunk and window that the budget allows. Both grow with the batch, in bytes.
 void take_largest_turns(Call& call, int64_t reused_bytes) {
-  const bool whole = call.method == Method::kStream;
+  const bool whole = call.method == Method::kStream || call.method == Method::kDecode;
   const int64_t positions = std::max<int64_t>(reused_bytes / position_bytes(call), call.tile_rows);
   call.chunk_routes = whole ? call.routes : std::min<int64_t>(call.routes, positions);
   call.chunks = ceil_div(call.routes, call.chunk_routes);
@@ -49,6 +49,15 @@ WorkspaceLayout place_buffers(Call& call, uint8_t* scratch, int64_t term_bytes, 
     next = pieces(end + guard_bytes, kAlignment) * kAlignment;
     layout.bytes = std::max(layout.bytes, next);
   };
+  if (call.method == Method::kDecode) {
+    // See `partial_sums` in decode/experts.cuh.
+    const int64_t units =
+        2 * std::max(call.hot.slices * call.hot.slice_blocks, call.tail.slices * call.tail.slice_blocks);
+    float* sums;
+    place(sums, (call.decode_blocks() + call.routes * units) * call.decode_rows() * kBlock);
+    call.projected = sums;
+    return layout;
+  }
   const int64_t routes = call.routes, capacity = call.chunk_capacity(),
                 rows = int64_t(call.row_count()) * call.row_copies();
   const int64_t tile_blocks =
@@ -67,12 +76,12 @@ WorkspaceLayout place_buffers(Call& call, uint8_t* scratch, int64_t term_bytes, 
   place(plan.massive, call.tokens());
   place(call.row_factors, rows);
   place(call.output_factors, routes * call.most_slices());
-  place(call.activated, routes * call.width_blocks() * kInputBlockBytes);
+  place(call.activated, call.planes() * call.activated_plane_bytes());
   place(call.activated_sums, sums ? routes * call.width_blocks() : 0);
 
   // Down's results take the place of what follows, which is dead by then.
   const int64_t reused = next;
-  place(call.rows, rows * call.hidden_blocks() * kInputBlockBytes);
+  place(call.rows, call.planes() * call.row_plane_bytes());
   place(call.tile_inputs, tile_blocks * kInputBlockBytes);
   place(call.input_sums, sums ? std::max(tile_blocks, rows * call.hidden_blocks()) : 0);
   uint8_t* projected;

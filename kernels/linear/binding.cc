@@ -53,7 +53,6 @@ struct Setup {
     product.rows = rows;
     product.card = {schedule.get<int>("multiprocessors"), schedule.get<int>("shared_bytes")};
     product.splits = schedule.get<int>("splits"), product.tile_rows = schedule.get<int>("tile_rows");
-    product.in_limbs = schedule.get<bool>("in_limbs");
     product.headroom = headroom_for(product.linear.input_blocks * kBlock);
     method = choice_of<LinearMethod>(
         schedule.get<tvm::ffi::String>("method"),
@@ -61,7 +60,6 @@ struct Setup {
     TVM_FFI_ICHECK(0 < product.splits && product.splits <= product.linear.input_blocks);
     if (method == LinearMethod::kFewRows) TVM_FFI_ICHECK_LE(product.tile_rows, kDecodeRows);
     else TVM_FFI_ICHECK_LE(product.tile_rows, method == LinearMethod::kHopper ? kHopperTallRows : kLinearTallRows);
-    TVM_FFI_ICHECK(!product.in_limbs || product.tile_rows <= kLimbRows);
     TVM_FFI_ICHECK(LAGUNA_ARCH == 90 || method != LinearMethod::kHopper);
   }
 

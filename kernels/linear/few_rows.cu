@@ -3,34 +3,77 @@
 #include "decode/loop.cuh"
 #include "decode/splits.cuh"
 #include "linear/edges.cuh"
+#include "occupancy.cuh"
+#include "rotation.cuh"
 
 namespace laguna {
 namespace {
 
 // Two thread blocks a multiprocessor do the work. With up to 8 rows there is room for the next kernel's two.
-template <class Multiplier>
-__global__ void __launch_bounds__(kDecodeWarps* kWarp, Multiplier::kRows <= kGroupRows ? 4 : 2)
+constexpr int resident_for(int groups) { return groups == 1 && LAGUNA_ARCH == 90 ? 4 : 2; }
+
+// A batch is some rows of one block. Their rotations hide one another's latency, and the next batch's loads.
+template <int kBatch, class Loop>
+__device__ __forceinline__ void rotate_inputs(const Loop& loop, const Product& product, const Half* suh, int first_row,
+                                              int rows, int first_block, int blocks) {
+  const int lane = threadIdx.x % kWarp;
+  const Rotation<false> rotate(lane);
+  // A block's batches of several rows are counted up to a power of two, which saves dividing.
+  const int row_shift = 32 - __clz((rows - 1) / kBatch);
+  const auto block_of = [&](int batch) { return kBatch == 1 ? batch / rows : batch >> row_shift; };
+  const auto row_of = [&](int batch) { return kBatch == 1 ? batch % rows : (batch & ((1 << row_shift) - 1)) * kBatch; };
+  uint2 next[kBatch], next_suh;
+  const auto fetch = [&](int batch) {
+    if (block_of(batch) >= blocks) return false;
+    next_suh = load<uint2>(suh + block_of(batch) * kBlock + 4 * lane);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i)
+      next[i] = read_inputs(product, first_row + min(row_of(batch) + i, rows - 1), first_block + block_of(batch), lane);
+    return true;
+  };
+  int batch = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
+#pragma unroll 1
+  for (bool more = fetch(batch); more;) {
+    const int block = block_of(batch), row = row_of(batch);
+    const float4 factors = from_halves(next_suh);
+    float4 scaled[kBatch];
+    if (product.is_bfloat16)
+      unrolled<kBatch>([&](auto i) { scaled[i.value] = from_model(next[i.value], true) * factors; });
+    else unrolled<kBatch>([&](auto i) { scaled[i.value] = from_model(next[i.value], false) * factors; });
+    more = fetch(batch += kDecodeWarps);
+    StagedBlock staged[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const RangeScale range(warp_peak(peak_of(scaled[i])));
+      staged[i] = {row + i, block, kBatch == 1 || row + i < rows, range.undo,
+                   rotate(to_halves(scaled[i] * range.apply))};
+    }
+    loop.stage(staged);
+  }
+}
+
+template <int kGroups, RowForms kForms>
+__global__ void __launch_bounds__(kDecodeWarps* kWarp, resident_for(kGroups))
     few_rows_kernel(const __grid_constant__ Product product, const __grid_constant__ DecodeRoom room) {
-  constexpr int kGroups = ceil_div(Multiplier::kRows, kGroupRows);
   const Linear& linear = product.linear;
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, block = blockIdx.x, split = blockIdx.y;
   const int part_index = linear.part_with(&LinearPart::first_block, block), first = product.split_start(split);
   const LinearPart& part = linear.parts[part_index];
   const int first_row = blockIdx.z * product.tile_rows, rows = min(product.tile_rows, product.rows - first_row);
-  const DecodeTask task{linear.weights_at(part, block, first),
-                        linear.suh + (part_index * linear.input_blocks + first) * kBlock,
-                        part.codec,
-                        part.step_bytes,
-                        product.split_start(split + 1) - first,
-                        rows};
-  DecodeLoop<Multiplier> loop(task, room);
+  const int squares = product.split_start(split + 1) - first;
+  DecodeLoop<kGroups, kForms> loop({linear.weights_at(part, block, first), part.codec, part.step_bytes, squares, rows},
+                                   room);
+  const Half* suh = linear.suh + (part_index * linear.input_blocks + first) * kBlock;
+#pragma unroll 1
+  for (int line = threadIdx.x; line < 2 * squares; line += blockDim.x) prefetch_line(suh + 64 * line);
   if (warp == 0) OutputBlock::prefetch(linear, block, lane);
   pdl_wait();
   pdl_release();
-  loop.rotate_inputs(
-      [&](int row, int input_block) { return read_inputs(product, first_row + row, first + input_block, lane); },
-      product.is_bfloat16);
-  loop.multiply();
+  if (kGroups == 1 && (rows == 1 || rows * squares <= kDecodeWarps))
+    rotate_inputs<1>(loop, product, suh, first_row, rows, first, squares);
+  else rotate_inputs<4>(loop, product, suh, first_row, rows, first, squares);
+  __syncthreads();
+  loop.multiply(0, squares);
   if (warp >= rows) return;
 
   const OutputBlock output(linear, block, lane);
@@ -57,17 +100,26 @@ __global__ void __launch_bounds__(kDecodeWarps* kWarp, Multiplier::kRows <= kGro
   }
 }
 
+template <int kGroups, RowForms kForms>
+void launch_few_rows(const Product& product, cudaStream_t stream) {
+  static_assert(kDecodeWarps == kGroupRows, "a warp finishes one row of each group");
+  DecodeNeeds needs{product.tile_rows, product.most_split_blocks(), DecodeLoop<kGroups, kForms>::kBlockBytes};
+  for (const LinearPart& part : product.linear.parts) needs.step_bytes = std::max(needs.step_bytes, part.step_bytes);
+  const int resident = product.card.is_small() ? 2 : resident_for(kGroups);
+  const DecodeRoom room(needs, product.card.shared_bytes / resident - kReservedBytes);
+  launch(few_rows_kernel<kGroups, kForms>,
+         {dim3(product.linear.blocks, product.splits, product.tiles()), kDecodeWarps * kWarp,
+          shared_request(product.card, room.bytes, resident)},
+         stream, product, room);
+}
+
 }  // namespace
 
 void multiply_few_rows(const Product& product, cudaStream_t stream) {
-  static_assert(kDecodeWarps == kGroupRows, "a warp finishes one row of each group");
-  int step_bytes = 0;
-  for (const LinearPart& part : product.linear.parts) step_bytes = std::max(step_bytes, part.step_bytes);
-  const DecodeRoom room(product.tile_rows, product.most_split_blocks(), step_bytes);
-  auto kernel = product.tile_rows <= kGroupRows ? few_rows_kernel<HalfRows<1>> : few_rows_kernel<HalfRows<2>>;
-  if constexpr (LinearCodecs::kCount > 0) kernel = product.in_limbs ? few_rows_kernel<LimbRows> : kernel;
-  launch(kernel, {dim3(product.linear.blocks, product.splits, product.tiles()), kDecodeWarps * kWarp, room.bytes},
-         stream, product, room);
+  if (product.tile_rows <= kLimbRows)
+    launch_few_rows<1, (LinearCodecs::kCount > 0 ? RowForms::kLimbs : RowForms::kHalves)>(product, stream);
+  else if (product.tile_rows <= kGroupRows) launch_few_rows<1, RowForms::kHalves>(product, stream);
+  else launch_few_rows<2, RowForms::kHalves>(product, stream);
 }
 
 }  // namespace laguna

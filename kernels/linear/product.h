@@ -51,7 +51,6 @@ struct Product {
   Card card;
   int splits;  // the depth is cut into so many shares, so that every multiprocessor has work
   int tile_rows;
-  bool in_limbs;  // for up to kLimbRows a tile, where every part's codebook is linear
 
   // Scratch. The first is for a few rows, and the others are for tiles.
   float* partials;       // [tile][block][row][split][128]

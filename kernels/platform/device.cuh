@@ -35,6 +35,13 @@ int resident_blocks(Kernel kernel, int threads, int shared_bytes) {
   return blocks;
 }
 
+inline int multiprocessor_shared_bytes() {
+  int device = 0, bytes = 0;
+  check(cudaGetDevice(&device));
+  check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor, device));
+  return bytes;
+}
+
 // By programmatic dependent launch: the kernel may start while its predecessor runs. A call's first kernel
 // calls `pdl_wait` before all else, and before `pdl_release`, so the others can count on the call's inputs.
 template <class Kernel, class... Arguments>
@@ -80,6 +87,13 @@ __device__ __forceinline__ uint32_t mask_and_flip(uint32_t value, uint32_t mask,
 // Left to itself the compiler turns a branch round some sums into a choice of each one's addend.
 __device__ __forceinline__ void add_in_place(int& sum, int value) { asm volatile("add.s32 %0, %0, %1;" : "+r"(sum) : "r"(value)); }
 __device__ __forceinline__ void add_in_place(float& sum, float value) { asm volatile("add.f32 %0, %0, %1;" : "+f"(sum) : "f"(value)); }
+
+// sum + the dot product of four unsigned bytes and four signed ones.
+__device__ __forceinline__ uint32_t dot_bytes(uint32_t unsigned_bytes, uint32_t signed_bytes, int sum) {
+  uint32_t result;
+  asm("dp4a.u32.s32 %0, %1, %2, %3;" : "=r"(result) : "r"(unsigned_bytes), "r"(signed_bytes), "r"(sum));
+  return result;
+}
 
 // Two fp16 numbers a word, each rounded once.
 __device__ __forceinline__ uint32_t multiply_add_halves(uint32_t a, uint32_t b, uint32_t c) {

@@ -10,7 +10,6 @@ namespace laguna {
 namespace {
 
 constexpr int kMaxWarps = 8;
-constexpr int kLineBytes = 128;
 
 __device__ uint2 as_halves(uint2 halves) { return halves; }
 __device__ uint2 as_halves(float4 values) { return to_halves(values); }
@@ -30,7 +29,7 @@ struct Slices {
   Span span;
   float multipliers[kProjections];
   int copies[2] = {};
-  int has_linear_down = 0;
+  int down_book = 0;
 
   __device__ Slices(const Call& call, int slot, int lane) {
     const Tier& tier = kHot ? call.hot : call.tail;
@@ -40,7 +39,7 @@ struct Slices {
 #pragma unroll
     for (int i = 0; i < kProjections; ++i) multipliers[i] = tier.multipliers[slice * kProjections + i];
     if (kHot) return;
-    if (kMayBeIntegers) has_linear_down = call.scales.linear_downs[slice];
+    if (kMayBeIntegers) down_book = call.scales.linear_downs[slice];
     if (call.staging == Staging::kInTiles) return;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -68,7 +67,7 @@ __device__ __forceinline__ void activate_route(const Call& call, const SortedRou
   const Slices<kHot, kIntegers != Format::kHalf> slices(call, sorted.slot, lane);
   const bool integers =
       !kHot && (kIntegers == Format::kLimbs || (kIntegers == Format::kInt8 && sorted.kind == TileKind::kTailInt8));
-  const auto is_integer = [&](int slice) { return integers && __shfl_sync(kAllLanes, slices.has_linear_down, slice); };
+  const auto is_integer = [&](int slice) { return integers && __shfl_sync(kAllLanes, slices.down_book, slice); };
   const float weight = call.router_weights[sorted.route];
   const Results* results = static_cast<const Results*>(call.projected) + int64_t(index) * 2 * quads;
   const uint2* svh = reinterpret_cast<const uint2*>(call.scales.gate_up_out) + int64_t(sorted.slot) * 2 * quads;
@@ -139,7 +138,7 @@ __device__ __forceinline__ void activate_route(const Call& call, const SortedRou
 
   const InputScale scale(is_integer(lane) ? kIntegers : Format::kHalf, peak);
   if (threadIdx.x < kWarp && slices.span.blocks > 0) {
-    const float factor = call.down_headroom * call.routed_scale * (call.weight_on_input ? 1.0f : weight);
+    const float factor = call.down_headroom * call.output_weight(weight);
     call.output_factors[position * call.most_slices() + lane] = scale.undo * slices.multipliers[kDown] * factor;
   }
   const Rotation<false> rotate_inputs(lane);
@@ -158,9 +157,11 @@ __device__ __forceinline__ void activate_route(const Call& call, const SortedRou
       // A slice starts where it would in fp16.
       const unsigned first_step = __shfl_sync(kAllLanes, slices.span.first, slice) * kBlockSteps;
       uint8_t* start = tile + tiled_offset(Format::kHalf, sorted.rows, 0, first_step, 0);
-      store_integers(kIntegers, staged_values(values, kIntegers, at) * apply, at, [&](int byte) {
-        return start + tiled_offset(kIntegers, sorted.rows, tile_row, at / kStep - first_step, byte);
-      });
+      const int book = kIntegers == Format::kLimbs ? __shfl_sync(kAllLanes, slices.down_book, slice) : 0;
+      store_integers(kIntegers, book, staged_values(values, kIntegers, at) * apply, at, call.activated_plane_bytes(),
+                     [&](int byte) {
+                       return start + tiled_offset(kIntegers, sorted.rows, tile_row, at / kStep - first_step, byte);
+                     });
       continue;
     }
     uint2 halves = to_halves(staged_values(values, Format::kHalf, at) * apply);
@@ -195,7 +196,8 @@ __device__ __forceinline__ void activate_position(const Call& call, int chunk, i
 }
 
 template <class Results, int kBatch, Format kIntegers, bool kPlain>
-__global__ void __launch_bounds__(kMaxWarps* kWarp, 4) activate_kernel(const __grid_constant__ Call call, int chunk) {
+__global__ void __launch_bounds__(kMaxWarps* kWarp, LAGUNA_ARCH == 90 ? 4 : 3)
+    activate_kernel(const __grid_constant__ Call call, int chunk) {
   __shared__ float peaks[kIntegers == Format::kInt8 ? kMaxWarps * kWarp : kMaxWarps];
   pdl_release();
   for_each_live_row(call, call.chunk_capacity(), [&](int index) LAGUNA_INLINED {

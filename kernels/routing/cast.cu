@@ -9,8 +9,9 @@ constexpr int kThreads = 256;
 
 __global__ void __launch_bounds__(kThreads)
     cast_kernel(const float4* values, uint4* out, int64_t octets, bool is_bfloat16) {
-  pdl_wait();
+  // It is so short that the next kernel needs all of this time to start.
   pdl_release();
+  pdl_wait();
   const int64_t index = int64_t(blockIdx.x) * kThreads + threadIdx.x;
   if (index >= octets) return;
   const auto pair = [&](float low, float high) { return to_model(low, high, is_bfloat16); };

@@ -1,7 +1,8 @@
 // From a row of floats in shared memory to a GEMM's inputs, in any format.
 #pragma once
 
-#include "numbers.cuh"
+#include "call.h"
+#include "codecs/limbs.cuh"
 
 namespace laguna {
 
@@ -11,13 +12,13 @@ struct InputScale {
   float apply, undo;
 
   __device__ InputScale(Format format, float peak) {
-    const RangeScale range(peak);
+    const float bounded = fmaxf(peak, kLeastIntegerPeak);
+    const RangeScale range(format == Format::kHalf ? peak : bounded);
     apply = range.apply, undo = range.undo;
     if (format == Format::kHalf) return;
     if (format == Format::kLimbs) {
       apply *= kLimbsPerUnit;
     } else {
-      const float bounded = fmaxf(peak, 1e-30f);
       apply = 127 / bounded, undo = bounded * (1.0f / 127 / kUnitsPerInt8);
     }
     if (!(peak < INFINITY)) undo = NAN;
@@ -31,20 +32,21 @@ __device__ __forceinline__ float4 staged_values(const float* row, Format format,
   return {low.x, low.y, high.x, high.y};
 }
 
-// `address(byte)` says where a byte of this position's step goes.
+// `address(byte)` says where a byte of this position's step goes, in the first plane. `books` are the
+// `LinearBook`s that will read it.
 template <class Address>
-__device__ __forceinline__ void store_integers(Format format, float4 values, int position, Address address) {
-  const int whole[4] = {__float2int_rn(values.x), __float2int_rn(values.y), __float2int_rn(values.z),
-                        __float2int_rn(values.w)};
-  const auto bytes = [&](int bias, uint32_t selector) {
-    return __byte_perm(__byte_perm(whole[0] + bias, whole[1] + bias, selector),
-                       __byte_perm(whole[2] + bias, whole[3] + bias, selector), 0x5410);
-  };
+__device__ __forceinline__ void store_integers(Format format, int books, float4 values, int position,
+                                               int64_t plane_bytes, Address address) {
   const int byte = position % kStep;
-  if (format == Format::kInt8) return store(address(byte), bytes(0, 0x40));
-  // The low limb is signed, so the high one is rounded to nearest.
-  store(address(byte), bytes(128, 0x51));
-  store(address(kStep + byte), bytes(0, 0x40));
+  if (format == Format::kInt8) {
+    return store(address(byte),
+                 __byte_perm(__byte_perm(__float2int_rn(values.x), __float2int_rn(values.y), 0x40),
+                             __byte_perm(__float2int_rn(values.z), __float2int_rn(values.w), 0x40), 0x5410));
+  }
+  if (books & kMul1) put_limbs(values, byte, [&](int, int at, uint32_t limbs) { store(address(at), limbs); });
+  if (books & kPair)
+    put_pair_limbs(values, byte,
+                   [&](int plane, int at, uint32_t limbs) { store(address(at) + (1 + plane) * plane_bytes, limbs); });
 }
 
 // The sum of a warp's block of fp16 values, in every lane.

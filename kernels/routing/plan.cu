@@ -163,7 +163,7 @@ __global__ void __launch_bounds__(kThreads) plan_kernel(const __grid_constant__ 
     const bool hot = entry >= first_hot, fuller = !hot && entry >= tail_entries;
     const int place = min(entry, entries - 1) - (hot || fuller ? first_hot - tail_entries : 0);
     Run& run = runs[experts_by_slot(call, runs)[place >> shift] + (place & shift) * call.experts];
-    const bool is_own = hot ? entry < entries : fuller == (has_fuller && run.count > kLimbRows);
+    const bool is_own = hot ? entry < entries : fuller == (has_fuller && call.is_fuller(run.slot, run.count));
     const int count = is_own ? run.count : 0, tiles = ceil_div(count, call.tile_rows);
     const ChunkStart start = allocate({tiles, count}, total);
     if (blockIdx.x == 0 && entry == max(tail_entries - 1, 0))

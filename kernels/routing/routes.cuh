@@ -29,6 +29,18 @@ __device__ __forceinline__ int routed_expert(const Call& call, int route) {
   return weighted && id >= 0 && id < call.experts ? int(id) : -1;
 }
 
+// The last call's weights have pushed the tables out of L2, and each miss would delay the next load.
+__device__ __forceinline__ void prefetch_tables(const Tier& tier, int experts, int thread, int threads) {
+#pragma unroll 1
+  for (int slice = thread * 4; slice < tier.slot_count * tier.slices; slice += threads * 4) {
+    prefetch_line(tier.spans + slice);
+    prefetch_line(tier.offsets + slice * kProjections);
+    prefetch_line(tier.codecs + slice * kProjections);
+    prefetch_line(tier.multipliers + slice * kProjections);
+  }
+  if (tier.slots && thread * 16 < experts) prefetch_line(tier.slots + thread * 16);
+}
+
 __device__ __forceinline__ bool is_in_chunk(const Call& call, int position, int chunk) {
   return position >= call.plan.chunk_starts[chunk].position && position < call.plan.chunk_starts[chunk + 1].position;
 }

@@ -1,9 +1,9 @@
 // Makes the rows that gate and up read: x in range, and for the tail multiplied by suh and rotated.
-// A thread block makes one copy of one row. If the routes are few, one more plans them for the later kernels.
+// A thread block makes one copy of one row.
 #include "call.h"
 #include "rotation.cuh"
-#include "routing/few_routes.cuh"
 #include "routing/inputs.cuh"
+#include "routing/routes.cuh"
 
 namespace laguna {
 namespace {
@@ -47,7 +47,8 @@ __device__ void make_copy(const Call& call, const Copy& copy, int64_t index) {
   const int lane = threadIdx.x % kWarp, first = 4 * threadIdx.x, stride = 4 * blockDim.x;
   const Half* x = static_cast<const Half*>(call.x) + int64_t(copy.token) * call.hidden;
   const Half* suh = call.scales.gate_up_in + int64_t(copy.vector) * call.hidden;
-  const bool rotated = copy.vector >= 0, linear = rotated && call.scales.linear_inputs[copy.vector];
+  const bool rotated = copy.vector >= 0;
+  const int linear = rotated ? call.scales.linear_inputs[copy.vector] : 0;
   float* values = reinterpret_cast<float*>(shared_memory());
   float* block_sums = values + call.hidden;
   float peak = 0;
@@ -87,8 +88,8 @@ __device__ void make_copy(const Call& call, const Copy& copy, int64_t index) {
       if (lane == 0) block_sums[position / kBlock] = sum;
     } else {
       uint8_t* step = row + position / kStep * step_row_bytes(format);
-      store_integers(format, staged_values(values, format, position) * scale.apply, position,
-                     [&](int byte) { return step + byte; });
+      store_integers(format, linear, staged_values(values, format, position) * scale.apply, position,
+                     call.row_plane_bytes(), [&](int byte) { return step + byte; });
     }
   }
   if (!linear || format != Format::kHalf) return;
@@ -101,27 +102,14 @@ __device__ void make_copy(const Call& call, const Copy& copy, int64_t index) {
   if (lane == 0) call.input_sums[index * call.hidden_blocks()] = sum;
 }
 
-// The last call's weights have pushed the tables out of L2, and each miss would delay the next load.
-__device__ void prefetch_tables(const Tier& tier, int experts) {
-  for (int slice = threadIdx.x * 4; slice < tier.slot_count * tier.slices; slice += blockDim.x * 4) {
-    prefetch_line(tier.spans + slice);
-    prefetch_line(tier.offsets + slice * kProjections);
-    prefetch_line(tier.codecs + slice * kProjections);
-  }
-  if (tier.slots && threadIdx.x * kWarp < experts) prefetch_line(tier.slots + threadIdx.x * kWarp);
-}
-
 __global__ void __launch_bounds__(kMaxWarps* kWarp) stage_rows_kernel(const __grid_constant__ Call call, int chunk) {
-  __shared__ uint4 keys[kFewRoutes / 4];
   const bool streams = call.method == Method::kStream, is_last = blockIdx.x == 0 && blockIdx.y + 1 == gridDim.y;
-  if (streams && is_last) prefetch_tables(call.hot, call.experts), prefetch_tables(call.tail, call.experts);
+  if (streams && is_last)
+    prefetch_tables(call.hot, call.experts, threadIdx.x, blockDim.x),
+        prefetch_tables(call.tail, call.experts, threadIdx.x, blockDim.x);
   // Otherwise this runs beside the plan.
-  if (call.int8 || call.has_few_routes()) pdl_wait();
+  if (call.int8) pdl_wait();
   pdl_release();
-  if (blockIdx.y == call.row_copies()) {
-    if (is_last) plan_few_routes(call, call.plan, keys);
-    return;
-  }
   for_each_live_row(call, call.row_count(), [&](int row) LAGUNA_INLINED {
     const Copy copy = copy_to_make(call, chunk, row, blockIdx.y);
     if (streams) clear_projections(call, row);
@@ -139,11 +127,9 @@ void stage_rows(const Call& call, int chunk, cudaStream_t stream) {
             wanted_warps = 24 * call.card.multiprocessors;
   const int turns = min(2 * kBatch, ceil_div(copies * call.hidden_blocks(), wanted_warps));
   const int threads = min(kMaxWarps, ceil_div(call.hidden_blocks(), turns)) * kWarp;
-  const bool plans = call.has_few_routes();
   launch(stage_rows_kernel,
-         {dim3(rows, call.row_copies() + plans), max(threads, plans * kFewRoutesThreads),
-          (call.hidden + call.hidden_blocks()) * int(sizeof(float))},
-         stream, call, chunk);
+         {dim3(rows, call.row_copies()), threads, (call.hidden + call.hidden_blocks()) * int(sizeof(float))}, stream,
+         call, chunk);
 }
 
 }  // namespace laguna

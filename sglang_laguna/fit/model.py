@@ -20,6 +20,7 @@ from sglang_laguna.fit.workspace import workspace_bound
 from sglang_laguna.formats.experts import padded
 from sglang_laguna.models.heads import attention_splits
 from sglang_laguna.models.spec import ModelSpec
+from sglang_laguna.ops.quant_info import is_pair
 from sglang_laguna.storage.tensor_folder import TensorFolder
 
 _STEPS_A_BIT = 20
@@ -125,7 +126,8 @@ class Model:
             slices = max((group.pieces for group in groups), default=1)
         shared = checkpoint is None or checkpoint.layout.shares_vectors
         width = len(placement.channels(spec.width))
-        return workspace_bound(rows, spec.top_k, padded(spec.hidden), width, slices, shared)
+        pairs = checkpoint is not None and any(map(is_pair, checkpoint.encodings))
+        return workspace_bound(rows, spec.top_k, padded(spec.hidden), width, slices, shared, pairs)
 
 
 def _expert_weights(spec: ModelSpec) -> int:

@@ -13,7 +13,7 @@ _SHARE_MORE, _BYTES_MORE = 0.04, 2 << 20
 
 
 def workspace_bound(
-    rows: int, top_k: int, hidden: int, width: int, slices: int, shared_vectors: bool
+    rows: int, top_k: int, hidden: int, width: int, slices: int, shared_vectors: bool, pairs: bool
 ) -> int:
     """For a full prefill chunk. `width` and `slices` are those of one rank's widest expert."""
     rows = min(rows, most_pass_rows(top_k))
@@ -26,5 +26,7 @@ def workspace_bound(
     # Streaming takes few rows, but all at once, and keeps gate's and up's results in fp32.
     batches = largest_batches(Problem(rows, top_k, top_k, shared_vectors, True))
     few = max((count for count, schedule in batches if schedule.method == "stream"), default=0)
-    streamed = few * (hidden + top_k * (staged + 5 * width)) * _HALF
+    planes = 3 if pairs else 1  # of its inputs
+    inputs = max(hidden, top_k * staged) + top_k * width
+    streamed = few * (planes * inputs + 4 * top_k * width) * _HALF
     return int(max(activated + max(gate_up, down), streamed) * (1 + _SHARE_MORE)) + _BYTES_MORE

@@ -41,8 +41,10 @@ class Kernels:
     def uses_hopper(self) -> bool:
         return not wants_portable() and self.card.is_hopper
 
-    def schedule(self, layer: HybridLayer, rows: int, top_k: int, options: MoeOptions) -> Schedule:
-        return schedule_for(layer, rows, top_k, options, self.uses_hopper)
+    def schedule(
+        self, layer: HybridLayer, rows: int, top_k: int, options: MoeOptions, padded: bool = False
+    ) -> Schedule:
+        return schedule_for(layer, rows, top_k, options, self.uses_hopper, padded)
 
     def workspace_bytes(self, layer: HybridLayer, schedule: Schedule, rows: int, top_k: int) -> int:
         """Enough for up to this many rows on this schedule."""
@@ -98,9 +100,14 @@ class Kernels:
 
 
 def schedule_for(
-    layer: HybridLayer, rows: int, top_k: int, options: MoeOptions, hopper: bool
+    layer: HybridLayer,
+    rows: int,
+    top_k: int,
+    options: MoeOptions,
+    hopper: bool,
+    padded: bool = False,
 ) -> Schedule:
-    problem = Problem.of(layer, rows, top_k, options.ep_size)
+    problem = Problem.of(layer, rows, top_k, options.ep_size, padded)
     return choose_schedule(problem, hopper, options.deterministic, options.int8 or wants_int8())
 
 

@@ -12,7 +12,14 @@ from sglang_laguna.formats.encodings import Encoding, Trellis
 from sglang_laguna.formats.experts import HotGroup, LayerWeights, TailGroup, padded
 from sglang_laguna.ops.checks import check_weights, resolve_device
 from sglang_laguna.ops.options import PLAIN, MoeOptions
-from sglang_laguna.ops.quant_info import PackedTail, PackedTier, is_linear, pack_hot, pack_tail
+from sglang_laguna.ops.quant_info import (
+    PackedTail,
+    PackedTier,
+    is_linear,
+    is_pair,
+    pack_hot,
+    pack_tail,
+)
 
 # Packed for the kernels on a GPU; as stored on the CPU, where the reference runs. Empty is `()`.
 HotQuantInfo: TypeAlias = PackedTier | tuple[HotGroup, ...]
@@ -60,6 +67,10 @@ class HybridLayer:
     @cached_property
     def any_linear(self) -> bool:
         return any(map(is_linear, self.encodings))
+
+    @cached_property
+    def any_pair(self) -> bool:
+        return any(map(is_pair, self.encodings))
 
     @cached_property
     def several_rates(self) -> bool:

@@ -44,7 +44,6 @@ class LinearSchedule:
     pass_rows: int  # a longer batch runs in several passes, which bounds the scratch
     splits: int = 1
     tile_rows: int = 0
-    in_limbs: bool = False  # the rows are fixed point, for an int8 MMA
 
 
 @lru_cache(maxsize=4096)
@@ -83,7 +82,8 @@ def _few_rows_us(schedule: LinearSchedule, shape: LinearShape, rows: int, card: 
     room = card.shared_bytes // _few_rows_bytes(shape, tile_rows, splits)
     turns = _ceil_div(_ceil_div(rows, tile_rows) * shape.blocks * splits, card.multiprocessors)
     waves = _ceil_div(turns, min(room, 4 if tile_rows <= 8 else 2))
-    square = 0.46 if schedule.in_limbs else 0.53 + 0.021 * max(tile_rows - 8, 0)
+    in_limbs = shape.all_linear and tile_rows <= LIMB_ROWS
+    square = 0.46 if in_limbs else 0.53 + 0.021 * max(tile_rows - 8, 0)
     share = _ceil_div(shape.input_blocks, splits) * square + 0.033 * tile_rows
     return 1.85 * waves + 1.4 * (splits > 1) + turns * share
 
@@ -107,18 +107,18 @@ def _tiles_us(schedule: LinearSchedule, shape: LinearShape, rows: int, card: Car
 def _few_rows(shape: LinearShape, rows: int) -> Iterator[LinearSchedule]:
     tiles = _ceil_div(rows, FEW_ROWS)
     tile_rows = _ceil_div(rows, tiles)
-    in_limbs = shape.all_linear and tile_rows <= LIMB_ROWS
     for splits in _splits(shape) if tiles * shape.blocks <= SPLIT_BLOCKS else ():
         partials = 4 * BLOCK * tiles * tile_rows * splits * shape.blocks
         shared = _few_rows_bytes(shape, tile_rows, splits)
         if shared <= _MOST_SHARED_BYTES and partials <= SCRATCH_BYTES:
-            yield LinearSchedule("few_rows", rows, splits, tile_rows, in_limbs)
+            yield LinearSchedule("few_rows", rows, splits, tile_rows)
 
 
 def _few_rows_bytes(shape: LinearShape, tile_rows: int, splits: int) -> int:
-    """No less than `kernels/decode/room.h` takes of shared memory, with the driver's share."""
-    rings = int(max(shape.bits, 3) * 6144)
-    return rings + 1280 + (2 * BLOCK * tile_rows + 128) * _ceil_div(shape.input_blocks, splits)
+    """No less than `kernels/decode/room.h` needs of shared memory, with the driver's share."""
+    rings = int(min(max(shape.bits, 2.25), 4) * 8192)
+    row_bytes = (4 if tile_rows <= LIMB_ROWS else 2) * BLOCK  # limbs may be a pair's
+    return rings + 1280 + (row_bytes * tile_rows + 128) * _ceil_div(shape.input_blocks, splits)
 
 
 def _tiled(

@@ -58,7 +58,7 @@ def fused_moe(
             )
             rest = padding.after(first) if padding else None
             planned_rows = min(len(ids_part), rest.expected_rows if rest else rows)
-            schedule = kernels.schedule(layer, planned_rows, top_k, options)
+            schedule = kernels.schedule(layer, planned_rows, top_k, options, bool(padding))
             if workspace:
                 scratch = workspace.scratch
             else:

@@ -42,7 +42,9 @@ def pack_matrix(
 
 
 def trellis_multiplier(codebook: Codebook) -> float:
-    return 1.0 if codebook.slope is None else codebook.slope / _LINEAR_GAIN
+    if codebook.slope is None:
+        return 1.0
+    return codebook.slope * codebook.weights_a_state / _LINEAR_GAIN
 
 
 def normalise_input_scales(suh: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from sglang_laguna.formats.codebooks import MUL1, PAIR
 from sglang_laguna.formats.encodings import ENCODINGS, Encoding, Trellis
 from sglang_laguna.formats.experts import Experts, LayerWeights
 from sglang_laguna.ops.packing import BLOCK, in_staged_order, normalise_input_scales, pack_matrix
@@ -21,6 +22,7 @@ from sglang_laguna.ops.slices import SliceTable, join_slices
 CODEC_NUMBERS = {encoding: number for number, encoding in enumerate(ENCODINGS.values())}
 # Packing a few experts at a time keeps its temporaries far below the size of a layer.
 _EXPERTS_AT_ONCE = 8
+_LINEAR_BOOKS = {MUL1: 1, PAIR: 2}
 _Entry = TypeVar("_Entry")
 
 
@@ -52,11 +54,14 @@ class PackedTail(PackedTier):
     down_out: torch.Tensor  # float16 [vector, hidden]
     input_vectors: torch.Tensor  # int32 [slot, slice, (gate, up)], into `gate_up_in`
     output_vectors: torch.Tensor  # int32 [slot, slice], into `down_out`
-    linear_inputs: torch.Tensor  # int32 [vector]: whether its matrices' codebook is linear
+    # The linear codebooks among some matrices, as the bits of `LinearBook` in `kernels/call.h`.
+    linear_inputs: torch.Tensor  # int32 [vector]
     linear_downs: torch.Tensor  # int32 [slot, slice]
+    linear_experts: torch.Tensor  # int32 [slot]
     shared_inputs: bool  # the layer has no more of these vectors than one expert may
     shared_outputs: bool
     any_linear: bool
+    any_pair: bool
 
 
 def pack_hot(weights: LayerWeights, device: torch.device, store: torch.device) -> PackedTier:
@@ -75,12 +80,12 @@ def pack_tail(weights: LayerWeights, device: torch.device, store: torch.device) 
     gate_up_out = torch.zeros(table.slot_count, 2, weights.width, **half)
     down_in = torch.zeros(table.slot_count, weights.width, **half)
     gains = torch.ones(*slices, 3, dtype=torch.float32, device=device)
-    linear = torch.zeros(*slices, 3, dtype=torch.bool, device=device)
+    linear = torch.zeros(*slices, 3, dtype=torch.int32, device=device)
     for group, place in table.places(device):
         at, channels = (place.slots, place.slices), (place.slots, place.channels)
         for index, matrix in enumerate(_three(group.matrices)):
             suh, gains[*at, index] = normalise_input_scales(matrix.suh.to(device))
-            linear[*at, index] = is_linear(matrix.encoding)
+            linear[*at, index] = _LINEAR_BOOKS.get(matrix.codebook, 0)
             svh = matrix.svh.to(device)
             if index < 2:
                 gate_up_in[*at, index] = in_staged_order(suh)
@@ -90,7 +95,7 @@ def pack_tail(weights: LayerWeights, device: torch.device, store: torch.device) 
 
     present = table.spans(device)[..., 1] > 0
     # A linear codebook reads its inputs in formats of its own, so it shares with no other.
-    inputs = torch.cat([gate_up_in, linear[..., :2, None]], dim=-1)
+    inputs = torch.cat([gate_up_in, linear[..., :2, None] > 0], dim=-1)
     inputs, input_vectors, shared_inputs = _share(inputs, present[..., None].expand(-1, -1, 2))
     down_out, output_vectors, shared_outputs = _share(down_out, present)
     may_pair = torch.equal(*input_vectors[present].unbind(-1)) and all(
@@ -98,6 +103,7 @@ def pack_tail(weights: LayerWeights, device: torch.device, store: torch.device) 
     )
     matrices = _pack_matrices(table, weights, device, store, may_pair)
     matrices["multipliers"] *= gains
+    slots = torch.arange(table.slot_count, device=device)
     return PackedTail(
         **matrices,
         gate_up_in=inputs[:, :-1].contiguous(),
@@ -106,16 +112,30 @@ def pack_tail(weights: LayerWeights, device: torch.device, store: torch.device) 
         down_out=down_out,
         input_vectors=input_vectors,
         output_vectors=output_vectors,
-        linear_inputs=inputs[:, -1].int(),
-        linear_downs=linear[..., 2].int(),
+        linear_inputs=_books_by(input_vectors, linear[..., :2], len(inputs)),
+        linear_downs=linear[..., 2].contiguous(),
+        linear_experts=_books_by(slots[:, None, None], linear, len(slots)),
         shared_inputs=shared_inputs,
         shared_outputs=shared_outputs,
         any_linear=bool(linear.any()),
+        any_pair=bool((linear == _LINEAR_BOOKS[PAIR]).any()),
     )
 
 
 def is_linear(encoding: Encoding) -> bool:
     return isinstance(encoding, Trellis) and encoding.codebook.slope is not None
+
+
+def is_pair(encoding: Encoding) -> bool:
+    return isinstance(encoding, Trellis) and encoding.codebook == PAIR
+
+
+def _books_by(owners: torch.Tensor, books: torch.Tensor, count: int) -> torch.Tensor:
+    """For each of `count` owners, the bits of all its matrices' books."""
+    found = books.new_zeros(count)
+    for book in _LINEAR_BOOKS.values():
+        found[owners.expand_as(books)[books == book]] |= book
+    return found
 
 
 def _share(vectors: torch.Tensor, present: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, bool]:

@@ -16,11 +16,18 @@ MAX_PASS_ROUTES = 81920
 # As in `kernels/call.h`. The tiled kernels' short tile leaves registers for a second thread block.
 STREAM_ROWS, SHORT_ROWS, TALL_ROWS = 8, 64, 192
 HOPPER_SHORT_ROWS = 56
+DECODE_ROUTES = 64
+# In one projection of all routes. With more, streaming's leaner loop makes up for its launches.
+_MOST_DECODED_WEIGHTS = 1 << 27
+# Mean rows an expert. Up to here, sorting the routes costs more than decoding some experts twice.
+_MOST_UNSORTED_ROWS = 0.1
+# A whole row of inputs lies in shared memory.
+_MOST_DECODED_CHANNELS = 7168
 # Mean rows an expert. Above it, too many experts are decoded twice.
 _MOST_STREAMED_ROWS = 6
 # A linear codebook takes twice the MMAs from five rows on. Hopper's short tile is then faster.
 _MOST_STREAMED_LINEAR_ROWS = 3.7
-# It is so sooner with several rates, for which streaming has a slower loop.
+# It is so sooner with several rates, for which streaming has a slower loop. Pairs make up for that.
 _MOST_STREAMED_MIXED_ROWS = 2.2
 # Streaming has no chunks, so its workspace grows with the routes.
 _MOST_STREAMED_ROUTES = 8192
@@ -29,7 +36,7 @@ _FEW_ROUTES = 400
 # The plan keeps two runs an expert in shared memory.
 _MOST_INT8_EXPERTS = 2048
 
-Method = Literal["stream", "tiled", "hopper"]
+Method = Literal["decode", "stream", "tiled", "hopper"]
 Staging = Literal["by_token", "by_route", "by_position", "in_tiles"]  # see `kernels/call.h`
 
 
@@ -42,14 +49,27 @@ class Problem:
     any_linear: bool
     ep_size: float = 1
     several_rates: bool = False
-    needs_tiles: bool = False  # only that path adds biases, or leaves out the gate
+    any_pair: bool = False
+    sizes: tuple[int, int] = (0, 0)  # hidden and width
+    padded: bool = False  # `rows` is then a guess
 
     @classmethod
-    def of(cls, layer: HybridLayer, rows: int, top_k: int, ep_size: float = 1) -> Problem:
+    def of(
+        cls, layer: HybridLayer, rows: int, top_k: int, ep_size: float = 1, padded: bool = False
+    ) -> Problem:
         tail = layer.tail
-        shared = tail.shared_inputs if isinstance(tail, PackedTail) else not tail
-        kinds = layer.several_rates, layer.biased or not layer.gated
-        return cls(rows, top_k, layer.num_experts, shared, layer.any_linear, ep_size, *kinds)
+        return cls(
+            rows,
+            top_k,
+            layer.num_experts,
+            shared_inputs=tail.shared_inputs if isinstance(tail, PackedTail) else not tail,
+            any_linear=layer.any_linear,
+            ep_size=ep_size,
+            several_rates=layer.several_rates,
+            any_pair=layer.any_pair,
+            sizes=(layer.stored_hidden, layer.width),
+            padded=padded,
+        )
 
     @property
     def routes(self) -> int:
@@ -58,6 +78,14 @@ class Problem:
     @property
     def mean_rows(self) -> float:
         return self.routes / (self.experts * self.ep_size)
+
+    @property
+    def most_decoded_rows(self) -> int:
+        """The largest batch that two launches take."""
+        if self.padded or max(self.sizes) > _MOST_DECODED_CHANNELS:
+            return 0
+        routes = _MOST_DECODED_WEIGHTS // max(self.sizes[0] * self.sizes[1], 1)
+        return min(routes, DECODE_ROUTES) // self.top_k
 
     @property
     def allows_int8(self) -> bool:
@@ -73,6 +101,10 @@ class Schedule:
     reused_bytes: int = REUSED_BYTES
 
 
+# Their thread blocks make their own inputs. The first gives every route a tile, and so sorts none.
+DECODE_APART, DECODE = Schedule("decode", 1, "by_route"), Schedule("decode", 4, "by_route")
+
+
 @lru_cache(maxsize=4096)
 def choose_schedule(
     problem: Problem, hopper: bool, deterministic: bool = False, int8: bool = False
@@ -81,10 +113,14 @@ def choose_schedule(
     if deterministic:
         return tiled_schedule(problem, "tiled", SHORT_ROWS)
     rows = problem.mean_rows
+    if problem.rows <= problem.most_decoded_rows and rows <= 1:
+        distinct = problem.rows == 1 or rows <= _MOST_UNSORTED_ROWS
+        return DECODE_APART if distinct and problem.ep_size == 1 else DECODE
     most: float = _MOST_STREAMED_ROWS
     if hopper and problem.any_linear:
-        most = _MOST_STREAMED_MIXED_ROWS if problem.several_rates else _MOST_STREAMED_LINEAR_ROWS
-    if rows <= most and problem.routes <= _MOST_STREAMED_ROUTES and not problem.needs_tiles:
+        mixed = problem.several_rates and not problem.any_pair
+        most = _MOST_STREAMED_MIXED_ROWS if mixed else _MOST_STREAMED_LINEAR_ROWS
+    if rows <= most and problem.routes <= _MOST_STREAMED_ROUTES:
         return stream_schedule(problem)
     method: Method = "hopper" if hopper else "tiled"
     # Counts scatter about their mean, and a second tile decodes the expert again.
@@ -109,14 +145,15 @@ def tiled_schedule(
     return Schedule(method, tile_rows, "by_position" if int8 else "in_tiles", int8)
 
 
-def largest_batches(problem: Problem, padded: bool = False) -> list[tuple[int, Schedule]]:
+def largest_batches(problem: Problem) -> list[tuple[int, Schedule]]:
     """Every schedule that up to this many rows can get, at any EP size, with its most rows."""
-    batches = []
+    decoded = min(problem.rows, problem.most_decoded_rows)
+    batches = [(decoded, DECODE)] if decoded else []
     for routes in (_FEW_ROUTES, _MOST_STREAMED_ROUTES):
         if rows := min(problem.rows, routes // problem.top_k):
             # A padded batch's schedule goes by its live rows, and its workspace by all of them.
             schedule = stream_schedule(replace(problem, rows=rows))
-            batches.append((problem.rows if padded else rows, schedule))
+            batches.append((problem.rows if problem.padded else rows, schedule))
     shapes = [(SHORT_ROWS, False), (TALL_ROWS, False), (TALL_ROWS, problem.allows_int8)]
     methods: list[Method] = ["tiled", "hopper"]
     tiled = [tiled_schedule(problem, method, *shape) for method in methods for shape in shapes]

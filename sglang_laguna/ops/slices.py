@@ -47,7 +47,8 @@ class SliceTable:
 
     def __init__(self, groups: Sequence[Experts[Any]]) -> None:
         # Slots are the order in which experts run, and a change of codec is a change of code.
-        self.groups = sorted(groups, key=lambda group: list(map(str, group.encodings)))
+        # The highest rates take longest, so they do not come last.
+        self.groups = sorted(groups, key=lambda it: list(map(str, it.encodings)), reverse=True)
         self._spans: dict[int, list[tuple[int, int]]] = defaultdict(list)  # by id, in slot order
         self._starts: list[list[tuple[int, int]]] = []  # first slice and block, by group and entry
         for group in self.groups:

@@ -41,5 +41,5 @@ class Workspace:
 
 def _most_bytes(layer: HybridLayer, max_rows: int, top_k: int, padded: bool) -> int:
     kernels = kernels_for(layer)
-    batches = largest_batches(Problem.of(layer, max_rows, top_k), padded)
+    batches = largest_batches(Problem.of(layer, max_rows, top_k, padded=padded))
     return max(kernels.workspace_bytes(layer, schedule, rows, top_k) for rows, schedule in batches)

@@ -2,15 +2,16 @@
 
 import torch
 
-from sglang_laguna.formats.codebooks import EXL3_CODEBOOKS
 from sglang_laguna.formats.encodings import ENCODINGS, Trellis
 from sglang_laguna.formats.experts import layer_of
 from sglang_laguna.formats.synthetic import random_group, random_layer, with_shared_vectors
 from sglang_laguna.testing.tolerance import OVERALL_LIMIT, ROW_LIMIT
 
-TRELLISES = [Trellis(bits, codebook) for codebook in EXL3_CODEBOOKS for bits in codebook.rates]
+TRELLISES = [encoding for encoding in ENCODINGS.values() if isinstance(encoding, Trellis)]
 # Nearly all tests keep to these, since each encoding is more to compile.
-USUAL = frozenset(ENCODINGS[name] for name in ("nvfp4", "mxfp4", "K3-mcg", "K2.5-mul1", "K4-mul1"))
+USUAL = frozenset(
+    ENCODINGS[name] for name in ("nvfp4", "mxfp4", "K3-mcg", "K2.5-mul1", "K4-mul1", "K3-pair")
+)
 
 
 def small_layer(**sizes):

@@ -12,13 +12,23 @@ from sglang_laguna.ops.layer import pack_layer
 from sglang_laguna.ops.moe import cast_output, fused_moe
 from sglang_laguna.ops.options import PLAIN
 from sglang_laguna.ops.reference import reference_moe
-from sglang_laguna.ops.schedule import SHORT_ROWS, TALL_ROWS, stream_schedule, tiled_schedule
+from sglang_laguna.ops.schedule import (
+    DECODE,
+    DECODE_APART,
+    DECODE_ROUTES,
+    SHORT_ROWS,
+    TALL_ROWS,
+    stream_schedule,
+    tiled_schedule,
+)
 from tests.ops.cases import USUAL, assert_close
 from tests.ops.emulator.build import build_for_host
 from tests.ops.linears import METHODS, linear_path
 
 # A batch's size would choose among these. Forcing each lets small batches reach all of them.
 KERNELS = {
+    "decode_apart": ("decode", DECODE_APART),
+    "decode": ("decode", DECODE),
     "stream": ("stream",),
     "tiled_short": ("tiled", SHORT_ROWS),
     "tiled_tall": ("tiled", TALL_ROWS),
@@ -77,7 +87,9 @@ def _make_path(name, request, monkeypatch):
             pytest.skip("needs a Hopper GPU")
 
         def forced(problem, hopper, deterministic, int8):
-            if method == "stream":
+            if method == "decode" and problem.routes <= DECODE_ROUTES and not problem.padded:
+                return shape[0]
+            if method in ("decode", "stream"):
                 return stream_schedule(problem)
             return replace(tiled_schedule(problem, method, *shape), reused_bytes=REUSED_BYTES)
 

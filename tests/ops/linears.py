@@ -11,12 +11,12 @@ from sglang_laguna.formats.linear import trellis_linear
 from sglang_laguna.formats.synthetic import random_exl3
 from sglang_laguna.ops import cuda, jit, linear_kernels
 from sglang_laguna.ops.linear import pack_linear, packed_linear, prepare_linear
-from sglang_laguna.ops.linear_schedule import LIMB_ROWS, LinearSchedule
+from sglang_laguna.ops.linear_schedule import LinearSchedule
 from sglang_laguna.ops.reference import reference_linear
 from tests.ops.cases import assert_close
 from tests.ops.emulator.build import build_for_host
 
-USUAL = frozenset(ENCODINGS[name] for name in ("K3-mcg", "K2.5-mul1", "K4-mul1"))
+USUAL = frozenset(ENCODINGS[name] for name in ("K3-mcg", "K2.5-mul1", "K4-mul1", "K3-pair"))
 # A batch's size would choose among these. Each is a method, and the most rows of a pass or a tile.
 METHODS = {
     "few_rows_4": ("few_rows", 4),
@@ -77,8 +77,7 @@ def linear_path(name, request, monkeypatch):
 
     def forced(shape, rows, *_):
         splits = {2: 2, 4: 3, 5: 5, 13: 13, 37: 3}.get(shape.input_blocks, 1)
-        in_limbs = shape.all_linear and most == LIMB_ROWS
-        return LinearSchedule(method, min(rows, 2 * most), splits, most, in_limbs)
+        return LinearSchedule(method, min(rows, 2 * most), splits, most)
 
     if method:
         monkeypatch.setattr(linear_kernels, "choose_linear_schedule", forced)

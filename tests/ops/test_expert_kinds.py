@@ -56,13 +56,6 @@ def layer_of_kind(groups=SIMPLE, hidden=128, gated=True, biased=False, shared=Fa
     return with_shared_vectors(layer) if shared else layer
 
 
-@pytest.fixture
-def tiled_path(request, any_path):
-    if request.node.callspec.params["any_path"].endswith("stream"):
-        pytest.skip("the schedule never gives these to that kernel")
-    return any_path
-
-
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_the_reference_computes_each_formula(name):
     (activation, formula), hidden = ACTIVATIONS[name], 200
@@ -99,9 +92,9 @@ def test_the_two_gelus_are_told_apart(scheduled_path):
 
 @pytest.mark.parametrize("shared", [False, True])
 @pytest.mark.parametrize("groups", [SIMPLE, MIXED], ids=["simple", "mixed"])
-def test_experts_without_a_gate(tiled_path, groups, shared):
+def test_experts_without_a_gate(any_path, groups, shared):
     weights = layer_of_kind(groups, gated=False, shared=shared)
-    tiled_path.check(weights, random_batch(weights, 7), MoeOptions(Activation("relu2")))
+    any_path.check(weights, random_batch(weights, 7), MoeOptions(Activation("relu2")))
 
 
 def test_a_missing_gate_takes_no_memory(scheduled_path):
@@ -111,12 +104,12 @@ def test_a_missing_gate_takes_no_memory(scheduled_path):
 
 @pytest.mark.parametrize("shared", [False, True])
 @pytest.mark.parametrize("gated", [False, True])
-def test_biases(tiled_path, gated, shared):
+def test_biases(any_path, gated, shared):
     weights = layer_of_kind(MIXED, hidden=384, gated=gated, biased=True, shared=shared)
     x, router, ids = random_batch(weights, 6, top_k=3)
     ids[1, 1], ids[2], router[3, 0] = -1, -1, 0
     options = MoeOptions(GPT_OSS if gated else Activation("relu2"), routed_scale=2.5)
-    tiled_path.check(weights, (x, router, ids), options)
+    any_path.check(weights, (x, router, ids), options)
 
 
 @pytest.mark.parametrize(
@@ -137,9 +130,9 @@ def test_biases_of_more_routes_than_a_warp_has_lanes(scheduled_path):
     scheduled_path.check(weights, random_batch(weights, 2, top_k=37))
 
 
-def test_biases_in_several_windows(tiled_path):
+def test_biases_in_several_windows(any_path):
     weights = layer_of_kind((((0, 1), "K4-mul1", 128),), hidden=704, biased=True)
-    tiled_path.check(weights, random_batch(weights, 100))
+    any_path.check(weights, random_batch(weights, 100))
 
 
 def test_a_padded_hidden_size(any_path):

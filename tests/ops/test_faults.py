@@ -14,10 +14,11 @@ from tests.ops.cases import assert_close, layer_with, random_batch, small_layer
 from tests.ops.ranges import RANGE_CASES, rows_far_above_and_below_fp16s_range
 
 
-@pytest.fixture(params=["mcg", "mul1", "shared mul1"])
+@pytest.fixture(params=["mcg", "mul1", "shared pair"])
 def weights(request):
     """Each kind stages its inputs in another way."""
-    tail = ((1, 2), "K3-mcg", 256, 2) if request.param == "mcg" else ((1, 2), "K4-mul1", 256)
+    tails = {"mcg": ("K3-mcg", 256, 2), "mul1": ("K4-mul1", 256), "shared pair": ("K3-pair", 256)}
+    tail = ((1, 2), *tails[request.param])
     return layer_with(((3, 0), "nvfp4", 256), tail, hidden=256, shared="shared" in request.param)
 
 
@@ -86,15 +87,15 @@ def test_every_row_on_the_same_ten_experts(path):
     path.check(weights, (x, router, ids[:1].expand_as(ids)))
 
 
-@pytest.mark.parametrize("routes", [96, 97])
-def test_either_side_of_the_routes_that_need_no_plan_kernel(scheduled_path, routes):
+@pytest.mark.parametrize("routes", [64, 97])
+def test_experts_of_every_fullness(path, routes):
     """Experts with no tile, a thin one, a fuller one and several, in both tiers."""
     weights = layer_with(((0, 2, 4), "nvfp4", 128), ((1, 3, 5, 6, 99), "K4-mul1", 128))
     counts = torch.tensor([17, 8, 1, 4, 0, 5, 25, routes - 60])
     ids = torch.arange(8).repeat_interleave(counts)
     ids = ids[torch.randperm(routes, generator=torch.Generator().manual_seed(0)), None]
     x, router, _ = random_batch(weights, routes, top_k=1)
-    scheduled_path.check(weights, (x, router, ids))
+    path.check(weights, (x, router, ids))
 
 
 def test_more_rows_than_the_workspace_was_sized_for(scheduled_path, weights):
@@ -127,8 +128,9 @@ def test_a_poisoned_row_spoils_only_itself(any_path, weights, poison):
     assert not out[1:3].isfinite().any()
 
 
-def test_a_nan_in_one_channel_is_not_lost_in_integers(any_path):
-    weights = layer_with(((0, 1), "K4-mul1", 128), hidden=256)
+@pytest.mark.parametrize("name", ["K4-mul1", "K3-pair"])
+def test_a_nan_in_one_channel_is_not_lost_in_integers(any_path, name):
+    weights = layer_with(((0, 1), name, 128), hidden=256)
     x, router, ids = random_batch(weights, 2)
     x[1, 200] = torch.nan
     assert any_path.run(weights, (x, router, ids)).isnan().all(1).tolist() == [False, True]
@@ -152,4 +154,4 @@ def test_no_kernel_writes_outside_its_buffers(any_path, weights, rows):
     assert out[[0, -1]].isnan().all()
     fields = layer.kernel_fields, kernels.fields(schedule)
     guards = kernels.module.workspace_layout(*fields, rows, 2)["guards"]
-    assert len(guards) > 10 and all((scratch[at : at + guard] == 0xFF).all() for at in guards)
+    assert guards and all((scratch[at : at + guard] == 0xFF).all() for at in guards)

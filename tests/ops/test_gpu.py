@@ -23,14 +23,21 @@ from tests.ops.ranges import RANGE_CASES
 pytestmark = pytest.mark.gpu
 
 RATES = {2: range(18), 3: range(18, 159), 4: range(159, 241), 5: range(241, 256)}
+PAIRED = ["K2-pair", "K2.5-pair", "K3-pair", "K3.5-pair", "K4-pair", "K5-mul1"]
 LAGUNA_S = {
     "TR3": [(range(64), "nvfp4", 1024), (range(64, 256), "K3-mcg", 1024, 2)],
     "TR2": [(range(96), "nvfp4", 1024), (range(96, 256), "K2-mcg", 1024, 2)],
     "mixed": [(ids, f"K{bits}-mul1", 1024) for bits, ids in RATES.items()],
+    "paired": [(range(first, 256, 6), name, 1024) for first, name in enumerate(PAIRED)],
 }
 # Each is one build, and mixes codebooks and rates.
-BUILDS = [list(ENCODINGS)[first::10] for first in range(10)]
-DECODE_ROWS = [1, 2, 3, 7, 16, 33, 64, 127, 129, 256, 307]
+_SINGLES = [name for name in ENCODINGS if "pair" not in name]
+BUILDS = [
+    *(_SINGLES[first::10] for first in range(10)),
+    ["nvfp4", "K1.5-pair", "K2.5-pair", "K4-pair"],
+    ["K2-pair", "K3-pair", "K3.5-pair", "K5-mul1"],
+]
+DECODE_ROWS = [1, 2, 3, 4, 7, 16, 33, 64, 127, 129, 256, 307]
 PREFILL_ROWS = [308, 513, 1024, 1446, 2047, 4096, 5001, 8191, 8192]
 
 
@@ -54,7 +61,7 @@ def medium_case(seed=0):
 
 @pytest.fixture(scope="module", params=LAGUNA_S)
 def laguna_s(request):
-    shared = request.param == "mixed"
+    shared = request.param in ("mixed", "paired")
     return Case(
         layer_with(*LAGUNA_S[request.param], hidden=3072, shared=shared, device="cuda"), 8192, 10
     )
@@ -90,7 +97,7 @@ def check_eager_graphed_and_deterministic(case):
     workspace, exact = Workspace([case.layer], 8192, 2), MoeOptions(deterministic=True)
     whole = fused_moe(*case.batch, case.layer, workspace, exact)
     assert_close(whole, case.expected)
-    for rows in (1, 7, 33, 100, 300, 600, 1024, 2047, 2600, 8192):
+    for rows in (1, 2, 7, 20, 33, 100, 300, 600, 1024, 2047, 2600, 8192):
         assert_close(hybrid_moe(*case.rows(rows), case.layer, workspace), case.expected[:rows])
         assert torch.equal(fused_moe(*case.rows(rows), case.layer, workspace, exact), whole[:rows])
         graph = torch.cuda.CUDAGraph()
@@ -104,9 +111,12 @@ def check_eager_graphed_and_deterministic(case):
 
 @pytest.mark.parametrize("portable", ["0", "1"])
 @pytest.mark.parametrize("shared", [False, True])
-def test_int8_matches_its_reference_at_full_size(portable, shared, monkeypatch):
+@pytest.mark.parametrize(
+    "names", [[f"K{bits}-mul1" for bits in RATES], PAIRED], ids=["mul1", "paired"]
+)
+def test_int8_matches_its_reference_at_full_size(portable, shared, names, monkeypatch):
     monkeypatch.setenv("LAGUNA_HYBRID_PORTABLE", portable)
-    groups = [(range(bits - 2, 32, 4), f"K{bits}-mul1", 1024) for bits in RATES]
+    groups = [(range(first, 32, len(names)), name, 1024) for first, name in enumerate(names)]
     weights = layer_with(*groups, hidden=3072, shared=shared, device="cuda")
     x, router, ids = (tensor.cuda() for tensor in random_batch(weights, 4096, 4))
     x[::500, 7] = 1000

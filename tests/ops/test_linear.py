@@ -20,7 +20,7 @@ def plain(inputs, outputs):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 def test_a_fused_module_whose_parts_differ_in_rate_and_codebook(method, dtype):
-    parts = [(384, "K4-mul1"), (128, "K3-mcg"), (128, "K2.5-mul1")]
+    parts = [(384, "K4-mul1"), (128, "K3-mcg"), (128, "K2.5-mul1"), (256, "K3-pair")]
     weights = join_outputs([random_linear(512, n, name, seed=n, bias=n > 128) for n, name in parts])
     method.check(weights, random_rows(3, weights, dtype))
 
@@ -71,7 +71,7 @@ def test_heads_that_were_padded_and_scaled(method):
     method.check(weights, random_rows(2, weights))
 
 
-@pytest.mark.parametrize("name", ["K4-mul1", "K3-mcg"])
+@pytest.mark.parametrize("name", ["K4-mul1", "K3-mcg", "K3-pair"])
 def test_rows_far_above_and_below_fp16s_range(method, name):
     weights = random_linear(384, 128, name)
     x = random_rows(6, weights) * torch.tensor([1e20, 6e4, 1, 1e-7, 1e-20, 0]).bfloat16()[:, None]

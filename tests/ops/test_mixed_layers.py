@@ -13,6 +13,11 @@ from tests.ops.cases import layer_with, random_batch
 
 LAYERS = {
     "mul1": [((0, 2), "K4-mul1", 256), ((1,), "K2.5-mul1", 256)],
+    "pairs": [
+        ((0, 2), "K3-pair", 256),
+        ((1,), "K4-mul1 K4-mul1 K3-pair", 256),
+        ((3,), "nvfp4", 256),
+    ],
     "by expert": [
         ((3,), "nvfp4", 128),
         ((0,), "mxfp4", 128),
@@ -21,12 +26,12 @@ LAYERS = {
     ],
     "by matrix": [
         ((0, 2), "K4-mul1 K3-mcg K2.5-mul1", 256, 2),
-        ((1,), "K2.5-mul1 K4-mul1 K3-mcg", 256),
+        ((1,), "K3-pair K4-mul1 K3-mcg", 256),
     ],
     # As uneven TP leaves a rank: other widths, and one expert's slices in several groups.
     "ragged": [
         ((0, 1), "K4-mul1", 128),
-        ((1, 2), "K2.5-mul1", 384),
+        ((1, 2), "K2.5-mul1 K2.5-mul1 K3-pair", 384),
         ((0,), "K3-mcg", 256, 2),
         ((3,), "nvfp4", 384),
         ((4, 3), "mxfp4", 128),

@@ -17,7 +17,7 @@ LAGUNA_S = Problem(1, top_k=10, experts=256, shared_inputs=False, any_linear=Fal
 
 @pytest.mark.parametrize(
     ("rows", "hopper", "method"),
-    [(1, True, "stream"), (8192, True, "hopper"), (8192, False, "tiled")],
+    [(1, True, "decode"), (16, True, "stream"), (8192, True, "hopper"), (8192, False, "tiled")],
 )
 def test_the_row_count_and_the_card_choose_the_kernel(rows, hopper, method):
     assert choose_schedule(replace(LAGUNA_S, rows=rows), hopper).method == method

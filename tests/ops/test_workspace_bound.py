@@ -20,11 +20,14 @@ from tests.ops.cases import layer_with
         (1024, 3584, 2, 1, False),
     ],
 )
+@pytest.mark.parametrize("pairs", [False, True])
 def test_the_bound_is_above_the_workspace_and_near_it(
-    scheduled_path, hidden, width, top_k, slices, shared
+    scheduled_path, hidden, width, top_k, slices, shared, pairs
 ):
-    weights = layer_with(([0, 1], "K4-mul1", width, slices), hidden=hidden, shared=shared)
+    name = "K3-pair" if pairs else "K4-mul1"
+    weights = layer_with(([0, 1], name, width, slices), hidden=hidden, shared=shared)
     layer = scheduled_path.prepare(weights)
     for rows in (2048, 4096, 8192):  # SGLang's default prefill chunks
         real = Workspace([layer], rows, top_k).nbytes
-        assert real <= workspace_bound(rows, top_k, hidden, width, slices, shared) <= 1.1 * real
+        bound = workspace_bound(rows, top_k, hidden, width, slices, shared, pairs)
+        assert real <= bound <= 1.1 * real

@@ -7,16 +7,13 @@
 namespace laguna {
 namespace {
 
-// `form` is 0 for fp16, 1 for addends and 2 for int8. `weights` is [inputs, 128].
+// `form` is 0 for fp16, 1 for addends and 2 for int8. `weights` is [inputs, 128], less the matrix's multiplier.
 template <class Codec>
 void decode_lane(const Codec& codec, int form, int quarter, float* weights, int first_output) {
   const auto put = [&](Format format, int position, int fragment, int odd, float value) {
     weights[staged_channel(format, position) * kBlock + trellis_channel(first_output + 2 * fragment + odd)] = value;
   };
-  const auto centred = [](float sum) {
-    if constexpr (Codec::kLinear) return sum - Codec::Codebook::kCentre;
-    else return sum;
-  };
+  using Codebook = typename Codec::Codebook;
   unrolled<16 * 4>([&](auto i) {
     constexpr int fragment = i.value % 2, odd = i.value / 2 % 2, k = i.value / 4;  // k counts the lane's inputs
     const int half_position = k / 4 * 16 + k / 2 % 2 * 8 + 2 * quarter + k % 2;
@@ -24,17 +21,25 @@ void decode_lane(const Codec& codec, int form, int quarter, float* weights, int 
     if (form == 0) {
       codec.template decode<fragment, k / 4>(operand);
       float value = half_value(operand[odd + k / 2 % 2 * 2] >> k % 2 * 16);
-      if constexpr (Codec::kLinear) value -= Codec::Codebook::kHalfOffset;
-      put(Format::kHalf, half_position, fragment, odd, centred(value));
+      if constexpr (Codec::kLinear) value = (value - Codebook::kHalfExcess) * Codebook::kHalfGain;
+      put(Format::kHalf, half_position, fragment, odd, value);
     } else if (form == 1) {
-      codec.template decode_addends<fragment, k / 2>(operand);
-      const uint32_t word = operand[odd + k % 2 * 2];
-      const float sum = Codec::kLinear ? __dp4a(word, 0x01010101u, 0u) : half_value(word) + half_value(word >> 16);
-      put(Format::kHalf, half_position, fragment, odd, centred(sum));
+      codec.template decode_addends<fragment, k / 2 / Codec::kWeights>(operand);
+      const uint32_t word = operand[odd + k / Codec::kWeights % 2 * 2];
+      float value = half_value(word) + half_value(word >> 16);
+      if constexpr (Codec::kWeights == 2) {
+        const float4 factors = Codebook::byte_factors(k % 2 == 0, k % 2);
+        const auto byte = [&](int index) { return uint8_t(word >> 8 * index) - Codebook::kLimbExcess; };
+        value = (factors.x * byte(0) + factors.y * byte(1) + factors.z * byte(2) + factors.w * byte(3)) *
+                Codebook::kLimbGain;
+      } else if constexpr (Codec::kLinear) {
+        value = (__dp4a(word, 0x01010101u, 0u) - Codebook::kLimbExcess) * Codebook::kLimbGain;
+      }
+      put(Format::kHalf, half_position, fragment, odd, value);
     } else if constexpr (Codec::kLinear) {
       codec.template decode_int8<fragment, k / 8>(operand);
       put(Format::kInt8, k / 4 * 16 + 4 * quarter + k % 4, fragment, odd,
-          int8_t(operand[odd + k / 4 % 2 * 2] >> k % 4 * 8));
+          int8_t(operand[odd + k / 4 % 2 * 2] >> k % 4 * 8) / kUnitsPerInt8);
     }
   });
 }

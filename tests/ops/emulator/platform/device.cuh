@@ -22,6 +22,8 @@
 inline int min(int a, int b) { return std::min(a, b); }
 inline int max(int a, int b) { return std::max(a, b); }
 inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
+inline int __popcll(uint64_t bits) { return __builtin_popcountll(bits); }
+inline int __ffsll(uint64_t bits) { return __builtin_ffsll(bits); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline int atomicAdd(int* target, int value) { return (*target += value) - value; }
 inline int __clz(uint32_t bits) { return bits ? __builtin_clz(bits) : 32; }
@@ -80,6 +82,13 @@ Value __reduce_add_sync(uint32_t, Value value) {
 
 inline uint32_t __ballot_sync(uint32_t mask, bool vote) { return __reduce_add_sync(mask, uint32_t(vote) << threadIdx.x % 32); }
 
+inline uint32_t __match_any_sync(uint32_t, int value) {
+  const int* values = emulator::exchange(value);
+  uint32_t lanes = 0;
+  for (int lane = 0; lane < 32; ++lane) lanes |= uint32_t(values[lane] == value) << lane;
+  return lanes;
+}
+
 namespace laguna {
 
 struct Grid {
@@ -98,11 +107,18 @@ void launch(Kernel kernel, Grid grid, cudaStream_t, const Arguments&... argument
   emulator::run_grid(grid.blocks, grid.threads, grid.shared_bytes, [&] { kernel(arguments...); });
 }
 
+inline int multiprocessor_shared_bytes() { return 0; }
+inline void __nanosleep(unsigned) {}
 inline void pdl_wait() {}
 inline void pdl_release() {}
 inline uint8_t* shared_memory() { return emulator::shared; }
 inline uint32_t shared_address(const void* pointer) { return static_cast<const uint8_t*>(pointer) - emulator::shared; }
 inline uint32_t mask_and_flip(uint32_t value, uint32_t mask, uint32_t flip) { return (value & mask) ^ flip; }
+
+inline uint32_t dot_bytes(uint32_t unsigned_bytes, uint32_t signed_bytes, int sum) {
+  for (int i = 0; i < 32; i += 8) sum += uint8_t(unsigned_bytes >> i) * int8_t(signed_bytes >> i);
+  return sum;
+}
 
 template <class Sum>
 void add_in_place(Sum& sum, Sum value) {

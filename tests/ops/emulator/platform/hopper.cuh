@@ -7,9 +7,9 @@ namespace laguna {
 
 struct Barrier {
   int32_t bytes;
-  uint8_t arrivals, missing, phase;
+  uint16_t arrivals : 15, phase : 1, missing;
 
-  void initialise(int count) { *this = {0, uint8_t(count), uint8_t(count), 0}; }
+  void initialise(int count) { *this = {0, uint16_t(count), 0, uint16_t(count)}; }
   void arrive() { arrive_expecting(0); }
 
   void arrive_expecting(int expected) {
