@@ -63,7 +63,7 @@ def output_errors(file: Path, bits: int, encoders: dict[str, Encode]) -> dict[st
         for rows in (slice(cut), slice(cut, None))
     )
     for slot, number in enumerate(saved["experts"].tolist()):
-        expert = DenseExpert(*(saved[f"{name}_proj"][slot].float() for name in PROJECTIONS))
+        expert = DenseExpert.of_matrices(saved[f"{it}_proj"][slot].float() for it in PROJECTIONS)
         tokens, test = seen.tokens_of(number), unseen.tokens_of(number)
         tasks = [
             Task(s, expert.weight(s), routed_hessians(expert, SWIGLU, tokens, s), slot, saved[s])

@@ -210,7 +210,9 @@ def _modelled_layer(
                 done[key] = modelled(task, bits, recipe.scales, recipe.seed).to(fast_type(CPU))
             matrices[name] += done[key].chunk(side.matrices)
     return {
-        name: RoutedExperts([DenseExpert(*found[n : n + 3]) for n in range(0, len(found), 3)])
+        name: RoutedExperts(
+            [DenseExpert.of_matrices(found[n : n + 3]) for n in range(0, len(found), 3)]
+        )
         for name, found in matrices.items()
     }
 

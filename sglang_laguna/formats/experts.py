@@ -48,8 +48,13 @@ class Experts(Generic[Matrix]):
     def of(
         cls, ids: Sequence[int], matrices: Sequence[Matrix], biases: Biases | None = None
     ) -> Experts[Matrix]:
-        *gate, up, down = matrices
-        return cls(tuple(ids), gate[0] if gate else None, up, down, biases)
+        return cls(
+            tuple(ids),
+            matrices[0] if len(matrices) > 2 else None,
+            matrices[-2],
+            matrices[-1],
+            biases,
+        )
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:
@@ -72,7 +77,9 @@ class Experts(Generic[Matrix]):
 
     @property
     def tensors(self) -> list[torch.Tensor]:
-        stored = [tensor for matrix in self.matrices for tensor in matrix.tensors]
+        stored: list[torch.Tensor] = [
+            tensor for matrix in self.matrices for tensor in matrix.tensors
+        ]
         return [*stored, *(self.biases or ())]
 
     def to(self, device: torch.device | str) -> Experts[Matrix]:

@@ -91,7 +91,8 @@ def _write_tail(tail_dir: Path, tier: str, layer: int, tail: Experts[Exl3Matrix]
     def write(slot: int) -> None:
         expert = tail.ids[slot]
         path = tail_path(tail_dir, tier, layer, expert)
-        write_tail_expert(path, layer, expert, tail.gate[slot], tail.up[slot], tail.down[slot])
+        gate, up, down = (stack[slot] for stack in tail.matrices)
+        write_tail_expert(path, layer, expert, gate, up, down)
 
     list(in_parallel(write, range(len(tail.ids))))
 
@@ -113,7 +114,7 @@ def _sparse_part(model: RandomLaguna, layer: int, experts: LayerWeights, bf16: b
 
     for hot in experts.groups[: len(experts.hot)]:
         for slot, expert in enumerate(hot.ids):
-            add(expert, (hot.gate[slot], hot.up[slot], hot.down[slot]))
+            add(expert, [stack[slot] for stack in hot.matrices])
     for tail in experts.tail:
         for slot, expert in enumerate(tail.ids):
             matrices = tail.dequantize(slot)

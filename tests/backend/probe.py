@@ -54,6 +54,11 @@ def register():
         from tests.models import attention
 
         attention.install()
+    if "LAGUNA_PROBE_CPU_OPERATORS" in os.environ and not torch.cuda.is_available():
+        from tests.models.stand_ins import server_patches
+
+        for patch in server_patches():
+            patch.start()
     if "LAGUNA_PROBE_DRAFTS" in os.environ:
         HookRegistry.register(f"{runner}.forward", record_draft, HookType.AROUND)
         if not torch.cuda.is_available():
@@ -101,7 +106,7 @@ def pin_nothing():
 
 def without_sinks(forward, *args, sinks=None, **kwargs):
     """MiMo-V2 passes them even where it has none, and the CPU's attention takes none."""
-    assert sinks is None
+    assert sinks is None or not sinks.exp().gt(1e-30).any()
     return forward(*args, **kwargs)
 
 

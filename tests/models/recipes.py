@@ -322,7 +322,8 @@ RECIPES |= {
     "qwen3_vl_moe": Recipe(
         {"num_experts": EXPERTS, "moe_intermediate_size": WIDTH, "head_dim": 128}
         | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4} | INTERLEAVED_ROPE},
-        {"vision_config": TOWER | {"deepstack_visual_indexes": [0]}} | IMAGE_TOKENS,
+        {"vision_config": TOWER | {"depth": 3, "deepstack_visual_indexes": [0, 1, 2]}}
+        | IMAGE_TOKENS,
         {"num_experts": EXPERTS, "num_local_experts": None, "norm_topk_prob": True},
     ),
     "step3p5": replace(

@@ -15,6 +15,9 @@ ARGUMENTS = "--skip-tokenizer-init --trust-remote-code --disable-radix-cache"
 # On CUDA, DeepSeek-V4.1 would otherwise need layers that share a compressed cache.
 ARGUMENTS += " --no-enable-decoder-swa-bounded-replay"
 WITHOUT_TORCH_ATTENTION = ("gpt_oss", "gemma4")  # SGLang refuses it for these
+ADD_MAMBA = (
+    "sglang.srt.model_executor.model_runner_components.attention_backend_setup.attn_backend_wrapper"
+)
 # On CUDA it frees two matrices once it has joined them, and they could not be loaded again.
 JOIN_QKV = "sglang.srt.models.minimax_m3.MiniMaxM3Attention.maybe_build_fused_qkv_index"
 
@@ -96,8 +99,22 @@ def load_draft(runner):
 
 
 def cpu_patches():
+    from sglang.srt.models import deepseek_v2, minimax_m3, qwen2_moe
+
+    return [
+        *server_patches(),
+        mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
+        mock.patch("torch.cuda.current_device", return_value="cpu"),
+        mock.patch.object(deepseek_v2, "silu_and_mul_clamp", clamped_swiglu),
+        mock.patch.object(qwen2_moe, "fused_gate_sigmoid_mul_add", add_gated),
+        mock.patch.object(minimax_m3.MiniMaxM3MoE, "_compute_router_logits", router_logits),
+    ]
+
+
+def server_patches():
+    """Those that a whole server on a CPU needs too."""
     from sglang.srt.layers.rotary_embedding import factory
-    from sglang.srt.models import deepseek_v2, gemma4_causal, minimax_m3, qwen2_moe
+    from sglang.srt.models import gemma4_causal
     from sglang.srt.models.registry import ModelRegistry
 
     # These look up an x86 build's operators when they are imported.
@@ -108,14 +125,10 @@ def cpu_patches():
                 {it.__name__: it for it in (entry if isinstance(entry, list) else [entry])}
             )
     return [
-        mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
-        mock.patch("torch.cuda.current_device", return_value="cpu"),
+        mock.patch(ADD_MAMBA, lambda runner, attention: attention),
         mock.patch.object(factory, "get_rope_cpu", lambda *given: factory.get_rope(*given[:8])),
-        mock.patch.object(deepseek_v2, "silu_and_mul_clamp", clamped_swiglu),
         mock.patch("torch.mm", partial(widening_mm, torch.mm)),
         mock.patch.object(gemma4_causal.Gemma4RMSNorm, "forward_native", always_scaled_norm),
-        mock.patch.object(qwen2_moe, "fused_gate_sigmoid_mul_add", add_gated),
-        mock.patch.object(minimax_m3.MiniMaxM3MoE, "_compute_router_logits", router_logits),
     ]
 
 

@@ -58,11 +58,11 @@ def logprobs_given(image, tokens, model, folder):
     return logits.log_softmax(-1)[range(len(tokens)), tokens]
 
 
-@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_answer_is_transformers_for_that_image_and_no_other(device, serve, tmp_path):
+def test_the_answer_is_transformers_for_that_image_and_no_other(device, serve, probe, tmp_path):
     pack, twin, _ = writers.write_family("qwen3_vl_moe", "stock", tmp_path)
     write_processor(pack)
-    server = serve(pack, device, "--skip-server-warmup", "--mm-attention-backend", "sdpa")
+    arguments = "--skip-server-warmup", "--mm-attention-backend", "sdpa"
+    server = serve(pack, device, *arguments, path=[probe], env={"LAGUNA_PROBE_CPU_OPERATORS": "1"})
     model, file = twins.load(twin), io.BytesIO()
     picture(0).save(file, "PNG")
     sampling = {"temperature": 0, "max_new_tokens": NEW_TOKENS, "ignore_eos": True}

@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 
+from sglang_laguna.storage.files import read_json, write_json
 from sglang_laguna.testing.check import NEW_TOKENS, PROMPTS, Reference, ask
 from sglang_laguna.testing.tolerance import LOGPROB_LIMIT
 from tests.backend.models import edited_tensors
@@ -28,6 +29,13 @@ GPU_ARGUMENTS = {
     # The small MiMos have no sliding layer.
     **dict.fromkeys(("mimo_v2_flash", "mimo_v2"), ("--disable-hybrid-swa-memory",)),
 }
+# The CPU's attention has no sinks, no Mamba, and one size of cache for all layers.
+FIT_FOR_CPU = {
+    "gpt_oss": {},
+    "gemma4": {"head_dim": 128, "num_key_value_heads": 2},
+    "nemotron_h": {"layers_block_type": ["attention", "moe"] * 2},
+    "mistral4": {},
+}
 MTP = ("--speculative-algorithm", "EAGLE", "--speculative-num-steps", 2)
 MTP += ("--speculative-eagle-topk", 1, "--speculative-num-draft-tokens", 3)
 LIKELY_TOKENS = 4
@@ -44,6 +52,27 @@ def test_a_stock_pack_matches_transformers(family, device, serve, probe, tmp_pat
     pack, twin, _ = writers.write_family(family, "stock", tmp_path)
     env = {"HF_MODULES_CACHE": str(tmp_path), "LAGUNA_PROBE_CPU_ATTENTION": "1"}
     server = serve(pack, device, *ARGUMENTS, *GPU_ARGUMENTS.get(family, ()), path=[probe], env=env)
+    check_server(server, twin, f"{family} on {device}")
+
+
+@pytest.mark.parametrize("family", FIT_FOR_CPU)
+def test_each_other_kind_of_expert_in_a_cpu_server(family, serve, probe, tmp_path):
+    pack, twin, _ = writers.write_family(family, "stock", tmp_path, **FIT_FOR_CPU[family])
+    if family == "nemotron_h":
+        config = read_json(pack / "config.json")
+        write_json(pack / "config.json", config | {"hybrid_override_pattern": "*E*E"})
+    for folder in (pack, twin):
+        with edited_tensors(folder) as tensors:
+            for name in (name for name in tensors if name.endswith(".sinks")):
+                tensors[name].fill_(-100)
+    # SGLang refuses torch's attention for two of them, unless it falls back on it from this.
+    arguments = *ARGUMENTS, *GPU_ARGUMENTS.get(family, ()), "--attention-backend", "intel_amx"
+    arguments += ("--disable-radix-cache",)
+    env = {"LAGUNA_PROBE_CPU_ATTENTION": "1", "LAGUNA_PROBE_CPU_OPERATORS": "1"}
+    check_server(serve(pack, "cpu", *arguments, path=[probe], env=env), twin, f"{family} on cpu")
+
+
+def check_server(server, twin, label):
     reference = Reference(twins.load(twin))
     server.wait_for()
     error = reference.median_error(answers := ask(server))
@@ -51,7 +80,7 @@ def test_a_stock_pack_matches_transformers(family, device, serve, probe, tmp_pat
         if ".experts." in name:
             stack.data = stack.roll(1, 0)
     swapped = reference.median_error(answers)
-    print(f"SERVED {family} on {device}: {error:.4f}, and {swapped:.4f} with experts swapped")
+    print(f"SERVED {label}: {error:.4f}, and {swapped:.4f} with experts swapped")
     assert error < LOGPROB_LIMIT < swapped
 
 
