@@ -189,6 +189,12 @@ RECIPES = {
             "indexer_head_dim": 128,
             "indexer_budget": 2048,
             "indexer_compress_ratio": 4,
+            # Left out, it is 1 to transformers and 0.25 to SGLang.
+            "rope_parameters": {
+                "rope_type": "default",
+                "rope_theta": 1e4,
+                "partial_rotary_factor": 0.25,
+            },
         },
         {"vision_config": TOWER | {"deepstack_visual_indexes": []}},
         HYBRID_ATTENTION | {"full_attention_interval": 2},

@@ -1,7 +1,5 @@
 """A conversion of each family, with packed linears, in SGLang."""
 
-from importlib.util import find_spec
-
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -12,11 +10,12 @@ from sglang_laguna.testing.check import Reference, ask
 from sglang_laguna.testing.tolerance import LOGPROB_LIMIT
 from tests.convert.cases import convert
 from tests.convert.conftest import encoded_matrices, encoder, sources, text
-from tests.models import twins
+from tests.models import attention, twins
 from tests.models.recipes import TOO_NEW
 from tests.models.stand_ins import worker
 from tests.models.test_blocks import check_other_weights
 from tests.models.test_servers import ARGUMENTS, GPU_ARGUMENTS, ON_CPU, TEXT_ONLY
+from tests.models.test_sparse_attention_servers import FLAGS
 from tests.models.test_tools import IN_TRANSFORMERS, publish
 
 __all__ = ["encoded_matrices", "encoder", "sources", "text"]
@@ -28,16 +27,12 @@ CONVERTIBLE = [family for family in IN_TRANSFORMERS if family not in TOO_NEW]
 NO_CPU_SERVER = [family for family in CONVERTIBLE if family not in ON_CPU]
 MORE_ARGUMENTS = GPU_ARGUMENTS | {
     "kimi_k25": TEXT_ONLY,
+    "deepseek_v4": FLAGS["deepseek_v4"],
     "qwen3_5_moe_text": GPU_ARGUMENTS["qwen3_next"],
     **dict.fromkeys(("qwen4_exp", "glm5_next"), GPU_ARGUMENTS["qwen3_5_moe"]),
 }
-# What SGLang's attention imports for them.
-NEEDS = {
-    **dict.fromkeys(("glm5_next", "glm_moe_dsa", "deepseek_v32"), "deep_gemm"),
-    "qwen4_exp": "flash_attn",
-}
-# DeepSeek-V4 has an attention backend of its own, which these tests do not launch.
-ON_GPU = [family for family in CONVERTIBLE if family != "deepseek_v4"]
+# Triton attention leaves the indexers out, which changes nothing in prompts this short.
+SPARSE = (*FLAGS, "deepseek_v32")
 
 
 @pytest.fixture
@@ -57,14 +52,14 @@ def served(families, device, *marks):
 @pytest.mark.server
 @pytest.mark.parametrize(
     ("converted", "device"),
-    [*served(ON_CPU, "cpu"), *served(ON_GPU, "cuda", pytest.mark.gpu)],
+    [*served(ON_CPU, "cpu"), *served(CONVERTIBLE, "cuda", pytest.mark.gpu)],
     indirect=["converted"],
 )
 def test_a_server_agrees_with_the_source(converted, device, serve, probe, tmp_path):
     family, out, _, twin = converted
-    if family in NEEDS and not find_spec(NEEDS[family]):
-        pytest.skip(f"needs {NEEDS[family]}")
     env = {"HF_MODULES_CACHE": str(tmp_path), "LAGUNA_PROBE_CPU_ATTENTION": "1"}
+    if family in SPARSE:  # that kernel takes only the published sizes
+        env |= attention.for_this_host(probe) | {"SGLANG_OPT_USE_TILELANG_MHC_PRE": "0"}
     server = serve(out, device, *ARGUMENTS, *MORE_ARGUMENTS.get(family, ()), path=[probe], env=env)
     reference = Reference(twins.load(twin))
     server.wait_for()
