@@ -15,6 +15,7 @@ from benchmarks.bars import (
 )
 from benchmarks.layer.results import read_results
 from benchmarks.model_bars import linear_verdicts, serve_verdicts
+from benchmarks.offload.bars import offload_verdicts
 from benchmarks.report.model_tables import linear_tables, serve_table
 from benchmarks.report.tables import build_line, layer_tables, low_latency_table, markdown
 from sglang_laguna.errors import LagunaError
@@ -42,6 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         describe, judge = next(_KINDS[field] for field in _KINDS if field in data)
         if any("bits" in row for row in data.get("rows", ())):
             describe, judge = linear_tables, linear_verdicts
+        if "limit_bytes" in data:
+            judge = offload_verdicts
         if not args.targets_only:
             print(describe(data))
         verdicts += judge(data)

@@ -13,6 +13,7 @@ from sglang.srt.server_args import prepare_server_args
 from benchmarks.serve.scheduler import run_scheduler
 from benchmarks.serve.timing import Prompts, draw_prompts
 from benchmarks.serve.turn import Turn
+from sglang_laguna.backend import OFFLOAD_FLAG
 from sglang_laguna.units import GIB
 
 _GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -31,12 +32,16 @@ class SglangServer:
         self._engine.freeze_gc()  # as `sglang serve` does
         (state,) = self._engine.get_server_info()["internal_states"]
         self.weight_bytes = round(state["memory_usage"]["weight"] * GIB)
+        if OFFLOAD_FLAG in turn.arguments:
+            self._engine.collective_rpc("watch_misses")
 
     def generate(self, prompts: Prompts, new_tokens: int) -> Iterator[tuple[int, int]]:
         for report in self._send(prompts, new_tokens, stream=True):
             yield report["index"], report["meta_info"]["completion_tokens"]
 
     def look_inside(self) -> None:
+        if OFFLOAD_FLAG in self._turn.arguments:
+            self._engine.collective_rpc("record_misses")
         self._count_experts()
         if self._turn.profile:
             self._profile()

@@ -63,13 +63,15 @@ def sglang_arguments(workload: Workload) -> list[str]:
 
 
 @contextmanager
-def started(turns: Mapping[str, Turn], logs: Path) -> Iterator[dict[str, Worker]]:
+def started(
+    turns: Mapping[str, Turn], logs: Path, contenders: Mapping[str, Contender] = CONTENDERS
+) -> Iterator[dict[str, Worker]]:
     """All at once, so that their imports overlap."""
     with loopback_only(), ExitStack() as stack:
         workers = {}
         for name, turn in turns.items():
             env = {k: v for k, v in server_environment(turn.device).items() if k not in _CLEARED}
-            worker = Worker(turn, logs / f"{name}.log", env | dict(CONTENDERS[name].env))
+            worker = Worker(turn, logs / f"{name}.log", env | dict(contenders[name].env))
             workers[name] = stack.enter_context(worker)
         yield workers
 

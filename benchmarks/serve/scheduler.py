@@ -1,4 +1,4 @@
-"""What the benchmark adds to SGLang's scheduler process. None of it runs in a timed step."""
+"""What the benchmark adds to SGLang's scheduler process. Only `watch_misses` sees timed steps."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from torch.autograd import DeviceType
 from torch.profiler import profile
 
 from benchmarks.serve.models import draw_weights
-from benchmarks.serve.timing import mean_distinct
+from benchmarks.serve.timing import mean_distinct, missed_bytes_a_step
 from benchmarks.serve.turn import Turn
 
 _PROFILED_STEPS = 8
@@ -24,7 +24,7 @@ _PROFILED_STEPS = 8
 def run_scheduler(turn: Turn, *args: Any, **kwargs: Any) -> None:
     loader.initialize_dummy_weights = draw_weights
     # The engine can call any method of the scheduler by its name.
-    for method in (watch_routes, record_routes, profile_decoding):
+    for method in (watch_routes, record_routes, watch_misses, record_misses, profile_decoding):
         setattr(Scheduler, method.__name__, partialmethod(method, turn))
     turn.wait()
     run_scheduler_process(*args, **kwargs)
@@ -50,6 +50,31 @@ def record_routes(scheduler: Any, turn: Turn) -> None:
     ]
     routes = torch.stack(layers).unflatten(1, (workload.routed_requests, length)).cpu().numpy()
     turn.record(distinct_experts=round(mean_distinct(routes[:, :, workload.prompt_tokens :]), 1))
+
+
+def watch_misses(scheduler: Any, turn: Turn) -> None:
+    """The card keeps its totals in host memory, so a step does not wait for them."""
+    cache, run_batch = _expert_cache(scheduler), scheduler.run_batch
+    scheduler.watched_steps = []
+
+    def watched(batch: Any, *args: Any, **kwargs: Any) -> Any:
+        requests = batch.batch_size() if batch.forward_mode.is_decode() else 0
+        scheduler.watched_steps.append((requests, cache.totals.fetched_bytes))
+        return run_batch(batch, *args, **kwargs)
+
+    scheduler.run_batch = watched
+
+
+def record_misses(scheduler: Any, turn: Turn) -> None:
+    turn.record(
+        missed_bytes_a_step=missed_bytes_a_step(scheduler.watched_steps, turn.workload),
+        offloaded_bytes=_expert_cache(scheduler).residency.freed_bytes,
+    )
+
+
+def _expert_cache(scheduler: Any) -> Any:
+    layer = scheduler.tp_worker.model_runner.model.model.layers[-1]
+    return layer.mlp.experts.quant_method.source.residence.cache
 
 
 def profile_decoding(scheduler: Any, turn: Turn) -> None:

@@ -6,6 +6,8 @@ import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
 
 import numpy as np
 
@@ -70,6 +72,17 @@ def mean_distinct(routes: np.ndarray) -> float:
     """Over the layers and steps of `[layers, requests, steps, top_k]`, the experts in use."""
     by_step = np.sort(routes.swapaxes(1, 2).reshape(len(routes), routes.shape[2], -1))
     return float(1 + (np.diff(by_step) != 0).sum(-1).mean())
+
+
+def missed_bytes_a_step(steps: Sequence[tuple[int, int]], workload: Workload) -> dict[str, int]:
+    """From each decode step's requests, and the bytes fetched until then."""
+    runs = [list(run) for _, run in groupby(steps, key=itemgetter(0))]
+    found = {}
+    for requests in workload.requests:
+        longest = max((run for run in runs if run[0][0] == requests), key=len)
+        timed = longest[workload.untimed_tokens : -workload.untimed_tokens]
+        found[str(requests)] = (timed[-1][1] - timed[0][1]) // (len(timed) - 1)
+    return found
 
 
 def _watch(generate: Generate, prompts: Prompts, new_tokens: int) -> list[Progress]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from sglang_laguna.backend import FLAG, NAME, compat
+from sglang_laguna.backend import FLAG, NAME, OFFLOAD_FLAG, UNTRIED, compat
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.activation import FUNCTIONS
 from sglang_laguna.models.family import ALL_TO_ALL
@@ -33,10 +33,12 @@ _FIXED_PLACEMENT = (
     "and restart with that file as --init-expert-location"
 )
 _OFFLOADING = "expert offloading"
+_UNTRIED_RULES = (
+    _Rule("enable_eplb", "EPLB's moving of experts while serving", instead=_FIXED_PLACEMENT),
+    _Rule("cpu_offload_gb", _OFFLOADING),
+)
 _UPDATES = "in-place weight updates"
 _RULES = (
-    # It copies rows of equal size between ranks, and experts differ in size.
-    _Rule("enable_eplb", "EPLB's moving of experts while serving", instead=_FIXED_PLACEMENT),
     _Rule("ep_dispatch_algorithm", "this choice between replicas", (None, "static", "dynamic")),
     _Rule("elastic_ep_backend", "elastic expert parallelism", (None, "none")),
     _Rule(
@@ -48,7 +50,6 @@ _RULES = (
     _Rule("dwdp_size", "prefetching other ranks' experts", (1,)),
     _Rule("enforce_shared_experts_fusion", "fused shared experts"),
     _Rule("enable_waterfill", "fused shared experts"),
-    _Rule("cpu_offload_gb", _OFFLOADING),
     _Rule("offload_group_size", _OFFLOADING, (-1, 0)),
     _Rule("enable_paged_experts", _OFFLOADING),
     _Rule("kt_weight_path", _OFFLOADING),
@@ -89,6 +90,7 @@ def check_arguments(arguments: Any) -> None:
     """`arguments` has the fields of SGLang's `ServerArgs`."""
     if torch.version.hip:
         raise refusal("ROCm", "serve on an NVIDIA GPU of sm_80 or newer")
+    _check_rules(arguments, (rule for rule in _UNTRIED_RULES if rule.field in UNTRIED))
     _check_rules(arguments, _RULES)
     device = (arguments.device or "cuda").partition(":")[0]
     if device not in ("cuda", "cpu"):
@@ -99,6 +101,11 @@ def check_arguments(arguments: Any) -> None:
     if arguments.enable_memory_saver and not arguments.enable_weights_cpu_backup:
         # Released weights could only come back through an update.
         raise refusal(_UPDATES, "add --enable-weights-cpu-backup to --enable-memory-saver")
+    if arguments.enable_eplb and arguments.cpu_offload_gb:
+        raise refusal("moving offloaded experts", f"remove --enable-eplb or {OFFLOAD_FLAG}")
+    if arguments.enable_eplb and arguments.enable_deterministic_inference:
+        # Each rank rounds the sum of its own experts.
+        raise refusal("equal bits while experts move", "remove --enable-eplb")
     if arguments.speculative_moe_runner_backend == NAME:
         raise refusal("hybrid draft models", "remove --speculative-moe-runner-backend")
 

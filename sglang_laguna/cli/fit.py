@@ -61,6 +61,9 @@ def command(
     mem_fraction_static: Annotated[
         float | None, typer.Option(metavar="F", help="As for the server. Default: SGLang's own.")
     ] = None,
+    cpu_offload_gb: Annotated[
+        int | None, typer.Option(min=0, max=_MOST_GIB, metavar="N", hidden=True)
+    ] = None,
     linear_bits: Annotated[
         int | None, typer.Option(metavar="BITS", help="As for `convert`, and with its default.")
     ] = None,
@@ -83,7 +86,7 @@ def command(
     check_revision(model, revision)
     sm = parse_archs([arch])[0] if arch else None
     card = described_card(gpu_gib, sm, unified_memory) if gpu_gib else None
-    sizes = tp_size, ep_size, mem_fraction_static, context, linear_bits
+    sizes = tp_size, ep_size, mem_fraction_static, context, linear_bits, cpu_offload_gb
     result = fit(Question(model, revision, card, *sizes, flags or ()))
     typer.echo(json.dumps(asdict(result)) if as_json else render(result))
     if not result.fits:

@@ -19,6 +19,7 @@ UNCOUNTED = {
     DRAFT_FLAG: ("speculative_", "the draft's layers, workspace and KV cache"),
     "--enable-lora": (".*lora", "the adapters"),
     "--ep-num-redundant-experts": ("ep_num_redundant_experts", "the replicas"),
+    "--enable-eplb": ("enable_eplb", "room for a layer's largest expert in each slot"),
 }
 # These divide the weights in other ways, or change them.
 _UNSIZED = re.compile(
@@ -34,6 +35,7 @@ class LaunchLine:
     is_given: bool
     fields: dict[str, Any]  # of `ServerArgs`, where they differ from its defaults
     uncounted: list[str]
+    offload_gib: int
 
     @classmethod
     def of(cls, words: Sequence[str], options: dict[str, Any]) -> LaunchLine:
@@ -46,6 +48,8 @@ class LaunchLine:
             raise LagunaError(f"--mem-fraction-static is {fraction:g}, but must be 0 to 1.")
         if small := [name for name in _COUNTS if fields.get(name, 1) < 1]:
             raise LagunaError(f"{_flag(small[0])} must be at least 1.")
+        if (offload_gib := fields.pop("cpu_offload_gb", 0)) < 0:
+            raise LagunaError(f"--cpu-offload-gb is {offload_gib}, but must be 0 or more.")
         if words:
             fields.setdefault("tp_size", 1)  # as the server does, whatever cards are here
         if unsized := next(filter(_UNSIZED.fullmatch, fields), None):
@@ -55,7 +59,7 @@ class LaunchLine:
             if names := [name for name in fields if re.match(pattern, name)]:
                 uncounted.append(flag)
                 fields = {name: value for name, value in fields.items() if name not in names}
-        return cls(bool(words), fields, uncounted)
+        return cls(bool(words), fields, uncounted, offload_gib)
 
 
 def _without_model(words: Sequence[str]) -> list[str]:

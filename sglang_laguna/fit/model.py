@@ -21,6 +21,7 @@ from sglang_laguna.formats.experts import padded
 from sglang_laguna.models.heads import attention_splits
 from sglang_laguna.models.spec import ModelSpec
 from sglang_laguna.ops.quant_info import is_pair
+from sglang_laguna.ops.residency.plan import Sizes
 from sglang_laguna.storage.tensor_folder import TensorFolder
 
 _STEPS_A_BIT = 20
@@ -118,6 +119,23 @@ class Model:
         matrices = len(spec.sparse_layers) * spec.num_experts * len(spec.projections)
         vectors = matrices * 2 * (spec.hidden + spec.padded_width)
         return int((bpw / 8 * _expert_weights(spec) + vectors) / placement.ranks)
+
+    def expert_sizes(self, placement: Placement, bpw: float | None) -> list[Sizes]:
+        """What each EP rank can offload. A model that is not yet converted needs its `bpw`."""
+        spec, checkpoint = self.spec, self.checkpoint
+        if checkpoint is None:
+            assert bpw
+            size = (
+                int(bpw / 8 * _expert_weights(spec)) // len(spec.sparse_layers) // placement.ranks
+            )
+            count = spec.num_experts // placement.ep_size
+            return [dict.fromkeys(spec.sparse_layers, [size // count] * count)]
+        layers = [layer for layer in checkpoint.layers if layer not in spec.draft_layers]
+        ranks = (replace(placement, ep_rank=rank) for rank in range(placement.ep_size))
+        return [
+            {at: rank.coded_bytes(checkpoint.forms(at), spec.hidden, spec.width) for at in layers}
+            for rank in ranks
+        ]
 
     def workspace_bytes(self, placement: Placement, rows: int) -> int:
         spec, checkpoint, slices = self.spec, self.checkpoint, 1

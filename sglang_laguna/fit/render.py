@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from sglang_laguna.fit.launch_line import UNCOUNTED
+from sglang_laguna.fit.offload import Offload
 from sglang_laguna.fit.report import Cache, Fit
 from sglang_laguna.units import GIB
 
@@ -25,18 +26,32 @@ def refusal(fit: Fit) -> str:
     room = "a KV cache" if fit.context == 1 else f"{fit.context:,} KV tokens"
     taken = fit.caches[0].expert_bytes + fit.other_bytes + fit.workspace_bytes + fit.overhead_bytes
     remedy = "It takes more cards, or larger ones."
-    if fit.usable_bytes and (least := fit.mem_fraction_static * taken / fit.usable_bytes) < 1:
+    if fit.usable_bytes and (share := fit.mem_fraction_static * taken / fit.usable_bytes) < 1:
         remedy = (
             "Try more cards, or raise --mem-fraction-static, of which the weights take "
-            f"{least:.2f}; what lies above it is for activations and CUDA graphs."
+            f"{share:.2f}; what lies above it is for activations and CUDA graphs."
         )
     if fit.context > 1 and taken < fit.usable_bytes:
         remedy = f"Ask for less with --context, or make room. {remedy}"
+    if (least := fit.least_offload) and (cache := fit.least_offload_cache):
+        remedy = (
+            f"It fits with --cpu-offload-gb {least.gib} or more, which leaves {cache.kv_tokens:,} "
+            f"{cache.kv_cache_dtype} tokens and {_host_memory(least)}. "
+            f"Otherwise, {remedy[0].lower()}{remedy[1:]}"
+        )
     return f"{what} no room for {room}. {remedy}"
+
+
+def _host_memory(offload: Offload) -> str:
+    return (
+        f"needs {offload.least_host_bytes / GIB:.1f} GiB of host memory for each rank "
+        f"({offload.most_host_bytes / GIB:.1f} for the largest cache)"
+    )
 
 
 def _memory(fit: Fit) -> Iterator[str]:
     flags = f"--tp-size {fit.tp_size}" + f" --ep-size {fit.ep_size}" * (fit.ep_size > 1)
+    flags += f" --cpu-offload-gb {fit.offload.gib}" if fit.offload else ""
     yield f"Model  {fit.model_type}{'' if fit.converted else ', not yet converted'}"
     yield (
         f"Cards  {fit.tp_size} of {fit.gpu_bytes / GIB:.1f} GiB, with {flags} "
@@ -79,6 +94,8 @@ def _caches(fit: Fit) -> Iterator[str]:
 def _notes(fit: Fit) -> Iterator[str]:
     for flag in fit.uncounted_flags:
         yield f"{flag} takes more than is counted here: {UNCOUNTED[flag][1]}."
+    if fit.offload:
+        yield f"Offloading {_host_memory(fit.offload)}."
     if fit.decoding_adds_bytes > 0:
         added = fit.decoding_adds_bytes / GIB
         yield f"Trellises that are held in 16 bits add {added:.2f} GiB to the other weights."

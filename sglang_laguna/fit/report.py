@@ -6,8 +6,9 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 
-from sglang_laguna.backend import MOST_PLANNED_ROWS
+from sglang_laguna.backend import MOST_PLANNED_ROWS, SHARED_MEMORY_REFUSAL, UNTRIED
 from sglang_laguna.backend.cache_sizes import CacheSizer, Card, UnknownCache, cache_sizers
 from sglang_laguna.checkpoint.placement import Placement
 from sglang_laguna.checkpoint.preview import preview
@@ -17,6 +18,7 @@ from sglang_laguna.fit import others
 from sglang_laguna.fit.cards import cards_here, free_bytes
 from sglang_laguna.fit.launch_line import ALL_TO_ALL_FLAG, DRAFT_FLAG, LaunchLine
 from sglang_laguna.fit.model import Model
+from sglang_laguna.fit.offload import Offload, most_gib, offload
 from sglang_laguna.units import GIB
 
 DEFAULT_CONTEXT = 32768
@@ -34,6 +36,7 @@ class Question:
     mem_fraction: float | None = None
     context: int | None = None
     linear_bits: int | None = None
+    offload_gib: int | None = None
     flags: Sequence[str] = ()  # the server's
 
 
@@ -41,7 +44,7 @@ class Question:
 class Cache:
     kv_cache_dtype: str
     kv_tokens: int | None  # `None` if SGLang's sizes are not known
-    expert_bytes: int
+    expert_bytes: int  # on the card
     other_bytes: int
     bpw: float | None  # for a model that is not yet converted: the largest that fits, or the least
     linear_bits: int | None  # that go with `bpw`
@@ -72,6 +75,9 @@ class Fit:
     caches: list[Cache]
     unknown_cache: str | None  # why the sizes are not known
     fits: bool | None
+    offload: Offload | None  # as it was asked for
+    least_offload: Offload | None  # that would make a model fit, if it does not
+    least_offload_cache: Cache | None  # with that
 
 
 def fit(question: Question) -> Fit:
@@ -86,11 +92,20 @@ def fit(question: Question) -> Fit:
         placement = _placement(model, line, None if question.card else cards)
         from_config = not found.has_shards
     card = min(cards[: placement.ranks], key=lambda card: card.total_bytes)
-    rank = _Rank(model, placement, card, line, question)
-    caches = list(map(rank.cache, rank.sizers or ["any"]))
+    may_offload = "cpu_offload_gb" not in UNTRIED
+    if line.offload_gib and not may_offload:
+        raise LagunaError("The server does not support expert offloading: remove --cpu-offload-gb.")
+    if line.offload_gib and card.unified:
+        raise LagunaError(SHARED_MEMORY_REFUSAL)
+    rank = _Rank(model, placement, card, line, question, offloads=line.offload_gib > 0)
+    caches = [rank.cache(label, line.offload_gib) for label in rank.sizers or ["any"]]
     smallest = min(caches, key=lambda cache: cache.other_bytes)
     held = rank.held_weights(smallest.linear_bits)
     verdicts = {cache.fits for cache in caches}
+    asked = rank.offload(line.offload_gib, min(caches, key=lambda cache: cache.expert_bytes))
+    least: tuple[Offload | None, Cache | None] = None, None
+    if verdicts == {False} and may_offload and not card.unified:
+        least = _Rank(model, placement, card, line, question, offloads=True).least_offload()
     return Fit(
         model_type=str(model.config["model_type"]),
         converted=model.checkpoint is not None,
@@ -112,6 +127,9 @@ def fit(question: Question) -> Fit:
         caches=caches,
         unknown_cache=None if rank.sizers else rank.unknown,
         fits=True in verdicts or (None if None in verdicts else False),
+        offload=asked,
+        least_offload=least[0],
+        least_offload_cache=least[1],
     )
 
 
@@ -119,10 +137,18 @@ class _Rank:
     """The fullest rank, on the smallest card."""
 
     def __init__(
-        self, model: Model, placement: Placement, card: Card, line: LaunchLine, question: Question
+        self,
+        model: Model,
+        placement: Placement,
+        card: Card,
+        line: LaunchLine,
+        question: Question,
+        offloads: bool,
     ) -> None:
         self._model, self._placement, self._card, self._line = model, placement, card, line
         fields = line.fields | {"tp_size": placement.ranks}
+        if offloads:  # as the server does, which raises SGLang's default --mem-fraction-static
+            fields["disable_prefill_cuda_graph"] = True
         if line.is_given:
             fields.setdefault("kv_cache_dtype", model.usual_cache)
         self.sizers, self.unknown = cache_sizers(model.config, card, fields)
@@ -144,18 +170,43 @@ class _Rank:
         places = self._sizer.table_places if self._sizer else {}
         return next((place for table, place in places.items() if table in weight.name), "card")
 
-    def cache(self, label: str) -> Cache:
+    def cache(self, label: str, offload_gib: int) -> Cache:
         if self._model.checkpoint:
-            found = self._beside(label, self._model.expert_bytes(self._placement))
+            found = self._beside(label, max(0, self._expert_bytes - offload_gib * GIB))
         else:
-            found = self._at_largest_rate(label)
+            found = self._at_largest_rate(label, offload_gib)
         if found.fits is None or (found.fits and self._line.uncounted):
             return replace(found, bpw=None, fits=None)
         return found
 
-    def _at_largest_rate(self, label: str) -> Cache:
+    def offload(self, gib: int, cache: Cache) -> Offload | None:
+        if not gib:
+            return None
+        sizes = self._model.expert_sizes(self._placement, cache.bpw or self._model.rates[0])
+        if gib > (most := most_gib(sizes)):
+            raise LagunaError(
+                f"--cpu-offload-gb {gib} leaves too small a cache for one step: the card must "
+                f"keep room for two layers of experts. The most is {most}."
+            )
+        return offload(sizes, gib)
+
+    def least_offload(self) -> tuple[Offload | None, Cache | None]:
+        """With the first type of cache for which any will do."""
+        sizes = self._model.expert_sizes(self._placement, self._model.rates[0])
+        values = range(1, most_gib(sizes) + 1)
+        for label in self.sizers:
+            short = bisect_left(values, True, key=lambda gib: bool(self.cache(label, gib).fits))
+            if short < len(values):
+                return offload(sizes, values[short]), self.cache(label, values[short])
+        return None, None
+
+    @cached_property
+    def _expert_bytes(self) -> int:
+        return self._model.expert_bytes(self._placement)
+
+    def _at_largest_rate(self, label: str, offload_gib: int) -> Cache:
         def at(bpw: float) -> Cache:
-            experts = self._model.converted_bytes(self._placement, bpw)
+            experts = max(0, self._model.converted_bytes(self._placement, bpw) - offload_gib * GIB)
             return self._beside(label, experts, bpw, self._linear_bits or default_linear_bits(bpw))
 
         rates = self._model.rates
@@ -186,7 +237,8 @@ class _Rank:
 
 def _launch_line(question: Question) -> LaunchLine:
     options = {"tp_size": question.tp_size, "ep_size": question.ep_size}
-    return LaunchLine.of(question.flags, options | {"mem_fraction_static": question.mem_fraction})
+    sizes = {"mem_fraction_static": question.mem_fraction, "cpu_offload_gb": question.offload_gib}
+    return LaunchLine.of(question.flags, options | sizes)
 
 
 def _uncounted_flags(model: Model, placement: Placement) -> list[str]:

@@ -1,0 +1,1 @@
+"""Serving a model that is larger than the card."""
