@@ -30,6 +30,9 @@ constexpr int kGroupRows = 8;          // rows of one MMA
 constexpr int kLineBytes = 128;        // of L2
 constexpr int kChunkBytes = 16;        // what one thread copies, and what a swizzle moves
 
+// Thread blocks a multiprocessor. The code for other cards needs more registers, and must not spill.
+constexpr int resident_by_card(int on_hopper, int elsewhere) { return LAGUNA_ARCH == 90 ? on_hopper : elsewhere; }
+
 LAGUNA_INLINE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
 // How a GEMM's inputs are coded. The integer formats serve linear codebooks alone.

@@ -20,8 +20,10 @@
 namespace laguna {
 namespace {
 
-// Only Hopper's code fits the registers of four thread blocks, and only a large card has the shared memory.
-constexpr int resident_for(int stages) { return LAGUNA_ARCH == 90 && stages > 1 ? 4 : 3; }
+// The most thread blocks whose registers do not spill. Four also need a large card's shared memory.
+constexpr int resident_for(int stages) {
+  return LAGUNA_ARCH == 90 && stages > 1 ? 4 : LAGUNA_ARCH > 80 && LAGUNA_ARCH < 90 ? 2 : 3;
+}
 constexpr int kFewSteps = 8;
 
 // Adds one of a lane's two rows to a block of floats.

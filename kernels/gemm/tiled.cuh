@@ -172,5 +172,12 @@ void launch_tiled(const Call& call, const Gemm& gemm, cudaStream_t stream) {
   launch_tiled<kMayBeInt8, kHeights...>(call.plan, gemm, items, call.tile_rows, call.card, stream);
 }
 
+// The tallest tiles would spill registers on a small card, whose slower tensor cores gain little from them.
+template <bool kMayBeInt8, int... kHeights>
+void launch_tall(const Call& call, const Gemm& gemm, cudaStream_t stream) {
+  if constexpr (kIsForSmallCard) launch_tiled<kMayBeInt8, kSmallTallRows, kHeights...>(call, gemm, stream);
+  else launch_tiled<kMayBeInt8, kTallRows, kHeights..., kSmallTallRows, 176>(call, gemm, stream);
+}
+
 }  // namespace
 }  // namespace laguna

@@ -8,8 +8,9 @@ void laguna::tiled_short(const Call& call, const Gemm& gemm, cudaStream_t stream
 // Registers allow just one with a tall tile, whose 192 sums a thread hide any latency.
 int laguna::portable_tile_rows(int wanted, const Card& card) {
   if (wanted > kShortRows) {
-    for (int rows : {kTallRows, 176, 160}) {
-      if (RingShape{rows, 3}.fits(1, card)) return rows;
+    const int most = kIsForSmallCard || card.is_small() ? kSmallTallRows : kTallRows;
+    for (int rows : {kTallRows, 176, kSmallTallRows}) {
+      if (rows <= most && RingShape{rows, 3}.fits(1, card)) return rows;
     }
     return 128;
   }

@@ -10,7 +10,7 @@
 namespace laguna {
 namespace {
 
-constexpr int kThreads = kStrips * kWarp, kResidentBlocks = 5;
+constexpr int kThreads = kStrips * kWarp, kResidentBlocks = resident_by_card(5, 3);
 constexpr int kRowBytes = kInputBlockBytes + kChunkBytes;  // the padding avoids bank conflicts
 constexpr int kSixteens = kBlock / 16;
 constexpr float kGain = 16.0f / kBlock;  // both rotations of 16 have entries of 1/4

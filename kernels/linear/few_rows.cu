@@ -10,7 +10,7 @@ namespace laguna {
 namespace {
 
 // Two thread blocks a multiprocessor do the work. With up to 8 rows there is room for the next kernel's two.
-constexpr int resident_for(int groups) { return groups == 1 && LAGUNA_ARCH == 90 ? 4 : 2; }
+constexpr int resident_for(int groups) { return groups == 1 ? resident_by_card(4, 2) : 2; }
 
 // A batch is some rows of one block. Their rotations hide one another's latency, and the next batch's loads.
 template <int kBatch, class Loop>

@@ -196,7 +196,7 @@ __device__ __forceinline__ void activate_position(const Call& call, int chunk, i
 }
 
 template <class Results, int kBatch, Format kIntegers, bool kPlain>
-__global__ void __launch_bounds__(kMaxWarps* kWarp, LAGUNA_ARCH == 90 ? 4 : 3)
+__global__ void __launch_bounds__(kMaxWarps* kWarp, resident_by_card(4, 2))
     activate_kernel(const __grid_constant__ Call call, int chunk) {
   __shared__ float peaks[kIntegers == Format::kInt8 ? kMaxWarps * kWarp : kMaxWarps];
   pdl_release();

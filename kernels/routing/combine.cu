@@ -187,7 +187,7 @@ __device__ __forceinline__ void combine_row(const Call& call, const Gemm& down, 
 }
 
 template <template <int> class Sums, int kSpan, bool kBiased = false>
-__global__ void __launch_bounds__(kWarps* kWarp)
+__global__ void __launch_bounds__(kWarps* kWarp, resident_by_card(0, 5))
     combine_kernel(const __grid_constant__ Call call, const __grid_constant__ Gemm down) {
   pdl_release();
   pdl_wait();

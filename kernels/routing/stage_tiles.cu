@@ -77,7 +77,7 @@ __device__ __forceinline__ void stage_block(const Call& call, const SortedRoute&
 }
 
 template <int kCopies, bool kWithSums>
-__global__ void __launch_bounds__(kWarps* kWarp, 7)
+__global__ void __launch_bounds__(kWarps* kWarp, resident_by_card(7, 6))
     stage_tiles_kernel(const __grid_constant__ Call call, int chunk, int warp_rows) {
   // In this order, every later kernel may read the plan before it waits.
   pdl_wait();

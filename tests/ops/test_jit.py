@@ -1,9 +1,11 @@
 import errno
 import os
+import re
 import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -102,6 +104,17 @@ def build_and_load(target, monkeypatch, extra_flags=lambda command: []):
     assert module.implements_function("multiply" if target.linears else "run")
     assert module.implements_function("expand" if target.linears else "cast")
     assert "serialized" not in "".join(messages)
+    return "".join(messages)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("linears", [False, True])
+@pytest.mark.parametrize("arch", [89, 120, 121])
+def test_no_kernel_spills_on_a_small_card(arch, linears, cache, monkeypatch):
+    names = ("K2-pair", "K2.5-pair", "K3-pair", "K3.5-pair", "K4-pair", "K5-mul1")
+    wanted = replace(target(arch, *names, int8=not linears), linears=linears)
+    report = build_and_load(wanted, monkeypatch, lambda command: ["-Xptxas=-v"])
+    assert set(re.findall(r"(\d+) bytes spill stores", report)) == {"0"}
 
 
 @pytest.mark.parametrize("target", [HOPPER, *jit.linear_targets(90, HOPPER.encodings)], ids=str)
