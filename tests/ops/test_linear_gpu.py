@@ -47,7 +47,7 @@ def test_laguna_s_eager_and_in_a_graph(name, portable, monkeypatch):
         check_eager_and_replayed(linear, weight, rows)
 
 
-@pytest.mark.parametrize("group", range(7))
+@pytest.mark.parametrize("group", range(-(-len(TRELLISES) // 4)))
 def test_every_codebook_and_rate(group, monkeypatch):
     """A few encodings a library, so that several processes can share the compiling."""
     parts = [random_linear(1152, 384, str(encoding)) for encoding in TRELLISES[4 * group :][:4]]
