@@ -222,7 +222,7 @@ def test_another_container_is_refused_before_any_weights_are_fetched(hub, tmp_pa
 
 def test_an_unknown_model_is_refused_before_any_weights_are_fetched(hub, tmp_path, refused):
     publish(hub, packs.experts_only(model_type="dbrx").write(tmp_path / "pack"))
-    with refused("'gpt_oss'", "glm5_next", "olmoe"):
+    with refused("'dbrx'", "glm5_next", "olmoe"):
         open_checkpoint(REPO)
     assert downloaded(hub, "safetensors") == []
 

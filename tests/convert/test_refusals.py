@@ -44,7 +44,7 @@ def hub(sources, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("config", "options", "message"),
     [
-        ({"model_type": "gpt_oss"}, {}, "model_type"),
+        ({"model_type": "dbrx"}, {}, "model_type"),
         ({"vocab_size": ...}, {}, "vocab_size"),
         ({"rope_parameters": {"rope_type": "nope"}}, {}, "transformers refuses"),
         ({"rope_parameters": {"rope_type": "default", "rope_theta": "x"}}, {}, "refuses"),
