@@ -114,7 +114,7 @@ def cpu_patches():
 def server_patches():
     """Those that a whole server on a CPU needs too."""
     from sglang.srt.layers.rotary_embedding import factory
-    from sglang.srt.models import gemma4_causal
+    from sglang.srt.models import deepseek_v2, gemma4_causal
     from sglang.srt.models.registry import ModelRegistry
 
     # These look up an x86 build's operators when they are imported.
@@ -127,6 +127,12 @@ def server_patches():
     return [
         mock.patch(ADD_MAMBA, lambda runner, attention: attention),
         mock.patch.object(factory, "get_rope_cpu", lambda *given: factory.get_rope(*given[:8])),
+        # torch's attention always reads the cache, which holds latents.
+        mock.patch.object(
+            deepseek_v2.DeepseekV2AttentionMLA,
+            "dispatch_attn_forward_method",
+            lambda *_: deepseek_v2.AttnForwardMethod.MLA,
+        ),
         mock.patch("torch.mm", partial(widening_mm, torch.mm)),
         mock.patch.object(gemma4_causal.Gemma4RMSNorm, "forward_native", always_scaled_norm),
     ]

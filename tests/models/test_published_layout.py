@@ -15,8 +15,10 @@ __all__ = ["encoded_matrices", "encoder", "text"]
 
 pytestmark = [pytest.mark.in_sglang, pytest.mark.thorough]
 
+ONLY_BPW = ("gpt_oss", "gemma4", "nemotron_h")
 
-@pytest.fixture(params=IN_TRANSFORMERS)
+
+@pytest.fixture(params=[it for it in IN_TRANSFORMERS if it not in ONLY_BPW])
 def converted(request, encoder, text, tmp_path):
     source, out, twin = publish(request.param, tmp_path), tmp_path / "out", tmp_path / "twin"
     assert convert(source, out, text, tier="TR2", accept_uncalibrated=True)
@@ -25,6 +27,8 @@ def converted(request, encoder, text, tmp_path):
     tensors = {name: it.clone() for name, it in load_file(twin / "model.safetensors").items()}
     spec = checkpoint.spec.named_as(tensors)
     experts = writers.dequantized_experts(spec, 1, checkpoint.read_layer(1))
+    if not experts.keys() <= tensors.keys():
+        experts = writers.stacked(spec, 1, experts, tensors)
     assert experts.keys() <= tensors.keys()
     save_tensors(twin / "model.safetensors", tensors | experts)
     return out, source, test_blocks.transformers_block(twins.load(twin))

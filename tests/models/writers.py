@@ -86,7 +86,7 @@ def write_family(family, layout, root, mtp=False, **changes):
             )
             decoded = dequantized_experts(spec, layer, weights)
             replaced |= (
-                decoded if decoded.keys() <= plain.keys() else _stacked(spec, layer, decoded, plain)
+                decoded if decoded.keys() <= plain.keys() else stacked(spec, layer, decoded, plain)
             )
     assert replaced.keys() <= plain.keys()
     source = dict(plain)
@@ -197,7 +197,7 @@ def dequantized_experts(spec, layer, weights):
     return found
 
 
-def _stacked(spec, layer, decoded, plain):
+def stacked(spec, layer, decoded, plain):
     """For the families that publish their experts in stacks."""
 
     def stack(projection, suffix="weight"):
