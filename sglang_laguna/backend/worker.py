@@ -29,6 +29,7 @@ from sglang_laguna.backend.method import HybridMoeMethod
 from sglang_laguna.backend.offload_limits import host_share, offloaded_gib
 from sglang_laguna.backend.offloading import Offloading
 from sglang_laguna.backend.packed import packed_modules
+from sglang_laguna.backend.query_scale import query_scale_hooks
 from sglang_laguna.backend.refusals import (
     WEIGHT_UPDATE_REFUSAL,
     check_arguments,
@@ -68,6 +69,7 @@ def activate() -> None:
     if arguments.moe_a2a_backend not in (None, "none"):
         compat.apply_hooks({compat.BUILD_ALL_TO_ALL_LAYER: worker.build_all_to_all_layer})
     compat.apply_hooks(row_hooks(checkpoint, lambda: worker.build and worker.build.rows))
+    compat.apply_hooks(query_scale_hooks(checkpoint.spec))
     all_to_all.register_all_to_all()
     register_runner()
 

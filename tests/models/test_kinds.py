@@ -1,6 +1,7 @@
 """What the families with other kinds of expert, or other stacks of them, need beyond the rest."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -145,6 +146,22 @@ def test_mistral_4_gets_its_own_attention_scales_under_any_name(named_like_mistr
         model = runner.model.model
     assert model.layers[0].self_attn.scaling == 128**-0.5
     assert model.llama_4_scaling_config == {"beta": 0.5, "original_max_position_embeddings": 8}
+
+    # One token at three positions, in the form of attention that prompts take.
+    attention, x = model.layers[0].self_attn, torch.randn(1, 256).bfloat16().repeat(3, 1)
+    latents = attention.prepare_qkv_latent(x, None)
+    context = "sglang.srt.models.deepseek_common.attention_forward_methods.forward_mha"
+    with (
+        mock.patch(f"{context}.get_attn_tp_context") as shared,
+        mock.patch(f"{context}.resolve_attn_backend", return_value=None),
+        mock.patch.object(attention, "_set_mla_kv_buffer"),
+    ):
+        shared.return_value.fetch_qkv_latent.return_value = latents
+        batch = mock.Mock(mha_one_shot=False)
+        queries = attention.forward_normal_prepare(torch.tensor([7, 8, 24]), x, batch, None)[0]
+    sizes = queries.float().flatten(1).norm(dim=1)
+    expected = 1 + 0.5 * torch.tensor([1.0, 2, 4]).log()
+    torch.testing.assert_close(sizes / sizes[0], expected, rtol=0.01, atol=0)
 
 
 @pytest.fixture(params=["qwen3_vl_moe", "gpt_oss", "gemma4", "mistral4"])

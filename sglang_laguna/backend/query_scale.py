@@ -1,0 +1,48 @@
+"""Mistral 4 multiplies its queries by a factor that grows with their position.
+
+SGLang's latent attention does so only in its absorbed form, so a long prompt would go without.
+"""
+
+from __future__ import annotations
+
+import inspect
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from sglang_laguna.backend import compat
+from sglang_laguna.backend.compat import Hook, Original
+from sglang_laguna.models.spec import ModelSpec
+
+_KEY = "llama_4_scaling"
+
+
+def query_scale_hooks(spec: ModelSpec) -> dict[str, Hook]:
+    served_as = spec.family.served_as
+    if not (scaling := served_as and served_as(spec.text_config).get(_KEY)):
+        return {}
+    beta, length = scaling["beta"], scaling["original_max_position_embeddings"]
+    return {compat.PREPARE_UNABSORBED: partial(_with_scaled_queries, beta, length)}
+
+
+def _with_scaled_queries(
+    beta: float,
+    length: int,
+    original: Original,
+    attention: Any,
+    positions: torch.Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> tuple[Any, ...]:
+    queries, *others = original(attention, positions, *args, **kwargs)
+    if not _applies_it(original):
+        factors = 1 + beta * (positions // length).float().log1p()
+        queries = (queries.float() * factors[:, None, None]).to(queries.dtype)
+    return queries, *others
+
+
+@cache
+def _applies_it(original: Original) -> bool:
+    """As a later SGLang may."""
+    return _KEY in inspect.signature(original).parameters
