@@ -3,6 +3,7 @@
 import json
 import shutil
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,7 +18,8 @@ from sglang_laguna.convert.options import Stage
 from sglang_laguna.convert.request import Request
 from sglang_laguna.convert.settings import CalibrationOptions, PlanOptions, PlanSettings
 from sglang_laguna.convert.sources.source import Source
-from sglang_laguna.convert.work.folder import Work
+from sglang_laguna.convert.stages.plan_rates import sensitivities
+from sglang_laguna.convert.work.folder import LayerStats, Sensitivity, Work
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.storage.files import read_json, write_json
 from tests.convert.cases import LAGUNA
@@ -48,6 +50,14 @@ def test_all_hot_is_still_ordinary_nvfp4():
 def test_what_was_begun_under_earlier_defaults_keeps_them(begun, repeated):
     assert resolved(begun) == resolved(begun, **repeated) == begun
     assert begun.options().resolve(LAGUNA.spec) == begun
+
+
+def test_hedging_lifts_the_experts_that_calibration_seldom_needed():
+    found = Sensitivity(torch.tensor([0.0, 2.0, 2.0, 12.0]), None)
+    stats = LayerStats([1] * 4, [999] * 4, 1, [1] * 4)
+    files = SimpleNamespace(sensitivity=lambda: {"front": found}, stats=lambda: stats)
+    assert sensitivities(files, resolved()).flatten().tolist() == [2, 3, 3, 8]
+    assert sensitivities(files, resolved(hedge=False)).flatten().tolist() == [0, 2, 2, 12]
 
 
 def with_template(source, folder, template):

@@ -27,8 +27,6 @@ _RATE_COUNT = 4  # whole ones; each is a kernel to build, and a fifth gains next
 # The share of the loss that LDLQ leaves on new text. Hidden states favour some directions much more
 # than activations do, so there is more to gain in gate and up.
 _AFTER_LDLQ = {Side.FRONT: 0.54, Side.DOWN: 0.77}
-# Other text needs other experts, so each also counts for this share of its layer's mean.
-_HEDGE = 0.3
 _ROUNDING = 1e-9
 
 
@@ -101,7 +99,8 @@ def sensitivities(files: LayerWork, settings: PlanSettings) -> torch.Tensor:
     # Other text may use an expert that this one hardly did, so it counts as a typical one.
     starved = files.stats().starved(range(len(values)), settings.min_routed_tokens)
     values[starved] = values[starved].maximum(values.median(0).values)
-    return values + _HEDGE * values.mean(0) if settings.hedge else values
+    # And it needs other experts than this one did, so half of each one's worth is its layer's mean.
+    return (values + values.mean(0)) / 2 if settings.hedge else values
 
 
 def pair_size(pair: Sequence[float], matrices: int = len(PROJECTIONS)) -> float:
