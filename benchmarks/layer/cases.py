@@ -63,7 +63,7 @@ MODELS = {
 }
 # Measured on Granite MoE, with the hot experts chosen by saliency.
 _TR3_SKEW, _TR2_SKEW = Skew("TR3", 1 / 4, 0.43), Skew("TR2", 3 / 8, 0.59)
-_MIXED_RATES = {5: 0.06, 4: 0.32, 3: 0.55, 2: 0.07}  # as `convert --bpw 3.375` writes
+_MIXED_RATES = {5: 0.06, 4: 0.32, 3: 0.55, 2: 0.07}  # `convert --no-chats --no-hedge`
 # The matrices' rates in Granite's plan for `convert --bpw 3.375 --codebook pair`.
 _PAIRED_RATES = {5: 0.046, 4: 0.197, 3.5: 0.32, 3: 0.314, 2.5: 0.097, 2: 0.026}
 TIERS = {
