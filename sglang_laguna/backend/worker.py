@@ -68,7 +68,7 @@ def activate() -> None:
     compat.apply_hooks(worker.hooks() | residence.hooks())
     if arguments.moe_a2a_backend not in (None, "none"):
         compat.apply_hooks({compat.BUILD_ALL_TO_ALL_LAYER: worker.build_all_to_all_layer})
-    compat.apply_hooks(row_hooks(checkpoint, lambda: worker.build and worker.build.rows))
+    compat.apply_hooks(row_hooks(checkpoint, lambda: worker.build.rows if worker.build else None))
     compat.apply_hooks(query_scale_hooks(checkpoint.spec))
     all_to_all.register_all_to_all()
     register_runner()

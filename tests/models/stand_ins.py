@@ -114,11 +114,13 @@ def cpu_patches():
 def server_patches():
     """Those that a whole server on a CPU needs too."""
     from sglang.srt.layers.rotary_embedding import factory
-    from sglang.srt.models import deepseek_v2, gemma4_causal
+    from sglang.srt.models import deepseek_v2
     from sglang.srt.models.registry import ModelRegistry
 
     # These look up an x86 build's operators when they are imported.
     with mock.patch.object(torch.ops, "sgl_kernel", mock.Mock(), create=True):
+        from sglang.srt.models import gemma4_causal
+
         for name in ("qwen3_5", "qwen3_5_text", "qwen3_5_mtp", "qwen4_exp", "qwen4_exp_mtp"):
             entry = importlib.import_module(f"sglang.srt.models.{name}").EntryClass
             ModelRegistry.models.update(

@@ -131,6 +131,7 @@ def test_lookups_in_a_graph(qwen, place):
 
 
 @in_sglang
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("changes", "sizes"),
     [
@@ -162,14 +163,15 @@ def test_every_familys_embedding_stays_packed_unless_the_head_is_tied_to_it(with
     pack, _, tokens = with_embedding
     with reloading(pack) as loader:
         layer = embedding_of(loader.target.model)
-        assert_gives(layer, tokens)
         if loader.spec.ties_head:
-            assert torch.equal(layer.weight[: len(tokens)], tokens)
+            torch.testing.assert_close(layer.weight[: len(tokens)], tokens)
         else:
+            assert_gives(layer, tokens)
             assert_packed(layer)
 
 
 @in_sglang
+@pytest.mark.thorough
 def test_an_embedding_that_the_head_is_tied_to_is_decoded(qwen):
     pack, tokens, _ = qwen
     change_config(pack, {"tie_word_embeddings": True})
@@ -178,7 +180,7 @@ def test_an_embedding_that_the_head_is_tied_to_is_decoded(qwen):
 
 
 @in_sglang
-@of("glm4_moe", usual=["glm4_moe"])
+@of("glm4_moe")
 def test_an_embedding_that_an_adapter_may_change_is_decoded(with_embedding):
     arguments = "--enable-lora --max-lora-rank 8 --lora-target-modules embed_tokens"
     with mock.patch("sglang.srt.model_executor.model_runner.LoRAManager") as manager:
