@@ -34,9 +34,10 @@ def test_json_holds_every_check(full, run_command):
 
 @pytest.mark.parametrize("hopper", [False, True])
 @pytest.mark.parametrize(("experts", "top_k"), [(256, 10), (256, 8), (128, 8), (32, 8)])
-def test_the_row_counts_reach_all_three_tile_shapes(experts, top_k, hopper):
+def test_the_row_counts_reach_every_tile_shape(experts, top_k, hopper):
     problems = (Problem(rows, top_k, experts, False, False) for rows in verify.ROW_COUNTS)
-    assert len({choose_schedule(problem, hopper).tile_rows for problem in problems}) == 3
+    heights = {choose_schedule(problem, hopper).tile_rows for problem in problems}
+    assert heights == {1, 4, 8, 64, 192}
 
 
 def test_one_foreign_matrix_fails(full, edit_tensors, run_command):
@@ -91,7 +92,7 @@ def test_the_limits_hold_overall_and_by_row(rows, factor, passed):
 def test_the_cuda_path_passes(full, run_command, arguments):
     result = run_command(command, full, *arguments)
     assert result.exit_code == 0, result.stdout
-    assert result.stdout.splitlines()[-1] == "34 passed, 0 failed, 0 skipped."
+    assert result.stdout.splitlines()[-1] == "38 passed, 0 failed, 0 skipped."
 
 
 @pytest.mark.gpu
