@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 NEWEST := .venv/newest-sglang
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --dist worksteal
 
-.PHONY: demo test quick lint install
+.PHONY: demo test test-newest quick lint install
 
 demo: $(INSTALLED)
 	$(BIN)/sglang-laguna demo
@@ -12,6 +12,9 @@ demo: $(INSTALLED)
 # Pass options to pytest in ARGS, as in: make test ARGS="-m 'not server'"
 test: $(INSTALLED) $(NEWEST)
 	$(PYTEST) $(ARGS)
+
+test-newest: $(INSTALLED) $(NEWEST)
+	PYTHONPATH=$(abspath $(NEWEST)) $(PYTEST) -m 'in_sglang or server' $(ARGS)
 
 quick: $(INSTALLED)
 	$(PYTEST) tests/formats tests/checkpoint tests/test_*.py $(ARGS)

@@ -18,6 +18,7 @@ from sglang_laguna.fit import others
 from sglang_laguna.fit.others import Weight
 from sglang_laguna.fit.workspace import workspace_bound
 from sglang_laguna.formats.experts import padded
+from sglang_laguna.models.dense_sizes import dense_splits
 from sglang_laguna.models.heads import attention_splits
 from sglang_laguna.models.spec import ModelSpec
 from sglang_laguna.ops.quant_info import is_pair
@@ -98,6 +99,10 @@ class Model:
             raise LagunaError(f"--ep-size {ep_size} does not divide --tp-size {tp_size}.")
         if not attention_splits(self.spec.text_config, tp_size):
             raise LagunaError(f"The attention heads cannot be dealt out to {tp_size} ranks.")
+        if not dense_splits(self.spec, tp_size):
+            raise LagunaError(
+                f"A dense MLP or shared expert cannot be divided over {tp_size} ranks."
+            )
         placement = Placement(tp_size=tp_size // ep_size, ep_size=ep_size)
         placement.channels(self.spec.width)
         placement.experts(self.spec.num_experts)

@@ -91,10 +91,22 @@ _VISION: dict[str, tuple[_Size, _Size]] = {
     "patch_embed.proj": (None, lambda c: 3 * c["patch_size"] ** 2),
 }
 _VISION_TOWERS = {"visual", "vision", "vision_tower", "vision_model"}
+_SHARED_KEYS = ("shared_expert_intermediate_size", "shared_intermediate_size", "n_shared_experts")
 
 
 def is_in_vision_tower(module: str) -> bool:
     return not _VISION_TOWERS.isdisjoint(module.split("."))
+
+
+def dense_splits(spec: ModelSpec, tp: int) -> bool:
+    """SGLang deals out the channels of a dense MLP, and of a shared expert, only evenly."""
+    config = spec.text_config
+    has_dense = len(spec.sparse_layers) < spec.num_layers
+    for width, is_built in ((_mlp, has_dense), (_shared, any(map(config.get, _SHARED_KEYS)))):
+        with suppress(LookupError, TypeError, ValueError):
+            if is_built and width(config) % tp:
+                return False
+    return True
 
 
 def true_shape(spec: ModelSpec, module: str, stored: tuple[int, int]) -> tuple[int, int]:

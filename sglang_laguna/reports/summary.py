@@ -11,6 +11,7 @@ from typing import Any
 from sglang_laguna.checkpoint.hybrid import Checkpoint
 from sglang_laguna.checkpoint.placement import WHOLE, Placement, tp_sizes
 from sglang_laguna.checkpoint.stored import ExpertForm, is_hot
+from sglang_laguna.models.dense_sizes import dense_splits
 from sglang_laguna.models.heads import attention_splits
 
 _HOT_BITS = 4  # nominal: the scales are not counted
@@ -115,7 +116,7 @@ def summarize(checkpoint: Checkpoint, headers_only: bool = False) -> Summary:
         memory=[
             RankMemory(tp, checkpoint.expert_bytes(Placement(0, tp)), other_bytes // tp)
             for tp in tp_sizes(spec.width)
-            if attention_splits(spec.text_config, tp)
+            if attention_splits(spec.text_config, tp) and dense_splits(spec, tp)
         ],
         layers=layers,
         layout=layout.name,

@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 import sys
+from importlib.metadata import version
 from unittest import mock
 
 import pytest
@@ -30,7 +31,7 @@ REFUSED = {
     "--elastic-ep-backend mooncake": "elastic",
     "--moe-a2a-backend deepep": "all-to-all",
     "--moe-a2a-backend deepep_v2": "all-to-all",
-    "--moe-a2a-backend flashinfer": "all-to-all",
+    "--moe-a2a-backend mori": "all-to-all",
     "--dwdp-size 2": "other ranks' experts",
     "--lora-target-modules q_proj down_proj": "LoRA on experts",
     "--lora-target-modules all": "LoRA on experts",
@@ -50,7 +51,7 @@ REFUSED = {
     "--enable-torch-compile": "torch.compile",
     "--enable-nvidia-megakernel": "whole-model",
     "--enable-two-batch-overlap": "two batches",
-    "--enable-pdmux": "two batches",
+    **({"--enable-pdmux": "two batches"} if version("sglang").startswith("0.") else {}),
     "--device xpu": "this device",
     "--dtype float32 --device cuda": "fp32",
     "--use-ray": "Ray",

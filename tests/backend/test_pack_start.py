@@ -143,6 +143,7 @@ def test_a_dispatcher_that_sglang_imposes_is_not_blamed_on_a_flag(folder):
     def resolve_as_for_minimax(server_args):
         config = SimpleNamespace(quantization_config=None)
         overrides.declare_resolution(server_args, "model", quantization="minimax_m3_nvfp4")
+        overrides.declare_resolution(server_args, "defaults", moe_a2a_backend="none")
         with override_platform(is_blackwell=True):
             chosen = _minimax_m3_overrides(server_args, config)
         overrides.declare_resolution(server_args, "model", **chosen)
@@ -215,8 +216,9 @@ def test_block_fp8_elsewhere_does_not_make_the_experts_need_whole_blocks(tmp_pat
     ):
         runner = start_worker(folder)
     runner.model.model.layers[0].mlp.experts.quant_method = None  # as a kept layer's is not ours
-    with pytest.raises(ValueError, match="moe_intermediate_size=192"):
+    with mock.patch(f"{RUNNER}.check_quantized_moe_compatibility") as sglangs_check:
         runner.check_quantized_moe_compatibility()
+    sglangs_check.assert_called_once()
 
 
 def test_a_whole_16_bit_layer_is_kept_and_a_whole_nvfp4_one_is_hot(tmp_path):

@@ -64,7 +64,8 @@ def test_a_hook_that_is_no_longer_called_stops_the_worker(tmp_path, target):
     owner, name = target.split(".")
     owner = {"FusedMoE": FusedMoE, "ModelRunner": ModelRunner}[owner]
     setattr(owner, name, getattr(owner, name).__wrapped__)
-    CompressedTensorsConfig.get_moe_scheme = lambda *args, **kwargs: None  # NVFP4 needs a GPU
+    for choice in ("get_moe_scheme", "_get_moe_scheme_from_dict"):  # NVFP4 needs a GPU
+        setattr(CompressedTensorsConfig, choice, lambda *args, **kwargs: None)
     with pytest.raises(LagunaError, match=f"{target} did not apply"):
         load_model(server_args)
 

@@ -63,7 +63,7 @@ UNQUANTIZED = re.compile(
     r"embed|\.(gate|router(\.layer|\.gate|\.proj)?|shared_expert_gate|kv_b_proj|wk|weights_proj|b_proj"
     r"|[fg]_[ab]_proj|in_proj_(a|b|ba)|input_mix_weight_\w+|block_inject_weight)$"
 )
-BYTES = {"BF16": 2, "F16": 2, "I16": 2, "I32": 4, "F8_E4M3": 1, "F8_E8M0": 1}
+BYTES = {"BF16": 2, "F16": 2, "I16": 2, "I32": 4, "I64": 8, "F8_E4M3": 1, "F8_E8M0": 1}
 
 
 def full_config(family):

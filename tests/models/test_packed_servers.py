@@ -13,6 +13,7 @@ from sglang_laguna.testing.network import free_port
 from sglang_laguna.testing.tolerance import LOGPROB_LIMIT
 from tests.backend.in_process import bind_cpu_ranks, run_two_ranks
 from tests.backend.models import edited_tensors
+from tests.backend.test_fit import run
 from tests.backend.test_pack_start import BLOCK_FP8, change_config
 from tests.backend.test_parallel import serve_two_ranks, summaries
 from tests.models import recipes, twins, writers
@@ -166,6 +167,7 @@ def test_a_width_that_the_ranks_do_not_divide_is_refused_by_name(odd_width, laye
         ):
             pass
 
+    assert "cannot be divided over 2" in str(run(odd_width, "--gpu-gib 24 --tp-size 2").exception)
     bind_cpu_ranks()
     port = free_port()
     run_two_ranks(start)
