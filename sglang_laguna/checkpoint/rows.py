@@ -172,7 +172,7 @@ def _find_table(
         part.require(torch.int16, (part.info.shape[0], words))
     hashes = {}
     if is_embedding(f"{module}."):
-        width, rings, values = spec.hidden, -(-spec.hidden // GROUP), GROUP
+        width, rings, values = spec.model_hidden, -(-spec.model_hidden // GROUP), GROUP
         vector = tensors[f"{module}.signs"].require(torch.float16, (rings, GROUP))
     elif f"{module}.shard_0.weight" in spec.table_tensors:
         vector = tensors[f"{module}.head_bias"]
