@@ -11,7 +11,7 @@ from sglang_laguna.testing.tolerance import LOGPROB_LIMIT
 from tests.convert.cases import convert
 from tests.convert.conftest import encoded_matrices, encoder, sources, text
 from tests.models import attention, twins
-from tests.models.recipes import TOO_NEW
+from tests.models.recipes import HIDDEN, TOO_NEW, WIDTH
 from tests.models.stand_ins import worker
 from tests.models.test_blocks import check_other_weights
 from tests.models.test_servers import ARGUMENTS, GPU_ARGUMENTS, ON_CPU, TEXT_ONLY
@@ -31,6 +31,11 @@ MORE_ARGUMENTS = GPU_ARGUMENTS | {
     "qwen3_5_moe_text": GPU_ARGUMENTS["qwen3_next"],
     **dict.fromkeys(("qwen4_exp", "glm5_next"), GPU_ARGUMENTS["qwen3_5_moe"]),
 }
+# With padding, 8-bit trellises would take more than `--bpw` may be.
+UNPADDED = {
+    "gpt_oss": {"hidden_size": HIDDEN, "intermediate_size": WIDTH},
+    **{family: {"moe_intermediate_size": WIDTH} for family in ("gemma4", "nemotron_h")},
+}
 # Triton attention leaves the indexers out, which changes nothing in prompts this short.
 SPARSE = (*FLAGS, "deepseek_v32")
 
@@ -39,7 +44,8 @@ SPARSE = (*FLAGS, "deepseek_v32")
 def converted(request, encoder, sources, text, tmp_path):
     """The result, its source, and the source as transformers loads it."""
     family, out = request.param, tmp_path / "out"
-    source = sources(OTHERS[family]) if family in OTHERS else publish(family, tmp_path)
+    sizes = UNPADDED.get(family, {})
+    source = sources(OTHERS[family]) if family in OTHERS else publish(family, tmp_path, **sizes)
     convert(source, out, text, bpw=8.0, rates="8", linear_bits=8, accept_uncalibrated=True)
     return family, out, source, source if family in OTHERS else tmp_path / "twin"
 

@@ -69,8 +69,9 @@ def test_one_layer_at_a_time_gives_what_the_whole_model_gives(family, changes, t
     assert (logprobs - expected).abs().median() < 0.005
 
 
-def publish(family, root):
-    source = writers.write_family(family, "experts-only", root, mtp=family in recipes.WITH_MTP)[2]
+def publish(family, root, **changes):
+    mtp = family in recipes.WITH_MTP
+    source = writers.write_family(family, "experts-only", root, mtp=mtp, **changes)[2]
     for file in (GOLDEN / "packs/qwen3-mixed").glob("tokenizer*"):
         shutil.copy(file, source)
     return source
