@@ -69,7 +69,8 @@ def _read_config(original: compat.Original, model: str, *args: Any, **kwargs: An
     if fixes := checkpoint.spec.config_fixes:
         config = copy.deepcopy(config)  # SGLang caches it
         for settings in _holders(config):
-            settings.update({key: value for key, value in fixes.items() if key in settings})
+            held = settings.keys() | (fixes.keys() - checkpoint.spec.text_config.keys())
+            settings.update({key: value for key, value in fixes.items() if key in held})
     if description == quantization_config(checkpoint.config):
         return config
     config = copy.deepcopy(config)

@@ -141,7 +141,7 @@ class Family:
     may_lack: tuple[str, ...] = ()
     # Given the config, patterns of the stored tensors that do not bear on the answers.
     needless: Callable[[Config], tuple[str, ...]] = lambda config: ()
-    # Config values that SGLang would misread, each with what it must be told instead.
+    # Config values that SGLang would misread or miss, each with what it must be told instead.
     config_fixes: Callable[[Config], dict[str, Any]] = lambda config: {}
     # Why transformers cannot run a model with this config, if it cannot.
     transformers_gap: Callable[[Config], str | None] = lambda config: None

@@ -1,6 +1,7 @@
 """What the families with other kinds of expert, or other stacks of them, need beyond the rest."""
 
 import json
+import os
 from unittest import mock
 
 import pytest
@@ -17,6 +18,7 @@ from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.formats.activation import SWIGLU, Activation
 from sglang_laguna.models.spec import model_spec
 from sglang_laguna.ops.layer import prepare_layer
+from tests.backend.in_process import resolve
 from tests.backend.models import edited_tensors
 from tests.convert.cases import convert
 from tests.convert.conftest import text
@@ -128,6 +130,20 @@ def test_step_has_a_limit_for_each_layer(refused):
 def test_a_dense_sibling_is_refused_saying_so(config, refused):
     with refused(config["model_type"], "has no routed experts"):
         model_spec(config)
+
+
+@pytest.fixture(params=["step3p5", "step3p7"])
+def step(request, tmp_path):
+    return writers.write_family(request.param, "stock", tmp_path)[0]
+
+
+@pytest.mark.in_sglang
+def test_attention_buffers_are_sized_for_steps_sliding_layers(step):
+    from sglang.srt.configs.model_config import ModelConfig
+
+    os.environ["HF_MODULES_CACHE"] = str(step.parent)
+    config = ModelConfig.from_server_args(resolve(step, "--trust-remote-code"))
+    assert (config.num_attention_heads, config.get_max_num_attention_heads()) == (4, 6)
 
 
 @pytest.fixture

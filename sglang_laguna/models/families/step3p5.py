@@ -1,6 +1,7 @@
 """Step 3.5 Flash, and Step 3.7, which adds a vision tower. Their MTP layers are dense."""
 
 from dataclasses import replace
+from typing import Any
 
 from sglang_laguna.formats.activation import SWIGLU, Activation
 from sglang_laguna.models.family import (
@@ -12,7 +13,7 @@ from sglang_laguna.models.family import (
     layer_numbers,
     renamed_keys,
 )
-from sglang_laguna.storage.fields import as_list, as_number, wrong
+from sglang_laguna.storage.fields import as_list, as_number, as_object, wrong
 
 _KEYS = {
     "moe_num_experts": "num_local_experts",
@@ -39,6 +40,17 @@ def _activation(config: Config, layer: int) -> Activation:
     return Activation(limit=limit, limits_result=True) if limit else SWIGLU
 
 
+def _heads_by_layer(config: Config) -> dict[str, Any]:
+    """Sliding layers have more heads. Unless told, Triton attention makes its buffers too small."""
+    other = as_object(config.get("attention_other_setting") or {}, "attention_other_setting")
+    if not (sliding := other.get("num_attention_heads")):
+        return {}
+    kinds = as_list(config.get("layer_types") or [], "layer_types", MAX_LAYERS)
+    usual = config.get("num_attention_heads")
+    heads = [sliding if kind == "sliding_attention" else usual for kind in kinds]
+    return {"num_attention_heads_per_layer": heads}
+
+
 STEP3P5 = Family(
     block="model.layers.{layer}.moe",
     stacked=("gate_proj.weight", "up_proj.weight", "down_proj.weight"),
@@ -46,6 +58,7 @@ STEP3P5 = Family(
     sparse_layers=_sparse_layers,
     activation=_activation,
     router_biases=("router_bias",),
+    config_fixes=_heads_by_layer,
     transformers_gap=lambda config: "transformers has a class for Step 3.7, but not Step 3.5",
     loads_only_stacks=True,
 )
