@@ -386,7 +386,8 @@ RECIPES |= {
     "mistral4": Recipe(
         {"model_type": "mistral4", "n_routed_experts": EXPERTS, "moe_intermediate_size": WIDTH}
         | {"num_attention_heads": 16, "num_key_value_heads": 16, "q_lora_rank": 256}
-        | {"rope_parameters": YARN | MISTRAL_ROPE},
+        # Triton attention cannot decode with the published 256.
+        | {"kv_lora_rank": 512, "rope_parameters": YARN | MISTRAL_ROPE},
         {
             "vision_config": {
                 "hidden_size": 128,
