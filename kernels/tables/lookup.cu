@@ -19,7 +19,7 @@ class Ring {
   __device__ float value(int position) const {
     using codebook_mul1::Codebook;
     const uint32_t word = state(position) * Codebook::kMultiplier;
-    return value_of(Half(Codebook::values(Codebook::half_pair(word, word)))) * scale_;
+    return value_of(Half(Codebook::values(Codebook::half_pair({word, word})))) * scale_;
   }
 
  private:
