@@ -51,7 +51,7 @@ def record_inputs(source: str, path: Path) -> None:
 def errors(weights: LayerWeights, batch: list[torch.Tensor], gpu: Gpu) -> Iterator[torch.Tensor]:
     """Overall and in the worst row: eager and in a graph, at each size, on each path."""
     layer = prepare_layer(weights, gpu.device)
-    expected = reference_moe(*batch, weights, dtype=torch.float64)
+    expected = reference_moe(batch[0], batch[1], batch[2], weights, dtype=torch.float64)
     print(f"{sorted(map(str, layer.encodings))}: outputs reach {expected.abs().max():.0f}")
     for rows, portable, options in product(ROWS, "01", (PLAIN, MoeOptions(deterministic=True))):
         chosen = torch.arange(rows, device=gpu.device) % TOKENS

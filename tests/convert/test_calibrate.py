@@ -42,7 +42,7 @@ def test_both_nvfp4_flavours_give_the_same_model(sources):
 
 
 def test_a_quantized_dense_layer_is_dequantized(sources, tmp_path):
-    names = {name: f"model.layers.0.mlp.{name}_proj" for name in DenseExpert._fields}
+    names = {name: f"model.layers.0.mlp.{name}_proj" for name in ("gate", "up", "down")}
     source = Source(sources())
     matrices = round_expert(
         DenseExpert(*(source.read_dense(f"{n}.weight", CPU) for n in names.values()))

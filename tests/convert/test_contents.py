@@ -141,7 +141,7 @@ def test_tiny_weights_that_large_ones_make_up_for_are_not_dropped(
         tensors["model.layers.0.mlp.experts.1.up_proj.weight"] *= 1e-7
         tensors["model.layers.0.mlp.experts.1.down_proj.weight"] *= 1e5
 
-    with pytest.raises(LagunaError, match="were not written: 1 "):
+    with pytest.raises(LagunaError, match=r"were not written: \S+experts\.1\.gate_proj\+up_proj "):
         convert(edited_copy(sources("qwen"), tmp_path / "source", rescale), out, text, bpw=3.3)
 
 

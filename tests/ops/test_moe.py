@@ -156,8 +156,9 @@ def test_bad_inputs_are_refused(scheduled_path, spoil, message):
 
 
 def test_a_workspace_of_smaller_layers_is_refused(scheduled_path):
-    workspace = Workspace([scheduled_path.prepare(small_layer())], max_rows=8, top_k=2)
+    """The batch is large, since the room for a few tokens grows with the card."""
+    workspace = Workspace([scheduled_path.prepare(small_layer())], max_rows=512, top_k=2)
     weights = small_layer(hidden=1024)
-    batch = [tensor.to(scheduled_path.device) for tensor in random_batch(weights, 8)]
+    batch = [tensor.to(scheduled_path.device) for tensor in random_batch(weights, 512)]
     with pytest.raises(LagunaError, match="made for other layers"):
         fused_moe(*batch, scheduled_path.prepare(weights), workspace)
