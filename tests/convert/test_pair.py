@@ -19,7 +19,8 @@ from tests.convert.test_bpw import expert_errors, stored_bits
 from tests.convert.test_linears import assert_close_to
 from tests.convert.test_served import served_error
 
-PLAN = {"bpw": 3.5, "rates": "2.5,4,5", "linear_bits": 4, "codebook": "pair"}
+# Unhedged, the plan reaches 5 bits, so a layer mixes both codebooks.
+PLAN = {"bpw": 3.5, "rates": "2.5,4,5", "linear_bits": 4, "codebook": "pair", "hedge": False}
 
 
 @pytest.fixture(scope="module")
