@@ -67,7 +67,7 @@ def test_a_server_agrees_with_the_source(converted, device, serve, probe, tmp_pa
     if family in SPARSE:  # that kernel takes only the published sizes
         env |= attention.for_this_host(probe) | {"SGLANG_OPT_USE_TILELANG_MHC_PRE": "0"}
     server = serve(out, device, *ARGUMENTS, *MORE_ARGUMENTS.get(family, ()), path=[probe], env=env)
-    reference = Reference(twins.load(twin))
+    reference = Reference(twins.load_as_served(twin))
     server.wait_for()
     error = reference.median_error(ask(server))
     print(f"SERVED converted {family} on {device}: {error:.4f}")

@@ -58,7 +58,7 @@ def check(family, error, swapped):
 def test_a_stock_pack_matches_transformers(family, start, tmp_path):
     pack, twin, _ = writers.write_family(family, "stock", tmp_path)
     server = start(family, pack)
-    reference = Reference(twins.load(twin))
+    reference = Reference(twins.load_as_served(twin))
     answers = answers_under_graphs(server)
     error = reference.median_error(answers)
     for name, stack in reference.model.named_parameters():

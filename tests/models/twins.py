@@ -18,6 +18,24 @@ def load(folder):
     return model
 
 
+def load_as_served(folder):
+    """SGLang keeps DeepSeek-V4's KV cache in FP8, which alone moves a log-probability by 0.04."""
+    model = load(folder)
+    if model.config.model_type != "deepseek_v4":
+        return model
+
+    def to_fp8(module, given, kv):
+        plain, rotary = kv.tensor_split([-model.config.qk_rope_head_dim], -1)
+        runs = plain.unflatten(-1, (-1, 64))
+        scales = (runs.abs().amax(-1, keepdim=True) / 448).log2().ceil().exp2()
+        rounded = (runs / scales).to(torch.float8_e4m3fn).float() * scales
+        return torch.cat([rounded.flatten(-2), rotary], -1)
+
+    for layer in model.model.layers:
+        layer.self_attn.kv_norm.register_forward_hook(to_fp8)
+    return model
+
+
 def mtp_prefixes(spec):
     """Of the last layer's tensors, and of the MTP layer's."""
     return (spec.block_module(layer).rpartition(".")[0] + "." for layer in (1, spec.num_layers))
