@@ -112,7 +112,8 @@ def test_a_worker_starts_on_a_records_busiest_and_reports_its_cache(deep):
     from sglang.srt.runtime_context import get_exec
 
     shrink_unit()
-    counts = torch.stack([torch.randperm(DEEP.num_experts) for _ in range(DEEP.spec.num_layers)])
+    rng, layers = torch.Generator().manual_seed(0), range(DEEP.spec.num_layers)
+    counts = torch.stack([torch.randperm(DEEP.num_experts, generator=rng) for _ in layers])
     torch.save({"logical_count": counts[None]}, deep / "record.pt")
     flags = f"--cpu-offload-gb 16 --init-expert-location {deep}/record.pt --enable-metrics"
     methods = quant_methods(start_worker(deep, flags))
