@@ -55,16 +55,6 @@ class HybridLayer:
         return padded(self.hidden)
 
     @cached_property
-    def gated(self) -> bool:
-        tier = self.hot or self.tail
-        return tier.gated if isinstance(tier, PackedTier) else all(group.gate for group in tier)
-
-    @cached_property
-    def biased(self) -> bool:
-        tier = self.hot or self.tail
-        return tier.biased if isinstance(tier, PackedTier) else any(g.biases for g in tier)
-
-    @cached_property
     def any_linear(self) -> bool:
         return any(map(is_linear, self.encodings))
 
