@@ -49,15 +49,4 @@ __device__ __forceinline__ void store_integers(Format format, int books, float4 
                    [&](int plane, int at, uint32_t limbs) { store(address(at) + (1 + plane) * plane_bytes, limbs); });
 }
 
-// The sum of a warp's block of fp16 values, in every lane.
-__device__ __forceinline__ float block_sum(uint2 halves) {
-  constexpr uint32_t kOnes = 0x3C003C00;
-  const uint32_t ones[4] = {kOnes, kOnes, kOnes, kOnes};
-  float columns[4] = {};
-  mma(columns, ones, halves.x, halves.y);
-  float sum = columns[0] + columns[1];
-  sum += __shfl_xor_sync(kAllLanes, sum, 1);
-  return sum + __shfl_xor_sync(kAllLanes, sum, 2);
-}
-
 }  // namespace laguna

@@ -84,7 +84,7 @@ __device__ void make_copy(const Call& call, const Copy& copy, int64_t index) {
       const uint2 halves = to_halves(staged_values(values, Format::kHalf, position) * scale.apply);
       store(row + position * sizeof(Half), halves);
       if (!linear) continue;
-      const float sum = block_sum(halves);
+      const float sum = warp_sum(halves);
       if (lane == 0) block_sums[position / kBlock] = sum;
     } else {
       uint8_t* step = row + position / kStep * step_row_bytes(format);

@@ -63,7 +63,7 @@ __device__ __forceinline__ void stage_block(const Call& call, const SortedRoute&
         const uint2 rotated = to_halves(rotate.compensated(scaled));
         store_streaming(tile + (copy * copy_bytes + offset(row)), rotated);
         if constexpr (kWithSums) {
-          const float sum = block_sum(rotated);
+          const float sum = warp_sum(rotated);
           if (lane == row) sums[copy] = sum;
         }
       }
