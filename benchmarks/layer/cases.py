@@ -63,18 +63,18 @@ MODELS = {
 }
 # Measured on Granite MoE, with the hot experts chosen by saliency.
 _TR3_SKEW, _TR2_SKEW = Skew("TR3", 1 / 4, 0.43), Skew("TR2", 3 / 8, 0.59)
-_MIXED_RATES = {5: 0.06, 4: 0.32, 3: 0.55, 2: 0.07}  # `convert --no-chats --no-hedge`
-# The matrices' rates in Granite's plan for `convert --bpw 3.375 --codebook pair`.
-_PAIRED_RATES = {5: 0.046, 4: 0.197, 3.5: 0.32, 3: 0.314, 2.5: 0.097, 2: 0.026}
+# The matrices' rates in Granite's plans for `convert`, bare and with `--codebook pair`.
+_MIXED_RATES = {5: 0.015, 4: 0.107, 3.5: 0.477, 3: 0.399, 2.5: 0.002}
+_PAIRED_RATES = {5: 0.016, 4: 0.109, 3.5: 0.468, 3: 0.405, 2.5: 0.002}
 TIERS = {
     "paired": Tier(
-        "pair at 2 to 4 bits, shared vectors",
+        "pair at 2.5 to 4 bits, shared vectors",
         {Trellis(bits, MUL1 if bits > 4 else PAIR): it for bits, it in _PAIRED_RATES.items()},
         _TR3_SKEW,
         shared_vectors=True,
     ),
     "mixed": Tier(
-        "mul1 at 2 to 5 bits, shared vectors",
+        "mul1 at 2.5 to 5 bits, shared vectors",
         {Trellis(bits, MUL1): share for bits, share in _MIXED_RATES.items()},
         _TR3_SKEW,
         shared_vectors=True,

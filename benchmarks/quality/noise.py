@@ -6,8 +6,6 @@ that variance. The scales, the rotations and LDLQ's feedback, which shape it, ar
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
 from enum import StrEnum
 from functools import cache, lru_cache
 
@@ -51,17 +49,11 @@ def modelled(task: Task, bits: float, scales: Scales = Scales.USUAL, seed: int =
     _blocks(noise).mul_(strength[:, None, :, None])
     for feedback in (inputs, outputs):
         noise = rotate(_shaped(noise, feedback).contiguous()).mT
-    return (task.weight + noise * svh[:, None] * suh) * _between(shrinkage, bits)
+    return (task.weight + noise * svh[:, None] * suh) * shrinkage(Trellis(bits, MUL1))
 
 
 def distortion(bits: float) -> float:
-    return _between(unbiased_distortion, bits)
-
-
-def _between(of_whole_rate: Callable[[Trellis], float], bits: float) -> float:
-    """Our search lacks mul1's half rates, so one is the geometric mean of its neighbours."""
-    below, above = (Trellis(whole(bits), MUL1) for whole in (math.floor, math.ceil))
-    return (of_whole_rate(below) * of_whole_rate(above)) ** 0.5
+    return unbiased_distortion(Trellis(bits, MUL1))
 
 
 def _scales(task: Task, kind: Scales) -> tuple[torch.Tensor, torch.Tensor]:
@@ -112,13 +104,13 @@ def _blocks(matrix: torch.Tensor) -> torch.Tensor:
 
 
 def _noise_variance(variances: torch.Tensor, bits: float) -> torch.Tensor:
-    curve = (_search_curve(math.floor(bits)) + _search_curve(math.ceil(bits))) / 2
+    curve = _search_curve(bits)
     found = np.interp(variances.log(), np.log(_VARIANCES), curve)
     return torch.from_numpy(found).float().exp() * distortion(bits)
 
 
 @cache
-def _search_curve(bits: int) -> torch.Tensor:
+def _search_curve(bits: float) -> torch.Tensor:
     """The logarithm of the real search's error at each of `_VARIANCES`, over that at one."""
     encoding, rng = Trellis(bits, MUL1), torch.Generator().manual_seed(0)
     tiles = torch.randn(_TILES, TILE * TILE, generator=rng) * best_deviation(encoding)

@@ -57,7 +57,7 @@ TOKENS = 16400
 class Recipe:
     """The defaults are the converter's."""
 
-    rates: str = "whole"  # or "half", "tied" (down has the rate of gate and up), or "uniform"
+    rates: str = "planned"  # or "half", "tied" (down has the rate of gate and up), or "uniform"
     scales: Scales = Scales.USUAL
     two_sided: bool = True
     sequential: bool = False  # calibrated on the outputs of the quantized layers before

@@ -51,7 +51,7 @@ RECIPES = {
     "default": PlanOptions(linear_bits=COPIED),
     "default-linears": PlanOptions(),
     "bpw-pair": PlanOptions(bpw=3.0, linear_bits=COPIED, codebook="pair"),
-    PLAIN: PlanOptions(bpw=3.0, linear_bits=COPIED, hedge=False),
+    PLAIN: PlanOptions(bpw=3.0, linear_bits=COPIED, hedge=False, half_rates=False),
 }
 # A row, its figure, the row that it is set beside, and the most that their ratio may be.
 BARS = (

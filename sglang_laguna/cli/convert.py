@@ -50,8 +50,8 @@ def command(
     codebook: Annotated[
         CodebookName | None,
         typer.Option(
-            help="With --bpw: mul1 (the default) is EXL3's. pair decodes faster and has half "
-            "rates, but only this backend reads it.",
+            help="With --bpw: mul1 (the default) is EXL3's. pair decodes faster, "
+            "but only this backend reads it.",
             case_sensitive=False,
             rich_help_panel="Plan",
             show_default=False,
@@ -73,6 +73,15 @@ def command(
             "Allow for text unlike the calibration's when choosing rates (the default).",
             None,
             "--hedge/--no-hedge",
+        ),
+    ] = None,
+    half_rates: Annotated[
+        bool | None,
+        _option(
+            "Plan",
+            "Choose among 1.5, 2.5 and 3.5 bits too (the default).",
+            None,
+            "--half-rates/--no-half-rates",
         ),
     ] = None,
     engine: Annotated[
@@ -189,6 +198,7 @@ def command(
             linear_bits,
             codebook=codebook,
             hedge=hedge,
+            half_rates=half_rates,
             engine=engine,
         ),
         accept_uncalibrated,

@@ -19,8 +19,8 @@ from sglang_laguna.convert.stages.plan_rates import layer_weights
 from sglang_laguna.convert.work.disk import in_gib
 from sglang_laguna.formats.encodings import NVFP4
 
-# Measured on one H100 and on one core of an AMD EPYC; the two slower CPU forms by their search.
-_SECONDS_A_WEIGHT = {"cuda": 0.065e-6, "avx512_vbmi": 2.3e-6, "avx2": 4.2e-6, "plain": 50e-6}
+# Measured on one H200 and on one core of an AMD EPYC; the two slower CPU forms by their search.
+_SECONDS_A_WEIGHT = {"cuda": 0.03e-6, "avx512_vbmi": 2.3e-6, "avx2": 4.2e-6, "plain": 50e-6}
 _OPERATIONS_A_SECOND = {"cuda": 30e12, "cpu": 80e9}
 
 

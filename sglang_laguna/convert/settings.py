@@ -22,7 +22,7 @@ from sglang_laguna.convert.options import (
     Engine,
     default_linear_bits,
 )
-from sglang_laguna.convert.quantizers.distortion import encoding_at, rates_with
+from sglang_laguna.convert.quantizers.distortion import encoding_at
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.codebooks import CODEBOOKS, MUL1
 from sglang_laguna.formats.encodings import Trellis
@@ -62,6 +62,7 @@ class PlanOptions:
     linear_bits: int | None = None
     codebook: str | None = None
     hedge: bool | None = None
+    half_rates: bool | None = None
     engine: str | None = None
 
     def __post_init__(self) -> None:
@@ -125,6 +126,7 @@ class PlanOptions:
             "--rates": self.rates,
             "--linear-bits": self.linear_bits,
             "--hedge": self.hedge,
+            "--half-rates": self.half_rates,
         }.items():
             if value is not None and not bpw:
                 raise LagunaError(f"{option} goes with --bpw")
@@ -148,23 +150,20 @@ class PlanOptions:
         assert bpw
         rates = _parse_rates(self.rates) if self.rates else usual.rates
         codebook = str(self.codebook or usual.codebook)
-        if lacking := [it for it in rates if it not in rates_with(CODEBOOKS[codebook])]:
+        if lacking := [it for it in rates if it not in MUL1.rates]:
             raise LagunaError(
-                f"--rates has {lacking[0]:g}, but the only half rates are 1.5, 2.5 and 3.5, "
-                "with --codebook pair"
+                f"--rates has {lacking[0]:g}, but the only half rates are 1.5, 2.5 and 3.5"
             )
         bits = self.linear_bits or (usual.linear_bits if usual.bpw else default_linear_bits(bpw))
         return replace(unsized, bpw=float(bpw), rates=rates, linear_bits=bits, codebook=codebook)
 
     def _with_switches(self, settings: PlanSettings, recorded: PlanSettings | None) -> PlanSettings:
-        compensate, hedge = True, bool(settings.bpw)
+        switches: dict[str, Any] = dict.fromkeys(("hedge", "half_rates"), bool(settings.bpw))
+        switches["compensate"] = True
         if recorded and bool(recorded.bpw) == bool(settings.bpw):
-            compensate, hedge = recorded.compensate, recorded.hedge
-        return replace(
-            settings,
-            compensate=compensate if self.compensate is None else self.compensate,
-            hedge=hedge if self.hedge is None else self.hedge,
-        )
+            switches = {name: getattr(recorded, name) for name in switches}
+        given = {name: it for name in switches if (it := getattr(self, name)) is not None}
+        return replace(settings, **(switches | given))
 
     def _with_engine(self, settings: PlanSettings) -> PlanSettings:
         if not (engine := self.engine or settings.engine):
@@ -207,6 +206,7 @@ class PlanSettings:
     linear_bits: int = COPIED
     codebook: str = MUL1.name
     hedge: bool = False
+    half_rates: bool = False
     engine: str | None = None  # that must load the result too
 
     def options(self) -> PlanOptions:
@@ -229,6 +229,7 @@ class PlanSettings:
             None if self.linear_bits == usual_linear_bits else self.linear_bits,
             codebook=None if self.codebook == MUL1.name else self.codebook,
             hedge=None if self.hedge == bool(self.bpw) else self.hedge,
+            half_rates=None if self.half_rates == bool(self.bpw) else self.half_rates,
             engine=self.engine,
         )
 

@@ -175,7 +175,7 @@ def test_hot_and_kept_layers_count_towards_the_size(encoder, sources, text, out,
 def test_another_plan_encodes_only_the_rates_that_it_lacks(encoder, sources, text, tmp_path, out):
     source, work = sources("uneven"), tmp_path / "scratch"
     convert(source, tmp_path / "first", text, bpw=3.0, work=work, keep_work=True)
-    reusable = len(list(work.rglob("*K3*")))
+    reusable = len(list(work.rglob("*K3-*")))
     encoder.tasks.clear()
     convert(source, out, text, bpw=3.0, rates="3", work=work)
     assert 0 < reusable == 16 - len(encoder.tasks) < 16

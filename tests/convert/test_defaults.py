@@ -31,6 +31,7 @@ def resolved(recorded=None, **options):
 
 def test_no_size_means_tr3s_size_by_rates():
     assert resolved() == resolved(bpw=3.375, linear_bits=6, compensate=True, hedge=True)
+    assert resolved().half_rates and not resolved(tier="TR3").half_rates
     assert resolved(hot_layers="1").bpw == resolved(rates="3,4").bpw == 3.375
     assert resolved(tier="TR3").compensate and resolved(expert_gib=1.0).compensate
 

@@ -89,7 +89,8 @@ def scored(request, sources, text, tmp_path, out):
         edited_copy(sources("padded"), source, norm_topk_prob=True)
     else:
         source = publish(family, tmp_path)
-    assert convert(source, out, text, bpw=3.4, rates="3,4", accept_uncalibrated=True, **FOR)
+    bpw = 4.5 if family == "qwen3_moe" else 3.4  # its padding counts
+    assert convert(source, out, text, bpw=bpw, rates="3,4", accept_uncalibrated=True, **FOR)
     torch.save(ROWS, rows := tmp_path / "rows.pt")
     command = [sys.executable, "-m", "tests.convert.exllama_scores", out, rows, tmp_path / "out.pt"]
     subprocess.run(command, check=True)

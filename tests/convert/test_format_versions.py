@@ -96,7 +96,8 @@ def test_an_array_that_only_python_reads_resumes_as_it_stands(encoder, format_2)
 
 def test_another_output_adds_linears_and_leaves_the_half_done_one_its_work(encoder, format_2, out):
     source, work = format_2 / "source", format_2 / "half-done/work"
-    assert convert(source, out, format_2 / "text.jsonl", tokens=96, bpw=3.0, hedge=False, work=work)
+    options = {"tokens": 96, "bpw": 3.0, "hedge": False, "half_rates": False, "work": work}
+    assert convert(source, out, format_2 / "text.jsonl", **options)
     assert record(out)["format_version"] == 3 and len(encoder.tasks) == 4
     assert later(None, source, work.parent)
     assert record(work.parent)["format_version"] == 2 and len(encoder.tasks) == 4

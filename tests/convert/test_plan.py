@@ -108,7 +108,7 @@ def test_only_a_plain_tier_keeps_its_name(options, tier):
         ({"bpw": 3.0, "linear_bits": 12}, "from 1 to 8, or 16"),
         ({"bpw": 3.0, "linear_bits": 0}, "from 1 to 8, or 16"),
         ({"tier": "TR3", "rates": "3"}, "--rates goes with --bpw"),
-        ({"bpw": 3.0, "rates": "2.5,3"}, "with --codebook pair"),
+        ({"tier": "TR3", "half_rates": False}, "--half-rates goes with --bpw"),
         ({"bpw": 3.0, "rates": "3,4.5", "codebook": "pair"}, "only half rates"),
         ({"bpw": 3.0, "rates": "2,5;3"}, "as in 2,3,4"),
         ({"bpw": 3.0, "codebook": "mcg"}, "mul1 or pair"),

@@ -52,13 +52,13 @@ def test_the_screen_follows_the_converter_and_resumes(
 ):
     monkeypatch.setattr(held_out, "corpus_documents", lambda **_: list(read_documents(text)))
     source, work = str(sources("uneven")), Work(out / "work")
-    convert(source, out, text, bpw=3.0, keep_work=True)
-    plan = quality_screen.plan_rates(work, "whole")
+    convert(source, out, text, bpw=3.0, half_rates=False, keep_work=True)
+    plan = quality_screen.plan_rates(work, "planned")
     for layer, pairs in plan.items():
         assert pairs == list(zip(*work.layer(layer).split().rates.values(), strict=True))
     for task in list(encoder.tasks):
         layer, expert = divmod(task.seed // 2, 65536)
-        bits = int(plan[layer][expert][task.seed % 2])
+        bits = plan[layer][expert][task.seed % 2]
         (real,) = encoder([task], Trellis(bits, MUL1), cpu_search)
         wanted = loss(real.matrix.dequantize(), task)
         assert loss(modelled(task, bits), task) == pytest.approx(wanted, rel=0.05)

@@ -13,17 +13,20 @@ from sglang_laguna.formats.encodings import Trellis
 from sglang_laguna.formats.exl3 import decode_inner
 
 RATES = [Trellis(bits, MUL1) for bits in range(1, 9)]
+HALVES = [Trellis(bits, MUL1) for bits in (1.5, 2.5, 3.5)]
 PAIRS = [Trellis(bits, PAIR) for bits in PAIR.rates]
 SELDOM = [pytest.param(it, marks=pytest.mark.thorough) for it in PAIRS[::2]]
 
 
 def decoded(states, encoding):
     """Through the packed bits, which is all that a reader has."""
-    codes = pack_states(states, int(encoding.step_bits))[:, None, None]
+    codes = pack_states(states, encoding.step_bits)[:, None, None]
     return decode_inner(codes, encoding.codebook).flatten(1)[:, ring_cells(states.device)]
 
 
-@pytest.mark.parametrize("encoding", [*RATES, *PAIRS[1::2], *SELDOM, Trellis(3, MCG)], ids=str)
+@pytest.mark.parametrize(
+    "encoding", [*RATES, *HALVES, *PAIRS[1::2], *SELDOM, Trellis(3, MCG)], ids=str
+)
 def test_the_search_is_within_2_percent_of_an_exact_one(encoding):
     tiles = gaussian_tiles(24, encoding)
     states = cpu_search(tiles, encoding)
@@ -34,7 +37,7 @@ def test_the_search_is_within_2_percent_of_an_exact_one(encoding):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="compares x86's forms")
-@pytest.mark.parametrize("encoding", [RATES[0], RATES[2], RATES[5], SELDOM[2]], ids=str)
+@pytest.mark.parametrize("encoding", [RATES[0], HALVES[2], RATES[5], SELDOM[2]], ids=str)
 def test_every_form_and_thread_count_gives_the_same_states(encoding, monkeypatch):
     tiles = gaussian_tiles(6, encoding)
     expected = cpu_search(tiles, encoding)
@@ -44,7 +47,9 @@ def test_every_form_and_thread_count_gives_the_same_states(encoding, monkeypatch
         assert torch.equal(cpu_search(tiles, encoding, machine), expected)
 
 
-@pytest.mark.parametrize("encoding", [*RATES[:2], *RATES[4:6], RATES[7], *PAIRS[1::2]], ids=str)
+@pytest.mark.parametrize(
+    "encoding", [*RATES[:2], *RATES[4:6], RATES[7], HALVES[1], *PAIRS[1::2]], ids=str
+)
 @pytest.mark.parametrize("outlier", [4.0, -30.0, 1e30, torch.inf, torch.nan])
 def test_an_outlier_does_not_derail_its_tile(encoding, outlier):
     tiles = gaussian_tiles(4, encoding)
@@ -64,7 +69,7 @@ def test_a_path_that_reached_an_outlier_is_kept_through_a_costly_next_step():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("encoding", [*RATES, *PAIRS, Trellis(3, MCG)], ids=str)
+@pytest.mark.parametrize("encoding", [*RATES, *HALVES, *PAIRS, Trellis(3, MCG)], ids=str)
 def test_the_two_back_ends_agree_within_2_percent(encoding):
     tiles = gaussian_tiles(400, encoding)
     states = search.load_search(torch.device("cuda"))(tiles.cuda(), encoding)

@@ -38,7 +38,7 @@ def cpu_search(tiles: torch.Tensor, encoding: Trellis, machine: str = "native") 
 def compiled_search(encoding: Trellis, machine: str) -> tuple[ctypes.CDLL, ctypes.c_void_p]:
     unit = _UNIT * distortion(encoding) ** 0.5 * best_deviation(encoding)
     values = encoding.codebook.values().float()
-    library = _build(int(encoding.step_bits), encoding.codebook.weights_a_state, machine)
+    library = _build(int(2 * encoding.bits), encoding.codebook.weights_a_state, machine)
     library.create_search.restype = ctypes.c_void_p
     return library, ctypes.c_void_p(library.create_search(_address(values), ctypes.c_float(unit)))
 
@@ -50,12 +50,12 @@ def find_compiler() -> str:
 
 
 @cache
-def _build(bits: int, weights: int, machine: str) -> ctypes.CDLL:
+def _build(half_bits: int, weights: int, machine: str) -> ctypes.CDLL:
     """It takes a second, so nothing is kept that another host's CPU could trip over."""
     with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder, f"viterbi-{bits}-{weights}.so")
+        library = Path(folder, f"viterbi-{half_bits}-{weights}.so")
         command = [find_compiler(), *_FLAGS, f"-march={machine}", str(_SOURCE)]
-        command += [f"-DBITS={bits}", f"-DWEIGHTS={weights}"]
+        command += [f"-DHALF_BITS={half_bits}", f"-DWEIGHTS={weights}"]
         command += ["-shared", "-fPIC", "-pthread", "-o", str(library)]
         result = subprocess.run(command, capture_output=True, text=True, check=False)
         if result.returncode != 0:

@@ -16,8 +16,11 @@ class _Fit(NamedTuple):
 
 _SINGLES: dict[float, _Fit] = {
     1: _Fit(0.274, 0.9),
+    1.5: _Fit(0.138, 0.96),
     2: _Fit(0.0691, 1.0),
+    2.5: _Fit(0.0349, 1.04),
     3: _Fit(0.0176, 1.05),
+    3.5: _Fit(8.95e-3, 1.09),
     4: _Fit(4.55e-3, 1.11),
     5: _Fit(1.2e-3, 1.2),
     6: _Fit(3.15e-4, 1.27),
@@ -32,11 +35,6 @@ _PAIRS: dict[float, _Fit] = {
     3.5: _Fit(9.6e-3, 1.15),
     4: _Fit(5.0e-3, 1.2),
 }
-
-
-def rates_with(codebook: Codebook) -> list[float]:
-    """Those that a conversion with this codebook may use."""
-    return sorted({*_SINGLES, *_fits(codebook)})
 
 
 def encoding_at(bits: float, codebook: Codebook) -> Trellis:

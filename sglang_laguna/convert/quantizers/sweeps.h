@@ -1,7 +1,7 @@
 // One step of the search, which gives each node the cost of the cheapest path that ends there.
 //
-// A state is  [oldest K bits | middle | newest K bits].  Its low 16 - K bits are the node that it
-// leads to, and its high 16 - K bits the node that it comes from.
+// A state is  [oldest bits | middle | newest bits].  Without its newest bits it is the node that it
+// comes from, and without its oldest the node that it leads to.
 //
 // Costs are bytes, so that a vector holds many. That is enough because only paths within about
 // twenty times the mean squared error of the best can still win. Values are measured in units, a
@@ -20,7 +20,9 @@
 #include "lanes.h"
 
 constexpr int kStates = 1 << 16, kWeights = WEIGHTS;
-constexpr int kBranches = 1 << BITS, kNodes = kStates / kBranches, kMiddles = kNodes / kBranches;
+// The new bits of even and of odd steps. They differ at a half rate of one weight a state.
+constexpr int kEvenBits = HALF_BITS * kWeights / 2, kOddBits = HALF_BITS * kWeights - kEvenBits;
+constexpr int kMostNodes = kStates >> kEvenBits;
 constexpr int kReach = kSpan / 2 - 1;  // the error, in units, that costs a path its life
 constexpr float kGain = float(kDead) / (kReach * kReach);
 
@@ -28,7 +30,17 @@ constexpr float kGain = float(kDead) / (kReach * kReach);
 using Values = std::array<std::vector<float>, kWeights>;
 
 struct alignas(64) Costs {
-  uint8_t of[kNodes];
+  uint8_t of[kMostNodes];
+};
+
+// A step that takes kIn new bits, before one that takes kOut.
+template <int kIn, int kOut>
+struct Step {
+  static constexpr int kBits = kIn;
+  static constexpr int kBranches = 1 << kIn, kWays = 1 << kOut;  // out of a source, and into a node
+  static constexpr int kSources = kStates / kBranches, kNodes = kStates / kWays, kMiddles = kNodes / kBranches;
+  // Lanes run over middles where there are enough of them, and else over the newest bits.
+  static constexpr bool kByMiddles = kMiddles >= 64;
 };
 
 inline uint8_t byte_cost(float error) { return std::min<int>(kDead, kGain * error * error + 0.5f); }
@@ -41,22 +53,19 @@ Cost least_of(const Cost* costs, int count) {
   return least;
 }
 
-// Lanes run over middles where there are enough of them, and else over the newest bits.
-constexpr bool kByMiddles = kMiddles >= 64;
-
 // A byte for each state, from which a table made for the target gives that state's cost.
 struct alignas(64) Codes {
   uint8_t of[kStates];  // in the order in which `sweep` reads them
 
-  template <typename CodeOf>
-  explicit Codes(CodeOf code_of_state) {
-    constexpr int kApart = kByMiddles ? kBranches : 1;  // the nodes of neighbouring lanes
+  template <typename Shape, typename CodeOf>
+  Codes(Shape, CodeOf code_of_state) {
+    constexpr int kApart = Shape::kByMiddles ? Shape::kBranches : 1;  // the nodes of neighbouring lanes
     uint8_t* code = of;
-    for (int run = 0; run < kNodes; run += Lanes::kCount * kApart)
+    for (int run = 0; run < Shape::kNodes; run += Lanes::kCount * kApart)
       for (int node = run; node < run + kApart; ++node)
-        for (int oldest = 0; oldest < kBranches; ++oldest)
+        for (int oldest = 0; oldest < Shape::kWays; ++oldest)
           for (int lane = 0; lane < Lanes::kCount; ++lane)
-            *code++ = code_of_state(oldest * kNodes + node + lane * kApart);
+            *code++ = code_of_state(oldest * Shape::kNodes + node + lane * kApart);
   }
 };
 
@@ -69,46 +78,48 @@ struct StateCosts {
 };
 
 // The cheapest way into each lane's node, whose states' codes start at `place`.
-template <typename Before, typename CostsAt>
+template <int kWays, typename Before, typename CostsAt>
 inline Lanes cheapest_way(Before before, const CostsAt& costs_at, int place) {
   auto through = [&](int oldest) { return before(oldest).plus(costs_at(place + oldest * Lanes::kCount)); };
   Lanes even = through(0), odd = through(1);  // two chains, to hide latency
 #pragma GCC unroll 16
-  for (int oldest = 2; oldest < kBranches; oldest += 2)
+  for (int oldest = 2; oldest < kWays; oldest += 2)
     even = even.least(through(oldest)), odd = odd.least(through(oldest + 1));
   return even.least(odd);
 }
 
-template <typename CostsAt>
+template <typename Shape, typename CostsAt>
 uint8_t sweep(const Costs& last, Costs& next, const CostsAt costs_at, uint8_t floor) {
+  constexpr int kBranches = Shape::kBranches, kWays = Shape::kWays, kMiddles = Shape::kMiddles;
   const Lanes lowering = Lanes::all(floor);
   Lanes least = Lanes::all(kDead);
-  if constexpr (kByMiddles) {
+  if constexpr (Shape::kByMiddles) {
     for (int middle = 0, place = 0; middle < kMiddles; middle += Lanes::kCount) {
-      Lanes in[kBranches], out[2][kBranches];
+      Lanes in[kWays], out[2][kBranches];
 #pragma GCC unroll 32
-      for (int i = 0; i < kBranches; ++i) in[i] = Lanes::load(last.of + i * kMiddles + middle);
+      for (int i = 0; i < kWays; ++i) in[i] = Lanes::load(last.of + i * kMiddles + middle);
 #pragma GCC unroll 8
       for (Lanes& costs : out[0]) {
-        costs = cheapest_way([&](int oldest) { return in[oldest]; }, costs_at, place).lowered(lowering);
+        costs = cheapest_way<kWays>([&](int oldest) { return in[oldest]; }, costs_at, place).lowered(lowering);
         least = least.least(costs);
-        place += kBranches * Lanes::kCount;
+        place += kWays * Lanes::kCount;
       }
       // Transpose, since a node is its middle followed by its newest bits.
 #pragma GCC unroll 8
-      for (int round = 0; round < BITS; ++round) {
+      for (int round = 0; round < Shape::kBits; ++round) {
         const Lanes* from = out[round % 2];
 #pragma GCC unroll 16
         for (int i = 0; i < kBranches / 2; ++i)
           Lanes::interleave(from[i], from[i + kBranches / 2], out[1 - round % 2] + 2 * i);
       }
 #pragma GCC unroll 32
-      for (int i = 0; i < kBranches; ++i) out[BITS % 2][i].store(next.of + middle * kBranches + i * Lanes::kCount);
+      for (int i = 0; i < kBranches; ++i)
+        out[Shape::kBits % 2][i].store(next.of + middle * kBranches + i * Lanes::kCount);
     }
   } else {
-    for (int node = 0; node < kNodes; node += Lanes::kCount) {
+    for (int node = 0; node < Shape::kNodes; node += Lanes::kCount) {
       auto before = [&](int oldest) { return Lanes::all(last.of[oldest * kMiddles + node / kBranches]); };
-      const Lanes costs = cheapest_way(before, costs_at, node * kBranches).lowered(lowering);
+      const Lanes costs = cheapest_way<kWays>(before, costs_at, node * kWays).lowered(lowering);
       least = least.least(costs);
       costs.store(next.of + node);
     }
@@ -120,13 +131,14 @@ uint8_t sweep(const Costs& last, Costs& next, const CostsAt costs_at, uint8_t fl
 
 // At one bit the error is so large that a few levels can stand for all values, and a short table
 // is faster. They are spaced as is best for a Gaussian.
+template <typename Shape>
 class CoarseSweep {
  public:
   CoarseSweep(const Values& values, float, float) : CoarseSweep(values[0]) {}
 
   explicit CoarseSweep(const std::vector<float>& values)
       : spread_(std::sqrt(6 * std::inner_product(values.begin(), values.end(), values.begin(), 0.0) / kStates)),
-        codes_([&](int state) { return code_of(values[state]); }) {
+        codes_(Shape{}, [&](int state) { return code_of(values[state]); }) {
     int members[kFewCodes] = {};
     for (float value : values) levels_[code_of(value)] += value, ++members[code_of(value)];
     for (int code = 0; code < kFewCodes; ++code) levels_[code] /= std::max(members[code], 1);
@@ -135,7 +147,7 @@ class CoarseSweep {
   uint8_t step(const Costs& last, Costs& next, const float* target, uint8_t floor) const {
     uint8_t costs[kCodes] = {};
     for (int code = 0; code < kFewCodes; ++code) costs[code] = byte_cost(levels_[code] - *target);
-    return sweep(last, next, StateCosts<ShortCostTable>{codes_, ShortCostTable(costs)}, floor);
+    return sweep<Shape>(last, next, StateCosts<ShortCostTable>{codes_, ShortCostTable(costs)}, floor);
   }
 
  private:
@@ -151,9 +163,10 @@ class CoarseSweep {
 // One weight of every state, stored once for each window of targets, as 7-bit offsets from that window.
 class Windows {
  public:
-  Windows(const std::vector<float>& values, float lowest, float highest) : lowest_(lowest) {
+  template <typename Shape>
+  Windows(Shape shape, const std::vector<float>& values, float lowest, float highest) : lowest_(lowest) {
     for (int start = 0; start <= highest - lowest; start += kStride)
-      windows_.emplace_back([&](int state) {
+      windows_.emplace_back(shape, [&](int state) {
         return std::clamp<int>(std::lround(values[state] - lowest) + kReach - start, 0, kCodes - 1);
       });
   }
@@ -173,17 +186,18 @@ class Windows {
   std::vector<Codes> windows_;
 };
 
+template <typename Shape>
 class WindowedSweep {
  public:
   WindowedSweep(const Values& values, float lowest, float highest) {
-    for (const std::vector<float>& weight : values) windows_.emplace_back(weight, lowest, highest);
+    for (const std::vector<float>& weight : values) windows_.emplace_back(Shape{}, weight, lowest, highest);
   }
 
   uint8_t step(const Costs& last, Costs& next, const float* target, uint8_t floor) const {
     const auto first = windows_[0].costs_for(target[0]);
-    if (kWeights == 1) return sweep(last, next, first, floor);
+    if (kWeights == 1) return sweep<Shape>(last, next, first, floor);
     const auto second = windows_[1].costs_for(target[1]);
-    return sweep(last, next, [=](int place) { return first(place).plus(second(place)); }, floor);
+    return sweep<Shape>(last, next, [=](int place) { return first(place).plus(second(place)); }, floor);
   }
 
  private:
@@ -191,7 +205,10 @@ class WindowedSweep {
 };
 
 // At high rates few states are within reach of a target, so only those are visited.
+template <typename Shape>
 class SparseSweep {
+  static constexpr int kBranches = Shape::kBranches, kNodes = Shape::kNodes;
+
  public:
   SparseSweep(const Values& values, float lowest, float highest)
       : lowest_(lowest), by_level_(int(highest - lowest) + kSpan) {
@@ -227,5 +244,6 @@ class SparseSweep {
   std::vector<std::vector<Branch>> by_level_;
 };
 
-using Sweep =
-    std::conditional_t<BITS == 1, CoarseSweep, std::conditional_t<BITS <= 5 * kWeights, WindowedSweep, SparseSweep>>;
+template <typename Shape>
+using Sweep = std::conditional_t<HALF_BITS == 2, CoarseSweep<Shape>,
+                                 std::conditional_t<HALF_BITS <= 10, WindowedSweep<Shape>, SparseSweep<Shape>>>;

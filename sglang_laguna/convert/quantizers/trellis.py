@@ -65,7 +65,7 @@ def encode_matrices(tasks: Sequence[Task], encoding: Trellis, search: TileSearch
     )
     results = []
     for task, matrix, found in zip(tasks, prepared, states, strict=True):
-        trellis = pack_states(found, int(encoding.step_bits))
+        trellis = pack_states(found, encoding.step_bits)
         coded = Exl3Matrix(trellis, matrix.suh, matrix.svh, encoding.codebook)
         results.append(checked(shrunk(coded, task.side), task))
     return results
@@ -106,8 +106,11 @@ def ring_cells(device: torch.device) -> torch.Tensor:
     return (8 * t1 + 4 * t4 + 2 * t3 + t0) * TILE + 8 * t2 + (position >> 5)
 
 
-def pack_states(states: torch.Tensor, bits: int) -> torch.Tensor:
+def pack_states(states: torch.Tensor, bits: float) -> torch.Tensor:
     """Each state's newest bits, `[..., steps]`, as a ring of int16 `[..., steps * bits / 16]`."""
+    if bits % 1:  # an odd step's state ends with its own bits and those of the step before
+        return pack_states(states[..., 1::2], 2 * bits)
+    bits = int(bits)
     # Eight steps fill whole bytes. The ring is little-endian words, each read from its top.
     shifts = torch.arange(7, -1, -1, device=states.device)
     runs = ((states % (1 << bits)).long().unflatten(-1, (-1, 8)) << shifts * bits).sum(-1)

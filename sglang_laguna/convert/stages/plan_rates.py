@@ -13,13 +13,13 @@ from itertools import product
 import torch
 
 from sglang_laguna.convert.quantizers.allocation import allocate
-from sglang_laguna.convert.quantizers.distortion import rates_with, unbiased_distortion
+from sglang_laguna.convert.quantizers.distortion import unbiased_distortion
 from sglang_laguna.convert.settings import PlanSettings
 from sglang_laguna.convert.sources.expert import Side
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.convert.work.folder import LayerSplit, LayerWork, Work
 from sglang_laguna.errors import LagunaError
-from sglang_laguna.formats.codebooks import CODEBOOKS
+from sglang_laguna.formats.codebooks import MUL1
 from sglang_laguna.formats.encodings import NVFP4
 from sglang_laguna.models.spec import PROJECTIONS, ModelSpec
 
@@ -132,6 +132,6 @@ def _options(
 
 
 def _rates_near(mean: float, settings: PlanSettings) -> list[float]:
-    rates = rates_with(CODEBOOKS[settings.codebook])
+    rates = [rate for rate in MUL1.rates if settings.half_rates or rate % 1 == 0]
     lowest = 1 if mean < 2.5 else min(max(math.ceil(mean) - 2, 2), rates[-1] - _RATE_COUNT + 1)
     return [rate for rate in rates if lowest <= rate <= lowest + _RATE_COUNT - 1]

@@ -13,7 +13,6 @@ from pathlib import Path
 import torch
 
 from sglang_laguna.convert.devices import has_room
-from sglang_laguna.convert.quantizers.distortion import rates_with
 from sglang_laguna.convert.quantizers.hessian import RoutedTokens
 from sglang_laguna.convert.settings import (
     CalibrationSettings,
@@ -31,7 +30,7 @@ from sglang_laguna.convert.work.records import (
     write_record,
     write_tensors,
 )
-from sglang_laguna.formats.codebooks import PAIR
+from sglang_laguna.formats.codebooks import MUL1
 from sglang_laguna.models.spec import ModelSpec, model_spec
 from sglang_laguna.storage.files import errors_at, read_json
 
@@ -67,7 +66,7 @@ class LayerSplit:
         return (
             sorted(self.hot + self.tail) == list(range(experts))
             and set(self.uncalibrated) <= set(self.tail)
-            and all(len(it) == len(self.tail) and set(it) <= {*rates_with(PAIR)} for it in rates)
+            and all(len(it) == len(self.tail) and set(it) <= {*MUL1.rates} for it in rates)
         )
 
 

@@ -11,7 +11,6 @@ import torch
 
 from sglang_laguna.convert.linears import Linear, nearest_sparse_layer
 from sglang_laguna.convert.options import COPIED
-from sglang_laguna.convert.quantizers.distortion import rates_with
 from sglang_laguna.convert.sources.expert import SourceMatrix
 from sglang_laguna.convert.work import records
 from sglang_laguna.convert.work.folder import LayerWork, Work
@@ -42,7 +41,7 @@ class LinearWork:
         def is_sound(plan: _Plan) -> bool:
             parsed = (records.parse_record(Linear, it) for it in plan.linears)
             return all(
-                it and it.bits in rates_with(MUL1) and it.codebook == self._work.plan().codebook
+                it and it.bits in MUL1.rates and it.codebook == self._work.plan().codebook
                 for it in parsed
             )
 
