@@ -26,6 +26,7 @@ from sglang_laguna.storage.hub import local_folder
 
 # A larger layer's experts are decoded each time that they are used.
 _DECODED_BYTES = 4 << 30
+_LENGTH_STEP = 32
 
 
 @dataclass(frozen=True)
@@ -83,13 +84,23 @@ def open_source(model: str, revision: str | None = None) -> Source:
 
 
 def predict(source: Source, rows: list[torch.Tensor], label: str) -> Predictions:
-    model = StreamedModel(source, rows, compute_device())
+    # Only neighbouring rows of one length share a batch, and each batch reads every expert.
+    order = sorted(range(len(rows)), key=lambda number: len(rows[number]))
+    longest = len(rows[order[-1]])
+    model = StreamedModel(source, [_padded(rows[it], longest) for it in order], compute_device())
     hidden = model.embed()
     with progress(label, source.spec.num_layers, "layer") as bar:
         for index in range(source.spec.num_layers):
             model.advance(hidden, index, hybrid_experts(source, index, model.device))
             bar.update()
-    return Predictions(model, hidden)
+    by_row = dict(zip(order, hidden, strict=True))
+    return Predictions(model, [by_row[number][: len(row)] for number, row in enumerate(rows)])
+
+
+def _padded(row: torch.Tensor, most: int) -> torch.Tensor:
+    """At its end, which no earlier position sees."""
+    extra = min(-len(row) % _LENGTH_STEP, most - len(row))
+    return torch.cat([row, row[-1:].expand(extra)])
 
 
 def hybrid_experts(source: Source, index: int, device: torch.device) -> RoutedExperts | None:

@@ -51,3 +51,12 @@ def test_the_int8_setting_is_evaluated_too(monkeypatch):
     exact = predictions.predict(source, rows, "")
     monkeypatch.setenv("LAGUNA_HYBRID_ACTIVATIONS", "int8")
     assert 1e-7 < compare(predictions.predict(source, rows, ""), exact, rows).kl_divergence < 0.02
+
+
+def test_rows_of_any_lengths_get_the_states_that_they_get_alone():
+    source = predictions.open_source(str(GOLDEN / "packs/laguna-mul1"))
+    rng = torch.Generator().manual_seed(0)
+    rows = [torch.randint(3, 250, (size,), generator=rng) for size in (70, 5, 33, 40, 2)]
+    for row, found in zip(rows, predictions.predict(source, rows, "").hidden, strict=True):
+        (alone,) = predictions.predict(source, [row], "").hidden
+        torch.testing.assert_close(found, alone, atol=1e-3, rtol=1e-3)
