@@ -3,6 +3,8 @@
 import json
 import os
 import random
+import subprocess
+import sys
 import threading
 import tracemalloc
 
@@ -23,6 +25,10 @@ NAMES = [
     *("a.txt", "a.jsonl", "a.json", "a.parquet"),
     *("a.txt.gz", "a.json.gz", "a.jsonl.bz2", "A.JSONL.ZST"),
 ]
+EVERY_FORMAT = [
+    *(f"a.{kind}{end}" for kind in ("txt", "jsonl", "json") for end in ("", ".gz", ".bz2", ".zst")),
+    "a.parquet",
+]
 
 
 def write(path, texts):
@@ -35,10 +41,15 @@ def write(path, texts):
     data = "".join(texts) if ".txt" in name else "\n".join(records)
     if ".json" in name and ".jsonl" not in name:
         data = f"[{','.join(records)}]"
-    codec = {"gz": "gzip", "bz2": "bz2", "zst": "zstd"}.get(name.rpartition(".")[2])
-    with pyarrow.output_stream(path, compression=codec) as stream:
-        stream.write(data.encode())
+    path.write_bytes(compressed(data.encode(), name))
     return path
+
+
+def compressed(data, name):
+    codec = {"gz": "gzip", "bz2": "bz2", "zst": "zstd"}.get(name.rpartition(".")[2])
+    with pyarrow.output_stream(sink := pyarrow.BufferOutputStream(), compression=codec) as stream:
+        stream.write(data)
+    return sink.getvalue().to_pybytes()
 
 
 def numbered(count):
@@ -73,6 +84,49 @@ def test_documents_are_drawn_as_from_a_list_of_them_all(tmp_path, name):
 def test_memory_follows_the_text_that_is_wanted(tmp_path, name):
     path = write(tmp_path / name, numbered(20_000))  # 28 MB
     assert peak_bytes(lambda: next(drawn(read_documents(path), 100_000))) < 7 * MB
+
+
+def write_repeats(path, texts, times):
+    """As `write`, with `texts` that many times over. Compressed streams may be joined."""
+    name = path.name.lower()
+    if name.endswith("parquet"):
+        table = pyarrow.concat_tables([pyarrow.table({"text": texts})] * times)
+        parquet.write_table(table, path, len(table), use_dictionary=False, compression="none")
+        return path
+    records = [json.dumps({"text": text}) for text in texts]
+    pieces = "", "".join(texts) if ".txt" in name else "\n".join([*records, ""]), ""
+    if ".json" in name and ".jsonl" not in name:
+        pieces = "[", ",".join([*records, ""]), f"{records[0]}]"
+    first, middle, last = (compressed(piece.encode(), name) for piece in pieces)
+    with path.open("wb") as file:
+        file.writelines([first, *[middle] * times, last])
+    return path
+
+
+def calibration_peak(source, text, out):
+    """In bytes, of the whole process."""
+    options = "--stage", "calibrate", "--tokens", "4096", "--calibration", text
+    main = "from sglang_laguna.cli.main import main; main()"
+    command = [sys.executable, "-c", main, "convert", source, out, *options]
+    child = subprocess.Popen(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    _, status, usage = os.wait4(child.pid, 0)
+    child.returncode = status
+    assert status == 0
+    text.unlink()
+    return usage.ru_maxrss << 10
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", EVERY_FORMAT)
+def test_calibrating_on_2_gb_takes_under_300_mb_more(sources, tmp_path, name):
+    small, large = (
+        calibration_peak(
+            sources("bf16"), write_repeats(tmp_path / name, numbered(500), n), tmp_path / str(n)
+        )
+        for n in (1, 2850)
+    )
+    print(f"MEMORY {name}: {small / 1e6:.0f} MB, and {(large - small) / 1e6:+.0f} MB")
+    assert large - small < 300e6
 
 
 def test_only_the_columns_that_are_used_are_read(tmp_path):

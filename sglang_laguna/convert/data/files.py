@@ -98,12 +98,12 @@ class _Text:
 
 
 def _json_values(text: _Text) -> Records:
-    """Values that follow one another, perhaps in an array. `json` parses each, in every layout."""
-    decoder, held, at, line = json.JSONDecoder(), "", 0, 1
-    bracket, is_whole = (
-        "[",
-        False,
-    )  # the one that may come next; only the first value may be an array
+    """Values that follow one another, perhaps in an array. `json` parses each, in every layout.
+
+    Streaming parsers refuse or change what `json.dump` writes: NaN, or half a surrogate pair.
+    """
+    decoder, held, at, line, is_whole = json.JSONDecoder(), "", 0, 1, False
+    bracket = "["  # the one that may come next; only the first value may be an array
 
     def move_to(end: int) -> None:
         nonlocal at, line
