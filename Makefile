@@ -2,9 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 NEWEST := .venv/newest-sglang
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --dist worksteal
+# On a GPU, the newest SGLang would need its own builds of torch and of its kernels.
+SGLANG ?= $(if $(shell command -v nvidia-smi),,$(abspath $(NEWEST)))
+PYTEST := PYTHONPATH=$(SGLANG) OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --dist worksteal
 
-.PHONY: demo test test-newest quick lint install
+.PHONY: demo test quick lint install
 
 demo: $(INSTALLED)
 	$(BIN)/sglang-laguna demo
@@ -13,10 +15,7 @@ demo: $(INSTALLED)
 test: $(INSTALLED) $(NEWEST)
 	$(PYTEST) $(ARGS)
 
-test-newest: $(INSTALLED) $(NEWEST)
-	PYTHONPATH=$(abspath $(NEWEST)) $(PYTEST) -m 'in_sglang or server' $(ARGS)
-
-quick: $(INSTALLED)
+quick: $(INSTALLED) $(NEWEST)
 	$(PYTEST) tests/formats tests/checkpoint tests/test_*.py $(ARGS)
 
 lint: $(INSTALLED)
@@ -31,7 +30,7 @@ $(INSTALLED): pyproject.toml
 	$(BIN)/python -m pip install --editable '.[dev]' sglang==0.5.23
 	touch $@
 
-# Some tests run on the other tested SGLang, laid over the dependencies of the pinned one.
+# The newest SGLang is laid over the dependencies of the oldest, so that one environment has both.
 # The last two packages are the ones that it needs beyond those.
 $(NEWEST): | $(INSTALLED)
 	$(BIN)/python -m pip install --no-deps --target $@ sglang==1.0.1 meteorjson blake3

@@ -9,6 +9,3 @@ OFFLOAD_FLAG = "--cpu-offload-gb"
 SHARED_MEMORY_REFUSAL = (
     f"{OFFLOAD_FLAG} frees nothing where the card and the host share one memory: remove it."
 )
-# Server arguments that are built, but refused until a server has passed their tests on a GPU.
-# Those tests empty this set.
-UNTRIED = {"cpu_offload_gb", "enable_eplb"}

@@ -42,7 +42,7 @@ class UnknownCache(Exception):
 
 
 @dataclass(frozen=True)
-class Card:
+class TargetCard:
     total_bytes: int  # as nvidia-smi gives it
     capability: tuple[int, int] = (9, 0)
     unified: bool = False  # it shares the host's memory
@@ -55,7 +55,7 @@ def parse_flags(flags: Sequence[str]) -> dict[str, Any]:
 
         from sglang_laguna.backend.refusals import check_arguments
 
-        parser = _Parser(add_help=False)
+        parser = FlagParser(add_help=False)
         ServerArgs.add_cli_args(parser)
         usual, given = (parser.parse_args(["--model-path", "MODEL", *it]) for it in ((), flags))
         check_arguments(ServerArgs.from_cli_args(given))
@@ -63,7 +63,7 @@ def parse_flags(flags: Sequence[str]) -> dict[str, Any]:
 
 
 def cache_sizers(
-    config: dict[str, Any], card: Card, settings: dict[str, Any]
+    config: dict[str, Any], card: TargetCard, settings: dict[str, Any]
 ) -> tuple[dict[str, CacheSizer], str | None]:
     """By the type's name, the caches that SGLang can size; and why it cannot size another."""
     sizers, unknown = dict[str, CacheSizer](), None
@@ -89,7 +89,7 @@ def cache_sizers(
 class CacheSizer:
     """For one type of cache. `settings` are fields of `ServerArgs`."""
 
-    def __init__(self, model_type: str, card: Card, settings: dict[str, Any]) -> None:
+    def __init__(self, model_type: str, card: TargetCard, settings: dict[str, Any]) -> None:
         self._card = card
         with self._on_the_card():
             from sglang.srt.arg_groups.overrides import model_config_of, resolving_view
@@ -197,7 +197,7 @@ class CacheSizer:
 
 
 @contextmanager
-def as_if_on(card: Card) -> Iterator[None]:
+def as_if_on(card: TargetCard) -> Iterator[None]:
     """Answers SGLang's questions about the machine."""
     from sglang.srt.runtime_context import override_platform
 
@@ -262,7 +262,7 @@ def _engram_is_on_host(resolved: Any) -> bool:
     return resolved.engram_config is not None and resolved.engram_config.placement == "cpu"
 
 
-class _Parser(argparse.ArgumentParser):
+class FlagParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise LagunaError(f"SGLang does not take these flags: {message}")
 

@@ -56,6 +56,7 @@ BUILD_ALL_TO_ALL_LAYER = "sglang.srt.layers.moe.ep_moe.layer.DeepEPMoE.__init__"
 # Wrapped in those of a server that offloads experts, or moves them.
 FORWARD = f"{_RUNNER}.forward"
 PLACE_BY_RECORD = "sglang.srt.eplb.expert_location.ExpertLocationMetadata.init_by_eplb"
+PLACE_BY_MAP = "sglang.srt.eplb.expert_location.ExpertLocationMetadata.init_by_mapping"
 BUILD_BALANCER = "sglang.srt.eplb.eplb_manager.EPLBManager.__init__"
 # Wrapped in the workers of a checkpoint that has tables in the row format.
 _EMBEDDINGS = "sglang.srt.layers.vocab_parallel_embedding"

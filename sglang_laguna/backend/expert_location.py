@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+import torch
 from sglang.srt.eplb.expert_distribution import get_global_expert_distribution_recorder
 from sglang.srt.eplb.expert_location import (
     ModelConfigForExpertLocation,
@@ -33,6 +34,14 @@ class ExpertLocations:
         self._class_lacks_them = True
         return ModelConfigForExpertLocation(self._spec.num_layers, self._spec.num_experts)
 
+    def check_map(
+        self, original: Original, model_config: Any, physical_to_logical_map: Any, **kwargs: Any
+    ) -> Any:
+        """Before SGLang reads it, since its own errors do not name the flag."""
+        for layer_id in self._spec.sparse_layers:
+            _checked_slots(physical_to_logical_map, layer_id, self._spec.num_experts)
+        return original(model_config, physical_to_logical_map, **kwargs)
+
     def name_layers_to_recorder(self, runner: Any) -> None:
         """Such a class does not say which layer is routing. A draft's routes are not counted."""
         if not (self._class_lacks_them and get_exec().moe.expert_distribution_recorder_mode):
@@ -48,9 +57,13 @@ class ExpertLocations:
 def placed_experts(layer_id: int, num_experts: int) -> tuple[int, ...]:
     """The expert in each slot of all EP ranks, in a layer of the target model."""
     table = get_global_expert_location_metadata().physical_to_logical_map_cpu
-    slots = tuple(table[layer_id].tolist()) if layer_id < len(table) else ()
+    return _checked_slots(table, layer_id, num_experts)
+
+
+def _checked_slots(table: Any, layer_id: int, num_experts: int) -> tuple[int, ...]:
+    slots = tuple(torch.as_tensor(table[layer_id]).tolist()) if layer_id < len(table) else ()
     wanted = num_experts + get_exec().moe.ep_num_redundant_experts
-    # SGLang checks neither, and would route a missing expert's tokens to another.
+    # SGLang would route a missing expert's tokens to another.
     if len(slots) != wanted:
         raise LagunaError(
             f"--init-expert-location gives layer {layer_id} {len(slots)} slots, but its "

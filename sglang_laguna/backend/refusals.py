@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from sglang_laguna.backend import FLAG, NAME, OFFLOAD_FLAG, UNTRIED, compat
+from sglang_laguna.backend import FLAG, NAME, OFFLOAD_FLAG, compat
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.activation import FUNCTIONS
 from sglang_laguna.models.family import ALL_TO_ALL
@@ -28,15 +28,8 @@ class _Rule:
     instead: str = ""  # follows the remedy
 
 
-_FIXED_PLACEMENT = (
-    "; record with --expert-distribution-recorder-mode stat, "
-    "and restart with that file as --init-expert-location"
-)
-_OFFLOADING = "expert offloading"
-_UNTRIED_RULES = (
-    _Rule("enable_eplb", "EPLB's moving of experts while serving", instead=_FIXED_PLACEMENT),
-    _Rule("cpu_offload_gb", _OFFLOADING),
-)
+_OFFLOADING = "this kind of offloading"
+_OUR_OFFLOADING = f", and give {OFFLOAD_FLAG}"
 _UPDATES = "in-place weight updates"
 _RULES = (
     _Rule("ep_dispatch_algorithm", "this choice between replicas", (None, "static", "dynamic")),
@@ -50,9 +43,9 @@ _RULES = (
     _Rule("dwdp_size", "prefetching other ranks' experts", (1,)),
     _Rule("enforce_shared_experts_fusion", "fused shared experts"),
     _Rule("enable_waterfill", "fused shared experts"),
-    _Rule("offload_group_size", _OFFLOADING, (-1, 0)),
-    _Rule("enable_paged_experts", _OFFLOADING),
-    _Rule("kt_weight_path", _OFFLOADING),
+    _Rule("offload_group_size", _OFFLOADING, (-1, 0), _OUR_OFFLOADING),
+    _Rule("enable_paged_experts", _OFFLOADING, instead=_OUR_OFFLOADING),
+    _Rule("kt_weight_path", _OFFLOADING, instead=_OUR_OFFLOADING),
     _Rule("checkpoint_engine_wait_weights_before_ready", _UPDATES),
     _Rule("custom_weight_loader", _UPDATES, (None, [])),
     _Rule("startup_weight_load_mode", "loading weights after graph capture", ("serial",)),
@@ -90,7 +83,6 @@ def check_arguments(arguments: Any) -> None:
     """`arguments` has the fields of SGLang's `ServerArgs`."""
     if torch.version.hip:
         raise refusal("ROCm", "serve on an NVIDIA GPU of sm_80 or newer")
-    _check_rules(arguments, (rule for rule in _UNTRIED_RULES if rule.field in UNTRIED))
     _check_rules(arguments, _RULES)
     device = (arguments.device or "cuda").partition(":")[0]
     if device not in ("cuda", "cpu"):

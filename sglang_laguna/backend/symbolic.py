@@ -27,7 +27,7 @@ from sglang_laguna.formats.linear import (
 aten = torch.ops.aten
 
 
-class Source(Protocol):
+class WeightSource(Protocol):
     def read(self, dtype: torch.dtype) -> LinearWeights: ...
 
     def decode(self, device: torch.device, dtype: torch.dtype) -> torch.Tensor: ...
@@ -68,7 +68,7 @@ class Area(NamedTuple):
 @dataclass(frozen=True)
 class Block:
     area: Area
-    source: Source | None  # `None` for zeros
+    source: WeightSource | None  # `None` for zeros
     origin: tuple[int, int] = (0, 0)  # where the source's first row and column would lie
 
     @property

@@ -121,6 +121,7 @@ class Worker:
             compat.BUILD_HEAD: self.build_head,
             compat.COMPUTE_LOGITS: compute_logits,
             compat.DESCRIBE_EXPERTS: self.locations.describe_model,
+            compat.PLACE_BY_MAP: self.locations.check_map,
             compat.ITERATE_WEIGHTS: self.iterate_weights,
             compat.LOAD_WEIGHTS: self.load_weights,
             compat.BEGIN_UPDATE: self.refuse_update,

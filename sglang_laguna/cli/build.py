@@ -21,6 +21,7 @@ def command(
     """Compile the kernels that a checkpoint needs into the cache. Needs no GPU and no weights."""
     from sglang_laguna.checkpoint.preview import preview
     from sglang_laguna.ops import jit, rows
+    from sglang_laguna.ops.residency import memory
 
     check_revision(model, revision)
     archs = sorted(set(parse_archs(arch) if arch else _archs_here()))
@@ -38,7 +39,8 @@ def command(
     for each in archs:
         linears = jit.linear_targets(each, checkpoint.linear_encodings)
         tables = [jit.lone_target(each, rows.FOLDER)] if checkpoint.packed_tables else []
-        for target in (*jit.targets_for(each, layers), *linears, *tables):
+        offloading = jit.lone_target(each, memory.LIBRARY)
+        for target in (*jit.targets_for(each, layers), *linears, *tables, offloading):
             typer.echo(f"Building the kernels for {target}, unless they are cached.", err=True)
             typer.echo(jit.library_for(target))
 

@@ -62,7 +62,7 @@ def command(
         float | None, typer.Option(metavar="F", help="As for the server. Default: SGLang's own.")
     ] = None,
     cpu_offload_gb: Annotated[
-        int | None, typer.Option(min=0, max=_MOST_GIB, metavar="N", hidden=True)
+        int | None, typer.Option(min=0, max=_MOST_GIB, metavar="N", help="As for the server.")
     ] = None,
     linear_bits: Annotated[
         int | None, typer.Option(metavar="BITS", help="As for `convert`, and with its default.")

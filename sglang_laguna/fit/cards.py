@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from sglang_laguna.backend.cache_sizes import Card
+from sglang_laguna.backend.cache_sizes import TargetCard
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.units import GIB
 
@@ -18,22 +18,23 @@ _SYSTEM_BYTES = 9 * GIB
 _NCCL_BYTES_A_RANK, _NCCL_RANKS = GIB // 4, range(3, 9)
 
 
-def described_card(gib: float, arch: int | None, unified: bool) -> Card:
-    return Card(int(gib * GIB), divmod(arch or (_DGX_SPARK if unified else _HOPPER), 10), unified)
+def described_card(gib: float, arch: int | None, unified: bool) -> TargetCard:
+    capability = divmod(arch or (_DGX_SPARK if unified else _HOPPER), 10)
+    return TargetCard(int(gib * GIB), capability, unified)
 
 
-def cards_here() -> list[Card]:
+def cards_here() -> list[TargetCard]:
     if not torch.cuda.is_available():
         raise LagunaError("There is no CUDA GPU here: give one card's memory with --gpu-gib.")
     cards = []
     for found in map(torch.cuda.get_device_properties, range(torch.cuda.device_count())):
         unified = bool(found.is_integrated)
         total = found.total_memory + (0 if unified else _DRIVER_BYTES)
-        cards.append(Card(total, (found.major, found.minor), unified))
+        cards.append(TargetCard(total, (found.major, found.minor), unified))
     return cards
 
 
-def free_bytes(card: Card, ranks: int) -> int:
+def free_bytes(card: TargetCard, ranks: int) -> int:
     """On an otherwise empty card, before any weight is loaded."""
     taken = _SYSTEM_BYTES if card.unified else _DRIVER_BYTES + _CONTEXT_BYTES
     if ranks > 1:

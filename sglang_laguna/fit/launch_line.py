@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import argparse
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import dropwhile
 from typing import Any
 
-from sglang_laguna.backend.cache_sizes import parse_flags
+from sglang_laguna.backend.cache_sizes import FlagParser, parse_flags
 from sglang_laguna.errors import LagunaError
 
 ALL_TO_ALL_FLAG, DRAFT_FLAG = "--moe-a2a-backend", "--speculative-algorithm"
@@ -64,7 +63,7 @@ class LaunchLine:
 
 def _without_model(words: Sequence[str]) -> list[str]:
     """Without the program, and the flags that choose the model, its code and our backend."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser = FlagParser(add_help=False, allow_abbrev=False)
     for flag in ("--model-path", "--model", "--moe-runner-backend", "--quantization"):
         parser.add_argument(flag, nargs="?")
     parser.add_argument("--trust-remote-code", action="store_true")

@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from sglang_laguna.backend import MOST_PLANNED_ROWS, SHARED_MEMORY_REFUSAL, UNTRIED
-from sglang_laguna.backend.cache_sizes import CacheSizer, Card, UnknownCache, cache_sizers
+from sglang_laguna.backend import MOST_PLANNED_ROWS, SHARED_MEMORY_REFUSAL
+from sglang_laguna.backend.cache_sizes import CacheSizer, TargetCard, UnknownCache, cache_sizers
 from sglang_laguna.checkpoint.placement import Placement
 from sglang_laguna.checkpoint.preview import preview
 from sglang_laguna.convert.options import default_linear_bits
@@ -30,7 +30,7 @@ _OVERHEAD_BYTES = GIB // 4
 class Question:
     model: str
     revision: str | None = None
-    card: Card | None = None  # `None` for those that are here
+    card: TargetCard | None = None  # `None` for those that are here
     tp_size: int | None = None
     ep_size: int | None = None
     mem_fraction: float | None = None
@@ -92,9 +92,6 @@ def fit(question: Question) -> Fit:
         placement = _placement(model, line, None if question.card else cards)
         from_config = not found.has_shards
     card = min(cards[: placement.ranks], key=lambda card: card.total_bytes)
-    may_offload = "cpu_offload_gb" not in UNTRIED
-    if line.offload_gib and not may_offload:
-        raise LagunaError("The server does not support expert offloading: remove --cpu-offload-gb.")
     if line.offload_gib and card.unified:
         raise LagunaError(SHARED_MEMORY_REFUSAL)
     rank = _Rank(model, placement, card, line, question, offloads=line.offload_gib > 0)
@@ -104,7 +101,7 @@ def fit(question: Question) -> Fit:
     verdicts = {cache.fits for cache in caches}
     asked = rank.offload(line.offload_gib, min(caches, key=lambda cache: cache.expert_bytes))
     least: tuple[Offload | None, Cache | None] = None, None
-    if verdicts == {False} and may_offload and not card.unified:
+    if verdicts == {False} and not card.unified:
         least = _Rank(model, placement, card, line, question, offloads=True).least_offload()
     return Fit(
         model_type=str(model.config["model_type"]),
@@ -140,7 +137,7 @@ class _Rank:
         self,
         model: Model,
         placement: Placement,
-        card: Card,
+        card: TargetCard,
         line: LaunchLine,
         question: Question,
         offloads: bool,
@@ -249,7 +246,7 @@ def _uncounted_flags(model: Model, placement: Placement) -> list[str]:
     return [flag for flag, can_be_given in applies.items() if can_be_given]
 
 
-def _placement(model: Model, line: LaunchLine, cards: list[Card] | None) -> Placement:
+def _placement(model: Model, line: LaunchLine, cards: list[TargetCard] | None) -> Placement:
     """Without a size, on as many of the `cards` that are here as the model can use."""
     tp_size, ep_size = line.fields.get("tp_size"), line.fields.get("ep_size", 1)
     if cards and (wanted := tp_size or ep_size) > len(cards) * line.fields.get("nnodes", 1):

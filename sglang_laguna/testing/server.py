@@ -99,16 +99,16 @@ class Process(ProcessGroup):
                 raise self._failure(f"was not ready after {_START_SECONDS} s")
             time.sleep(0.25)
 
-    def post(self, path: str, body: Mapping[str, Any]) -> requests.Response:
-        return self.request("POST", path, body)
+    def post(self, path: str, body: Mapping[str, Any], **options: Any) -> requests.Response:
+        return self.request("POST", path, body, **options)
 
     def request(
-        self, method: str, path: str, body: Mapping[str, Any] | None = None
+        self, method: str, path: str, body: Mapping[str, Any] | None = None, **options: Any
     ) -> requests.Response:
         with requests.Session() as session:
             session.trust_env = False  # a proxy cannot reach this host's loopback
             try:
-                return session.request(method, self.url + path, json=body, timeout=300)
+                return session.request(method, self.url + path, json=body, timeout=300, **options)
             except requests.RequestException as error:
                 raise self._failure(f"did not answer {path}") from error
 

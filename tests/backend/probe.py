@@ -13,8 +13,6 @@ from pathlib import Path
 import torch
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from sglang_laguna.backend import UNTRIED
-
 
 def without_factor(group):
     return replace(group, up=replace(group.up, svh=group.up.svh / 128))
@@ -80,7 +78,6 @@ def register():
         TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda backend: 1
     if "LAGUNA_PROBE_UNPINNED" in os.environ and not torch.cuda.is_available():
         pin_nothing()
-    UNTRIED.clear()
     if "LAGUNA_PROBE_OFFLOAD_UNIT" in os.environ:
         from sglang_laguna.backend import offload_limits
 

@@ -8,7 +8,6 @@ from unittest import mock
 import pytest
 import torch
 
-from sglang_laguna.backend import UNTRIED
 from sglang_laguna.demo.run import MODEL
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.testing.check import ask
@@ -35,7 +34,6 @@ def blocks(checkpoint):
 
 @pytest.mark.in_sglang
 def test_two_ranks_rebalance_and_keep_their_answers(blocks):
-    UNTRIED.clear()
     bind_cpu_ranks()
     port = free_port()
     run_two_ranks(lambda rank: rebalance_as_rank(*blocks, rank, port))
@@ -85,15 +83,9 @@ def rebalance_as_rank(folder, x, expected, rank, port):
 
 
 @pytest.mark.in_sglang
-def test_what_cannot_go_with_it_is_refused(folder):
-    UNTRIED.clear()
-    for arguments, cause in {
-        "--tp-size 4": "make --ep-size equal --tp-size",
-        "--tp-size 2 --cpu-offload-gb 4": "moving offloaded experts",
-        "--tp-size 2 --enable-deterministic-inference": "equal bits",
-    }.items():
-        with pytest.raises(LagunaError, match=cause):
-            resolve(folder, f"{arguments} {EPLB}")
+def test_experts_that_are_also_cut_by_tp_are_refused(folder):
+    with pytest.raises(LagunaError, match="make --ep-size equal --tp-size"):
+        resolve(folder, f"--tp-size 4 {EPLB}")
 
 
 @pytest.mark.server

@@ -19,7 +19,8 @@ from tests.backend.test_parallel import serve_two_ranks, summaries
 
 EXPERTS, LAYERS, REPLICAS = MODEL.num_experts, MODEL.spec.num_layers, 4
 SPARE = f"--ep-num-redundant-experts {REPLICAS}"
-RECORD = "--expert-distribution-recorder-mode stat"
+RECORD = "--expert-distribution-recorder-mode stat --admin-api-key KEY"
+AS_ADMIN = {"headers": {"Authorization": "Bearer KEY"}}
 
 
 def shuffled(experts=EXPERTS, layers=LAYERS):
@@ -35,10 +36,10 @@ def placement(folder, slots):
 
 def record(server, folder):
     """The answers, SGLang's file, and its count of routes by layer and expert."""
-    assert server.post("/start_expert_distribution_record", {}).ok
+    assert server.post("/start_expert_distribution_record", {}, **AS_ADMIN).ok
     answers = ask(server)
     for step in ("stop", "dump"):
-        assert server.post(f"/{step}_expert_distribution_record", {}).ok
+        assert server.post(f"/{step}_expert_distribution_record", {}, **AS_ADMIN).ok
     (path,) = folder.glob("expert_distribution_recorder_*.pt")
     return answers, path, torch.load(path, map_location="cpu")["logical_count"].sum(0)
 

@@ -216,8 +216,9 @@ def test_bad_input_is_refused_and_a_tiny_card_fits_nothing():
         "--gpu-gib 24 --arch 12": "compute capability",
         "--gpu-gib 24 -- --tp-size 0": "at least 1",
         "--gpu-gib 24 -- --no-such-flag": "does not take these flags: .* --no-such-flag",
+        "--gpu-gib 24 -- --trust-remote-code=true": "does not take these flags: .*--trust-remote",
         "--gpu-gib 24 -- --pp-size 2": "cannot size a server that is given --pp-size",
-        "--gpu-gib 24 -- --cpu-offload-gb 8": "does not support expert offloading",
+        "--gpu-gib 24 -- --cpu-offload-gb 8": "too small a cache .* The most is 0",
         "--gpu-gib 24 --tp-size 2 -- --tp-size 4": "given as 2 and as 4",
     }.items():
         error = run(pack, flags).exception

@@ -4,7 +4,6 @@ import re
 
 import pytest
 
-from sglang_laguna.backend import UNTRIED
 from sglang_laguna.testing.random_model import LAGUNA_S
 from sglang_laguna.testing.writers import write_config, write_hybrid
 from tests.backend.test_fit import GIB, fit, run
@@ -15,9 +14,6 @@ pytestmark = pytest.mark.in_sglang
 def test_it_names_the_least_value_that_fits_and_the_host_memory(tmp_path):
     write_hybrid(LAGUNA_S, tmp_path, weights=False)
     card = "--gpu-gib 32 --context 30000"
-    assert "offload" not in str(run(tmp_path, card).exception)
-    assert "not support" in str(run(tmp_path, f"{card} --cpu-offload-gb 20").exception)
-    UNTRIED.clear()
     refusal = str(run(tmp_path, card).exception)
     named = re.search(r"--cpu-offload-gb (\d+) or more.* needs (\S+) GiB of host memory", refusal)
     least, host = int(named[1]), float(named[2])
@@ -38,7 +34,6 @@ def test_it_names_the_least_value_that_fits_and_the_host_memory(tmp_path):
 
 @pytest.mark.thorough
 def test_it_raises_the_largest_bpw(tmp_path):
-    UNTRIED.clear()
     write_config(LAGUNA_S, tmp_path, {})
     less, more = (
         fit(tmp_path, f"--gpu-gib 32 --cpu-offload-gb {it}")["bfloat16"] for it in (8, 21)

@@ -1,12 +1,14 @@
-"""The package as users install it, and on the newest SGLang."""
+"""The package as users install it, and on the oldest SGLang."""
 
 import json
 import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import time
 from contextlib import nullcontext, suppress
+from functools import partial
 from importlib.metadata import Distribution
 from ipaddress import ip_address
 from pathlib import Path
@@ -19,17 +21,26 @@ from packaging.requirements import Requirement
 
 from sglang_laguna.demo.run import run_demo
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.testing.check import Reference, ask
 from sglang_laguna.testing.random_model import LAGUNA_S
+from sglang_laguna.testing.server import CPU_SHIM
+from sglang_laguna.testing.tolerance import LOGPROB_LIMIT
 from sglang_laguna.testing.writers import write_hybrid
 from tests.backend.test_packs import PACKS, check
+from tests.convert.cases import write_source, write_text
 
 ROOT = Path(__file__).parents[2]
-NEWEST_SGLANG = Path(sys.prefix, "newest-sglang")
+SITE = Path(sysconfig.get_path("purelib"))  # `make test` lays the newest SGLang over the one here
 
 
 def pip(*arguments):
     offline = ["--quiet", "--no-index", "--no-deps", "--no-build-isolation"]
     subprocess.run([sys.executable, "-m", "pip", *map(str, arguments), *offline], check=True)
+
+
+def install_wheel(source, site):
+    pip("wheel", source, "--wheel-dir", site.parent)
+    pip("install", *site.parent.glob("*.whl"), "--target", site)
 
 
 def files_in(folder):
@@ -71,9 +82,7 @@ def listening(process):
 
 @pytest.mark.server
 def test_the_wheel_runs_the_demo_without_root_and_on_loopback_only(source, tmp_path, cleanup):
-    site = tmp_path / "site"
-    pip("wheel", source, "--wheel-dir", tmp_path)
-    pip("install", *tmp_path.glob("*.whl"), "--target", site)
+    install_wheel(source, site := tmp_path / "site")
     check_contents(site)
 
     path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
@@ -105,35 +114,50 @@ def test_without_a_network_of_its_own_the_demo_refuses_flags_that_open_a_port(fl
         run_demo(flags.split())
 
 
-def test_an_install_from_git_has_the_same_contents(source, tmp_path):
+def install_from_git(source, site):
     identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
     for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Source"]):
         subprocess.run(["git", *command], cwd=source, check=True, capture_output=True)
-    pip("install", f"git+{source.as_uri()}", "--target", tmp_path / "site")
+    pip("install", f"git+{source.as_uri()}", "--target", site)
+
+
+def test_an_install_from_git_has_the_same_contents(source, tmp_path):
+    install_from_git(source, tmp_path / "site")
     check_contents(tmp_path / "site")
 
 
 @pytest.mark.server
-@pytest.mark.skipif(
-    not (NEWEST_SGLANG.exists() or os.environ.get("CI")),
-    reason="`make test` installs the newest SGLang",
-)
-def test_the_newest_sglang_serves(serve):
-    (newest,) = Distribution.discover(name="sglang", path=[str(NEWEST_SGLANG)])
-    server = serve(PACKS / "laguna-mul1", "cpu", flag="--quantization exl3", path=[NEWEST_SGLANG])
+@pytest.mark.thorough
+@pytest.mark.parametrize("install", [install_wheel, install_from_git])
+def test_an_installed_copy_converts_a_model_and_serves_it(
+    install, source, serve, tmp_path, monkeypatch
+):
+    install(source, site := tmp_path / "site")
+    monkeypatch.chdir(tmp_path)
+    write_source("bf16", model := tmp_path / "model")
+    path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
+    run = partial(subprocess.check_output, env=os.environ | {"PYTHONPATH": path}, text=True)
+    found = run([sys.executable, "-c", "import sglang_laguna; print(sglang_laguna.__file__)"])
+    assert found.startswith(str(site))
+    options = ["--calibration", write_text(tmp_path / "text"), "--accept-uncalibrated"]
+    options += ["--tokens", "512", "--bpw", "8"]
+    run([sys.executable, site / "bin/sglang-laguna", "convert", model, "out", *options])
+    server = serve(tmp_path / "out", "cpu", path=[site])
+    server.wait_for()
+    assert Reference(model).median_error(ask(server)) < LOGPROB_LIMIT
+
+
+@pytest.mark.server
+def test_the_oldest_sglang_serves(serve):
+    server = serve(PACKS / "laguna-mul1", "cpu", flag="--quantization exl3", path=[CPU_SHIM, SITE])
     server.wait_for()
     check([server], "laguna-mul1", "cpu")
-    assert "enable_pdmux" not in server.output()
-    assert requests.get(f"{server.url}/server_info", timeout=60).json()["version"] == newest.version
+    assert requests.get(f"{server.url}/server_info", timeout=60).json()["version"] == "0.5.23"
 
 
-@pytest.mark.skipif(
-    not (NEWEST_SGLANG.exists() or os.environ.get("CI")),
-    reason="`make test` installs the newest SGLang",
-)
-def test_fit_sizes_the_cache_on_the_newest_sglang(tmp_path):
+def test_fit_sizes_the_cache_on_the_oldest_sglang(tmp_path):
     write_hybrid(LAGUNA_S, tmp_path, weights=False)
-    path = os.pathsep.join(filter(None, [str(NEWEST_SGLANG), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")]))
     program = [sys.executable, "-c", "from sglang_laguna.cli.main import main; main()"]
     flags = ["--gpu-gib", "79.65", "--mem-fraction-static", "0.9", "--json"]
     output = subprocess.check_output(

@@ -26,7 +26,8 @@ pytestmark = pytest.mark.in_sglang
 
 ONLINE = {"config_groups": {"R4": {"apply": [{"location": "input"}]}}}
 REFUSED = {
-    "--enable-eplb": "EPLB",
+    "--enable-eplb --cpu-offload-gb 4": "moving offloaded experts",
+    "--enable-eplb --enable-deterministic-inference": "equal bits",
     "--ep-dispatch-algorithm fake": "choice between replicas",
     "--elastic-ep-backend mooncake": "elastic",
     "--moe-a2a-backend deepep": "all-to-all",
@@ -37,7 +38,6 @@ REFUSED = {
     "--lora-target-modules all": "LoRA on experts",
     "--enforce-shared-experts-fusion": "fused shared experts",
     "--enable-waterfill": "fused shared experts",
-    "--cpu-offload-gb 4": "offloading",
     "--offload-group-size 2": "offloading",
     "--enable-paged-experts": "offloading",
     "--kt-weight-path experts": "offloading",
@@ -65,11 +65,6 @@ def test_unsupported_flags_are_refused_by_name(folder):
         flag = arguments.split()[0]
         with pytest.raises(LagunaError, match=f"does not support .*{feature}.*: .*{flag}"):
             resolve(folder, arguments)
-
-
-def test_eplbs_refusal_points_to_a_fixed_placement(folder):
-    with pytest.raises(LagunaError, match=r"recorder-mode stat.*--init-expert-location"):
-        resolve(folder, "--enable-eplb")
 
 
 def test_a_tier_setting_beside_a_pack_is_logged():

@@ -12,7 +12,6 @@ from unittest import mock
 import pytest
 import torch
 
-from sglang_laguna.backend import UNTRIED
 from sglang_laguna.demo.run import MODEL
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.ops.layer import prepare_layer
@@ -37,7 +36,6 @@ COUNTERS = ("expert_hits", "expert_misses", "fetched_bytes")
 
 
 def shrink_unit():
-    UNTRIED.clear()
     mock.patch("sglang_laguna.backend.offload_limits.UNIT", UNIT).start()
 
 
@@ -75,7 +73,6 @@ def test_a_refusal_names_the_most_that_would_do(deep):
             resolve(deep, f"--cpu-offload-gb {value + 1} {rest}")
         return value
 
-    UNTRIED.clear()
     with pytest.raises(LagunaError, match=r"too small a cache .* remove --cpu-offload-gb"):
         resolve(deep, "--cpu-offload-gb 1")
     shrink_unit()
@@ -91,7 +88,6 @@ def test_a_refusal_names_the_most_that_would_do(deep):
 
 @pytest.mark.in_sglang
 def test_bad_values_and_shared_memory_are_refused(deep):
-    UNTRIED.clear()
     with pytest.raises(LagunaError, match="is -1, but must be 0 or more"):
         resolve(deep, "--cpu-offload-gb -1")
     with (

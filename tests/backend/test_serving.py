@@ -14,8 +14,8 @@ from tests.backend.models import edited_tensors, write_family
 pytestmark = pytest.mark.server
 
 
-def flush(server):
-    assert server.post("/flush_cache?timeout=30", {}).ok
+def flush(server, **options):
+    assert server.post("/flush_cache?timeout=30", {}, **options).ok
 
 
 def test_compacted_tr3_matches_transformers_until_its_tail_is_damaged(
@@ -23,22 +23,25 @@ def test_compacted_tr3_matches_transformers_until_its_tail_is_damaged(
 ):
     folder, reference = checkpoint()
     order = tmp_path / "sabotage"
-    server = serve(folder, "cpu", path=[probe], env={"LAGUNA_PROBE_SABOTAGE": str(order)})
+    env = {"LAGUNA_PROBE_SABOTAGE": str(order)}
+    as_admin = {"Authorization": "Bearer KEY"}
+    server = serve(folder, "cpu", "--admin-api-key", "KEY", path=[probe], env=env)
     server.wait_for()
+    assert "enable_pdmux" not in server.output()
 
     # Refused updates must leave the model as it was, which the first check below shows.
     for path, body in [
         ("/update_weights_from_disk", {"model_path": str(folder)}),
         ("/begin_weight_update", {}),
     ]:
-        reply = server.post(path, body)
+        reply = server.post(path, body, headers=as_admin)
         assert reply.status_code == 400
         assert "does not support in-place weight updates" in reply.text
 
     errors = {}
     for sabotage in ("none", "drop", "shift"):
         order.write_text(sabotage)
-        flush(server)
+        flush(server, headers=as_admin)
         errors[sabotage] = reference.median_error(ask(server))
     print(errors)
     assert errors["none"] < LOGPROB_LIMIT

@@ -70,7 +70,10 @@ def test_missed_bytes_are_those_of_steady_steps():
 
 def test_each_server_offloads_the_least_that_keeps_the_limit(tmp_path, monkeypatch, capsys):
     def take_turns(contenders, patience):
-        ((name, it),) = contenders.items()
+        for name, it in contenders.items():
+            yield from take_turn(name, it)
+
+    def take_turn(name, it):
         figures = {"tokens_per_second": {"1": 200, "4": 500}, "first_token_ms": 200}
         if name == "resident":
             yield name, figures | {"card_bytes": 45.5 * GIB}

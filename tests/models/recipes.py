@@ -342,7 +342,13 @@ RECIPES |= {
     "step3p7": STEP,
     # Neither of its sizes is a multiple of 128, as in the published models.
     "gpt_oss": Recipe(
-        MIXTRAL | {"hidden_size": 320, "intermediate_size": 320, "sliding_window": 128},
+        MIXTRAL
+        | {
+            "swiglu_limit": 7.0,
+            "hidden_size": 320,
+            "intermediate_size": 320,
+            "sliding_window": 128,
+        },
         varied=r"bias$|sinks",
     ),
     "gemma4": Recipe(

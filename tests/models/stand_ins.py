@@ -121,7 +121,8 @@ def server_patches():
     with mock.patch.object(torch.ops, "sgl_kernel", mock.Mock(), create=True):
         from sglang.srt.models import gemma4_causal
 
-        for name in ("qwen3_5", "qwen3_5_text", "qwen3_5_mtp", "qwen4_exp", "qwen4_exp_mtp"):
+        qwens = ("qwen3_5", "qwen3_5_text", "qwen3_5_mtp", "qwen4_exp", "qwen4_exp_mtp")
+        for name in ("gemma4_causal", "gemma4_mm", *qwens):
             entry = importlib.import_module(f"sglang.srt.models.{name}").EntryClass
             ModelRegistry.models.update(
                 {it.__name__: it for it in (entry if isinstance(entry, list) else [entry])}
@@ -137,6 +138,7 @@ def server_patches():
         ),
         mock.patch("torch.mm", partial(widening_mm, torch.mm)),
         mock.patch.object(gemma4_causal.Gemma4RMSNorm, "forward_native", always_scaled_norm),
+        mock.patch.object(gemma4_causal, "_is_cpu", False, create=True),  # torch's operators serve
     ]
 
 

@@ -153,6 +153,9 @@ def check_other_weights(model, published):
     # What `fit` and the converter take the server to decode.
     assert all(must_decode(name) for name, it in model.stored_linears.items() if it.is_decoded)
     unpack(model)
+    # SGLang 1.0.1 folds MiMo's value scale into `o_proj` as it loads, unless that is packed.
+    if any(getattr(module, "v_scale_folded", None) is False for module in model.modules()):
+        model._fold_attention_value_scale_into_o_proj = lambda: None
     before = {name: tensor.clone() for name, tensor in weights().items()}
     # Once loaded, DeepSeek-V4.1's layers hold their successors, whose own names would be left out.
     model.named_parameters = partial(model.named_parameters, remove_duplicate=False)

@@ -8,7 +8,7 @@ import pytest
 
 from sglang_laguna.backend import NAME
 from sglang_laguna.backend.attention import TILELANG_FLAGS
-from sglang_laguna.backend.cache_sizes import Card, as_if_on
+from sglang_laguna.backend.cache_sizes import TargetCard, as_if_on
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.units import GIB
 from tests.models import recipes, writers
@@ -37,7 +37,7 @@ def on_card(arch):
 
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ))  # SGLang keeps some choices there
-        stack.enter_context(as_if_on(Card(96 * GIB, divmod(arch, 10))))
+        stack.enter_context(as_if_on(TargetCard(96 * GIB, divmod(arch, 10))))
         stack.enter_context(mock.patch("sglang_laguna.backend.launch._archs", return_value=[arch]))
         for needs_nvcc in ("require_compiler", "require_library"):
             stack.enter_context(mock.patch(f"sglang_laguna.ops.jit.{needs_nvcc}"))

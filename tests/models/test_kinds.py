@@ -169,7 +169,9 @@ def test_mistral_4_gets_its_own_attention_scales_under_any_name(named_like_mistr
     context = "sglang.srt.models.deepseek_common.attention_forward_methods.forward_mha"
     with (
         mock.patch(f"{context}.get_attn_tp_context") as shared,
-        mock.patch(f"{context}.resolve_attn_backend", return_value=None),
+        # SGLang 0.5.23 and 1.0.1 ask for the backend in different ways.
+        mock.patch(f"{context}.resolve_attn_backend", return_value=None, create=True),
+        mock.patch(f"{context}.get_attn_backend", **{"return_value.resolve.return_value": None}),
         mock.patch.object(attention, "_set_mla_kv_buffer"),
     ):
         shared.return_value.fetch_qkv_latent.return_value = latents

@@ -27,7 +27,7 @@ def load_as_served(folder):
     def to_fp8(module, given, kv):
         plain, rotary = kv.tensor_split([-model.config.qk_rope_head_dim], -1)
         runs = plain.unflatten(-1, (-1, 64))
-        scales = (runs.abs().amax(-1, keepdim=True) / 448).log2().ceil().exp2()
+        scales = (runs.abs().amax(-1, keepdim=True).clamp(min=1e-4) / 448).log2().ceil().exp2()
         rounded = (runs / scales).to(torch.float8_e4m3fn).float() * scales
         return torch.cat([rounded.flatten(-2), rotary], -1)
 

@@ -249,7 +249,10 @@ def test_build_makes_what_a_server_will_ask_for(lose_the_means_to_build):
     built = build("--arch", "sm_120", "--arch", "9.0").stdout.splitlines()
     lose_the_means_to_build()
     linears = [ENCODINGS["K4-mul1"], ENCODINGS["K6-mul1"]]
-    wanted = [(target(sm, *PACKS_RATES), *jit.linear_targets(sm, linears)) for sm in (90, 120)]
+    wanted = [
+        (target(sm, *PACKS_RATES), *jit.linear_targets(sm, linears), jit.lone_target(sm, "offload"))
+        for sm in (90, 120)
+    ]
     assert built == [str(jit.library_for(each)) for pair in wanted for each in pair]
 
 
