@@ -6,8 +6,9 @@ import argparse
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from math import ceil
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ from sglang_laguna.units import GIB
 WORKLOAD = Workload(requests=(1, 4), routed_requests=4, cache_tokens=8192)
 SERVERS = ("resident", "offloaded", "exllamav3")
 _TRIES = 3  # at the least offloading that keeps a server within the limit
+_OTHER_BYTES = 4 * GIB  # a first guess at what a server holds beside its weights
 
 Figures = dict[str, Any]
 
@@ -62,14 +64,16 @@ def exllama_on_cpu(experts: int) -> Contender:
     return Contender("exllamav3", env=env)
 
 
-def within(limit: float, measure: Callable[[int], Figures], amount: int, unit: float) -> Figures:
-    """With the least `amount` found that keeps the limit. Each frees about `unit` bytes."""
-    tried: dict[int, Figures] = {}
-    while (amount := max(1, amount)) not in tried and len(tried) < _TRIES:
-        figures = tried[amount] = measure(amount)
-        if "failure" in figures:
+def within(
+    limit: float, measure: Callable[[int], Figures], amount: int, first: Figures, unit: float
+) -> Figures:
+    """With the least amount found that keeps the limit. Each frees about `unit` bytes."""
+    tried = {amount: first}
+    while "failure" not in tried[amount] and len(tried) < _TRIES:
+        amount = max(1, amount + ceil((tried[amount]["card_bytes"] - limit) / unit))
+        if amount in tried:
             break
-        amount += ceil((figures["card_bytes"] - limit) / unit)
+        tried[amount] = measure(amount)
     kept = [it for it, figures in tried.items() if figures.get("card_bytes", limit + 1) <= limit]
     return tried[min(kept, default=max(tried))]
 
@@ -95,37 +99,43 @@ def _compare(model: RandomLaguna, args: argparse.Namespace, scratch: Path) -> in
     logs.mkdir(parents=True, exist_ok=True)
     say(f"the logs go to {logs}")
 
-    def measure(name: str, contender: Contender) -> Figures:
-        flags = [*sglang_arguments(WORKLOAD), *contender.arguments]
-        flags = flags if contender.engine == "sglang" else []
-        folder = Path(tempfile.mkdtemp(dir=scratch))
-        turn = Turn(contender.engine, pack, model.vocab, WORKLOAD, folder, flags)
-        with started({name: turn}, logs, {name: contender}) as workers:
-            ((_, figures),) = take_turns(workers, args.patience)
-        given = {"arguments": flags, "env": dict(contender.env), "pack_bytes": pack_bytes(pack)}
-        return figures | given | run
+    def measure(contenders: dict[str, Contender]) -> Iterator[tuple[str, Figures]]:
+        turns = {}
+        for name, contender in contenders.items():
+            flags = [*sglang_arguments(WORKLOAD), *contender.arguments]
+            flags = flags if contender.engine == "sglang" else []
+            folder = Path(tempfile.mkdtemp(dir=scratch))
+            turns[name] = Turn(contender.engine, pack, model.vocab, WORKLOAD, folder, flags)
+        with started(turns, logs, contenders) as workers:
+            for name, figures in take_turns(workers, args.patience):
+                given = {"arguments": turns[name].arguments, "env": dict(contenders[name].env)}
+                yield name, figures | given | {"pack_bytes": pack_bytes(pack)} | run
+
+    def record(name: str, figures: Figures) -> None:
+        servers[name] = figures | (link if name == "offloaded" else {})
+        write_json(path, data)
+
+    bits = STOCK.config()["quantization_config"]["bits"]
+    expert_in_every_layer = model.sparse_layers * 3 * model.hidden * model.width * bits / 8
+    ways = {"offloaded": (offloaded, GIB), "exllamav3": (exllama_on_cpu, expert_in_every_layer)}
+    excess = pack_bytes(pack) + _OTHER_BYTES - limit
+    guesses = {name: max(1, ceil(excess / unit)) for name, (_, unit) in ways.items()}
+    first = {"resident": CONTENDERS["packed"]}
+    first |= {name: contender(guesses[name]) for name, (contender, _) in ways.items()}
 
     servers: dict[str, Figures] = {}
     data = {"card": card.name, "layers": args.layers, "workload": asdict(WORKLOAD)}
     data |= {"limit_bytes": int(limit), "servers": servers}
-    excess = pack_bytes(pack) - limit
-    if "resident" in args.servers:
-        servers["resident"] = measure("resident", CONTENDERS["packed"])
-        excess = max(excess, servers["resident"].get("card_bytes", 0) - limit)
-        write_json(path, data)
-    if "offloaded" in args.servers:
-        found = within(
-            limit, lambda it: measure("offloaded", offloaded(it)), ceil(excess / GIB), GIB
-        )
-        servers["offloaded"] = found | {"link_gb_s": link_gb_s()}
-        write_json(path, data)
-    if "exllamav3" in args.servers:
-        bits = STOCK.config()["quantization_config"]["bits"]
-        unit = model.sparse_layers * 3 * model.hidden * model.width * bits / 8
-        servers["exllamav3"] = within(
-            limit, lambda it: measure("exllamav3", exllama_on_cpu(it)), ceil(excess / unit), unit
-        )
-        write_json(path, data)
+    link = {"link_gb_s": link_gb_s()}
+    for name, figures in measure({name: first[name] for name in SERVERS if name in args.servers}):
+        record(name, figures)
+
+    def again(name: str, amount: int) -> Figures:
+        return dict(measure({name: ways[name][0](amount)}))[name]
+
+    for name in (name for name in ways if name in servers):
+        unit = ways[name][1]
+        record(name, within(limit, partial(again, name), guesses[name], servers[name], unit))
     print(f"{serve_table(data)}\nWrote {path}")
     return int(any("failure" in figures for figures in servers.values()))
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from functools import partialmethod
 from itertools import count
 from typing import Any
 
 import torch
 from sglang.srt.layers.moe.topk import TopK
+from sglang.srt.managers.io_struct import RpcReqOutput
 from sglang.srt.managers.scheduler import Scheduler, run_scheduler_process
 from sglang.srt.model_loader import loader
 from torch.autograd import DeviceType
@@ -23,9 +23,13 @@ _PROFILED_STEPS = 8
 
 def run_scheduler(turn: Turn, *args: Any, **kwargs: Any) -> None:
     loader.initialize_dummy_weights = draw_weights
-    # The engine can call any method of the scheduler by its name.
-    for method in (watch_routes, record_routes, watch_misses, record_misses, profile_decoding):
-        setattr(Scheduler, method.__name__, partialmethod(method, turn))
+    methods = watch_routes, record_routes, watch_misses, record_misses, profile_decoding
+
+    def handle(scheduler: Any, request: Any) -> RpcReqOutput:
+        {it.__name__: it for it in methods}[request.method](scheduler, turn)
+        return RpcReqOutput(success=True, message="")
+
+    Scheduler.handle_rpc_request = handle
     turn.wait()
     run_scheduler_process(*args, **kwargs)
 
