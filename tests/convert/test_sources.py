@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+import transformers
 
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
 from sglang_laguna.convert.options import Stage
-from sglang_laguna.convert.sources.source import Source
+from sglang_laguna.convert.sources.model import empty_model
+from sglang_laguna.convert.sources.source import Description, Source
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.fp8 import Fp8Matrix
 from sglang_laguna.formats.mxfp4 import Mxfp4Matrix
@@ -122,6 +124,11 @@ def test_fp8_scales_of_any_published_shape_find_their_blocks(shape):
     assert found.unique().tolist() == scales.unique().tolist()
     if shape == (2, 3):  # the last block of rows is short
         assert (found[127, 127], found[128, 128]) == (scales[0, 0], scales[1, 1])
+
+
+def test_a_config_in_which_transformers_saved_infinity_is_read(tmp_path):
+    transformers.NemotronHConfig().save_pretrained(tmp_path)
+    assert empty_model(Description(tmp_path)).config.time_step_limit[1] == torch.inf
 
 
 def test_fp8_scales_that_fit_no_blocks_are_refused():

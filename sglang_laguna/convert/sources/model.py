@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
 import torch
@@ -52,7 +51,9 @@ def empty_model(source: Description) -> Any:
     model_class = getattr(transformers, classes[kind])
     fields = {key: value for key, value in source.config.items() if key != "quantization_config"}
     try:
-        config = model_class.config_class.from_dict(copy.deepcopy(fields))
+        # transformers saves infinity as an object, which `from_dict` does not read. This copies.
+        fields = model_class.config_class._decode_special_floats(fields)
+        config = model_class.config_class.from_dict(fields)
         # Its loss needs the routers that probes replace.
         config.get_text_config().output_router_logits = False
         with torch.device("meta"):
