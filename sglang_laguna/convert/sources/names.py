@@ -35,6 +35,7 @@ def stored_names(model: Any, source: Source) -> dict[str, Stored]:
         # A checkpoint may lack the prefix of the model's body, or of its wrapper.
         keys: tuple[str, ...] = (key, f"{body}.{key}", key.replace("model.", f"{body}.", 1))
         keys += (key.replace(f"{body}.model.", f"{body}."),)  # or have both, as Mistral's do
+        keys += (key.replace("model.language_model.", f"{body}."),)  # or keep a lost wrapper's
         parts[next((it for it in keys if it in wanted), key)].append((place, name, axis))
     stored = {
         key: Stored(tuple(name for _, name, _ in sorted(found)), found[0][2])
