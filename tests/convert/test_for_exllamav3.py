@@ -8,7 +8,10 @@ import pytest
 import torch
 
 from sglang_laguna.checkpoint.hybrid import open_checkpoint
+from sglang_laguna.convert.outputs.stock import StockOutput
+from sglang_laguna.convert.preflight import check_weights
 from sglang_laguna.convert.recipes.exllamav3 import MODELS
+from sglang_laguna.convert.request import Conversion
 from sglang_laguna.demo.run import MODEL
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.reports.predictions import open_source, predict
@@ -16,7 +19,7 @@ from sglang_laguna.storage.files import read_json
 from sglang_laguna.testing.check import score
 from sglang_laguna.testing.writers import write_dequantized
 from tests.backend.conftest import cleanup, serve
-from tests.convert.cases import convert, edited_copy, later, relative
+from tests.convert.cases import convert, edit_weights, edited_copy, later, relative, request
 from tests.models.test_tools import publish
 
 __all__ = ["cleanup", "serve"]
@@ -71,6 +74,70 @@ def test_what_it_cannot_load_is_refused_before_any_work(sources, text, out, kind
     assert not out.exists()
 
 
+def check(source, out, text, **options):
+    check_weights(Conversion(request(source, out, text, **options, **FOR), print))
+
+
+def with_wrapper(tensors):
+    for name in [name for name in tensors if name.startswith("model.")]:
+        tensors[name.replace("model.", "model.language_model.", 1)] = tensors.pop(name)
+
+
+def test_a_config_is_judged_with_transformers_defaults(sources, text, tmp_path, out):
+    source = edited_copy(sources("qwen"), tmp_path / "source", norm_topk_prob=...)
+    with pytest.raises(LagunaError, match="whose norm_topk_prob is False"):
+        convert(source, out, text, **FOR)
+
+
+def test_latent_attention_is_refused_where_it_would_be_misread(text, tmp_path, out):
+    source = publish("deepseek_v3", tmp_path, num_attention_heads=2, num_key_value_heads=2)
+    for number, (changes, message) in enumerate(
+        [
+            ({"n_group": 4, "topk_group": 2}, "n_group is 4"),
+            ({"n_group": ..., "topk_group": ...}, "n_group is 8"),
+            ({"rope_interleave": False}, "rope_interleave is False"),
+        ]
+    ):
+        with pytest.raises(LagunaError, match=message):
+            convert(edited_copy(source, tmp_path / str(number), **changes), out, text, **FOR)
+
+    def in_fp8(module, suffix, blocks=None):
+        def edit(tensors):
+            name = f"model.layers.0.self_attn.{module}.weight"
+            tensors[name] = tensors[name].to(torch.float8_e4m3fn)
+            tensors[name + suffix] = torch.ones(blocks or (len(tensors[name]), 1))
+
+        return edited_copy(source, tmp_path / f"{module}{suffix}{blocks}", edit)
+
+    check(in_fp8("kv_b_proj", "_scale_inv", (4, 4)), out, text)
+    check(in_fp8("o_proj", "_scale"), out, text, linear_bits=16)
+    check(in_blocks := in_fp8("o_proj", "_scale", (2, 2)), out, text)
+    with pytest.raises(LagunaError, match="o_proj in FP8"):
+        check(in_blocks, out, text, linear_bits=16)
+    with pytest.raises(LagunaError, match="kv_b_proj in FP8"):
+        check(in_fp8("kv_b_proj", "_scale"), out, text)
+
+
+def test_a_qwen_without_its_tower_needs_the_names_that_it_had_beside_it(text, tmp_path, out):
+    source = publish("qwen3_5_moe_text", tmp_path)
+    with pytest.raises(LagunaError, match=r"named model\.layers\.N"):
+        check(source, out, text)
+    wrapped = edited_copy(source, tmp_path / "wrapped", with_wrapper)
+    check(wrapped, out, text)
+    first, second = (predict(open_source(str(it)), [ROWS[0, :8]], "") for it in (source, wrapped))
+    assert torch.equal(first.hidden[0], second.hidden[0])
+
+
+def test_keys_that_transformers_works_out_are_written_down(text, tmp_path, out, monkeypatch):
+    source = publish("glm_moe_dsa", tmp_path, num_attention_heads=2, num_key_value_heads=2)
+    source = edited_copy(source, tmp_path / "bare", indexer_types=..., routed_scaling_factor=...)
+    run = Conversion(request(source, out, text, **FOR), print)
+    files = {"config.json": run.source.config | {"laguna_hybrid": {"format_version": 3}}}
+    monkeypatch.setattr(StockOutput, "describe", lambda *_: files)
+    config = run.recipe.output.describe(run.source)["config.json"]
+    assert (config["indexer_types"], config["routed_scaling_factor"]) == (["full", "full"], 2.5)
+
+
 def logprobs(folder):
     found = predict(open_source(str(folder)), list(ROWS), "decoded")
     logits = torch.stack([found.model.logits(row[:-1]).cpu() for row in found.hidden])
@@ -89,6 +156,8 @@ def scored(request, sources, text, tmp_path, out):
         edited_copy(sources("padded"), source, norm_topk_prob=True)
     else:
         source = publish(family, tmp_path)
+    if family == "qwen3_5_moe_text":
+        edit_weights(source, with_wrapper)
     bpw = 4.5 if family == "qwen3_moe" else 3.4  # its padding counts
     assert convert(source, out, text, bpw=bpw, rates="3,4", accept_uncalibrated=True, **FOR)
     torch.save(ROWS, rows := tmp_path / "rows.pt")

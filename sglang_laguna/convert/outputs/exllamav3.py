@@ -9,9 +9,13 @@ from sglang_laguna.checkpoint.markers import CONFIG_KEY
 from sglang_laguna.checkpoint.up_scale import DIVISOR
 from sglang_laguna.convert.outputs.output import Tensors
 from sglang_laguna.convert.outputs.stock import StockOutput
+from sglang_laguna.convert.sources.model import empty_model
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.formats.exl3 import Exl3Matrix
 from sglang_laguna.models.spec import ModelSpec
+
+# Where a config leaves these out, exllamav3 has no default, or another than transformers'.
+_SPELLED_OUT = ("indexer_types", "routed_scaling_factor")
 
 
 class Exllamav3Output(StockOutput):
@@ -24,6 +28,8 @@ class Exllamav3Output(StockOutput):
         # Without a version it is read as exllamav3's own packs are, so its folds are undone.
         del config[CONFIG_KEY]["format_version"]
         config |= _config_keys(config, self.spec)
+        full = empty_model(source).config
+        config |= {key: getattr(full, key) for key in _SPELLED_OUT if hasattr(full, key)}
         return files
 
     def _stored(self, source: Source, module: str, matrix: Exl3Matrix) -> Tensors:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from sglang_laguna.convert.linears import Linear
+from sglang_laguna.convert.linears import Linear, find_linears
 from sglang_laguna.convert.outputs.exllamav3 import Exllamav3Output
 from sglang_laguna.convert.recipes.rates import RatesRecipe
+from sglang_laguna.convert.sources.matrices import fp8_scale_name
+from sglang_laguna.convert.sources.model import empty_model
 from sglang_laguna.convert.sources.source import Description, Source
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.exl3 import ROTATION
@@ -14,6 +16,13 @@ from sglang_laguna.models.family import QKV
 from sglang_laguna.models.packed_modules import last_word
 
 _NORMALISED = {"norm_topk_prob": (True,)}
+# It refuses to route by groups of experts, and in GLM-4.5's class it ignores them.
+_UNGROUPED = _NORMALISED | {"n_group": (1, None), "topk_group": (1, None)}
+_LATENT = _UNGROUPED | {
+    "rope_interleave": (True,),
+    "scoring_func": ("sigmoid", None),
+    "topk_method": ("noaux_tc", None),
+}
 # By `model_type`, the config's keys for which exllamav3 takes only some values.
 MODELS: dict[str, dict[str, tuple[Any, ...]]] = {
     "laguna": _NORMALISED | {"gating": (True, "per-head"), "moe_router_logit_softcapping": (0,)},
@@ -21,10 +30,10 @@ MODELS: dict[str, dict[str, tuple[Any, ...]]] = {
     "qwen3_next": _NORMALISED,
     "qwen3_5_moe": _NORMALISED,
     "qwen3_5_moe_text": _NORMALISED,
-    "glm4_moe": _NORMALISED,
-    "glm4_moe_lite": _NORMALISED,
-    "deepseek_v3": _NORMALISED,
-    "glm_moe_dsa": _NORMALISED,
+    "glm4_moe": _UNGROUPED,
+    "glm4_moe_lite": _LATENT,
+    "deepseek_v3": _LATENT,
+    "glm_moe_dsa": _LATENT | {"indexer_rope_interleave": (True, None)},
     "mixtral": {},
 }
 # exllamav3 wants other linear layers in 16 bits.
@@ -41,19 +50,41 @@ class Exllamav3Recipe(RatesRecipe):
         kind = description.config["model_type"]
         if kind not in MODELS:
             raise _refused(f"{kind}, but only {', '.join(MODELS)}")
+        # A key that is left out has transformers' default, which need not be exllamav3's.
+        config = empty_model(description).config.get_text_config()
         for key, allowed in MODELS[kind].items():
-            if (value := self.spec.text_config.get(key, allowed[0])) not in allowed:
+            if (value := getattr(config, key, allowed[0])) not in allowed:
                 raise _refused(f"a model whose {key} is {value}")
         if isinstance(description, Source):
-            for name in description.other_weights():
-                module, stored = name.removesuffix(".weight"), description.base.get(name)
-                is_fp8 = stored and stored.info.dtype.is_floating_point
-                if description.is_quantized(module) and not is_fp8:
-                    raise _refused(f"4-bit linear layers, such as {module}")
+            self._check_tensors(description)
+
+    def _check_tensors(self, source: Source) -> None:
+        if (prefix := source.spec.layer_prefix) != self.spec.layer_prefix:
+            raise _refused(f"layers named {prefix}N, but only {self.spec.layer_prefix}N")
+        linears = find_linears(source.config, source.spec, source.base, self.settings.linear_bits)
+        encoded = {linear.module for linear in linears if self.encodes(linear, source)}
+        for name in source.other_weights():
+            module, stored = name.removesuffix(".weight"), source.base.get(name)
+            if not source.is_quantized(module):
+                continue
+            if not (stored and stored.info.dtype.is_floating_point):
+                raise _refused(f"4-bit linear layers, such as {module}")
+            if module not in encoded and not _reads_fp8_scales(source, module):
+                raise _refused(f"{module} in FP8, since that engine would misread its scales")
 
     def encodes(self, linear: Linear, source: Source) -> bool:
         needs_padded_bias = linear.outputs % ROTATION and f"{linear.module}.bias" in source.base
         return last_word(linear.module) in _TRELLISES and not needs_padded_bias
+
+
+def _reads_fp8_scales(source: Source, module: str) -> bool:
+    """It takes a `weight_scale` for one of the matrix or of each row, and drops `kv_b_proj`'s."""
+    name = fp8_scale_name(source.base, f"{module}.weight")
+    if name != f"{module}.weight_scale":
+        return name is not None
+    rows = source.base.info(f"{module}.weight").shape[0]
+    is_plain = source.base.info(name).shape in ((), (1, 1), (rows, 1))
+    return is_plain and last_word(module) != "kv_b_proj"
 
 
 def _refused(what: str) -> LagunaError:
