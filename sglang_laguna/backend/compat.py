@@ -66,10 +66,9 @@ LOOK_UP = f"{_EMBEDDINGS}.VocabParallelEmbedding._embed_local_shard"
 BUILD_NGRAMS = "sglang.srt.models.qwen4_exp.Qwen4ExpNGramEmbedding.__init__"
 GATHER_FROM_HOST = "sglang.srt.models.qwen4_exp.Qwen4ExpPinnedHostEmbedding.gather"
 # Wrapped in the workers of a model whose queries grow with their position.
-PREPARE_UNABSORBED = (
-    "sglang.srt.models.deepseek_common.attention_forward_methods.forward_mha"
-    ".DeepseekMHAForwardMixin.forward_normal_prepare"
-)
+_LATENT = "sglang.srt.models.deepseek_common.attention_forward_methods"
+PREPARE_UNABSORBED = f"{_LATENT}.forward_mha.DeepseekMHAForwardMixin.forward_normal_prepare"
+ATTEND_ABSORBED = f"{_LATENT}.forward_mla.DeepseekMLAForwardMixin.forward_absorb_core"
 # Called.
 _FREE_HOST_BYTES = "sglang.srt.mem_cache.host_memory.available_host_memory_bytes"
 _APPLY_HOOK = "sglang.srt.plugins.hook_registry.HookRegistry._apply_target"

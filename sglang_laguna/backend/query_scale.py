@@ -1,6 +1,7 @@
 """Mistral 4 multiplies its queries by a factor that grows with their position.
 
-SGLang's latent attention does so only in its absorbed form, so a long prompt would go without.
+SGLang's latent attention never does so in its unabsorbed form, which prompts take. In its absorbed
+form it does only on some backends, and FlashAttention and FlashInfer are not among them.
 """
 
 from __future__ import annotations
@@ -16,6 +17,8 @@ from sglang_laguna.backend.compat import Hook, Original
 from sglang_laguna.models.spec import ModelSpec
 
 _KEY = "llama_4_scaling"
+# Places in the state that SGLang prepares for absorbed attention.
+_ROTARY_QUERIES, _LATENT_QUERIES, _FACTORS = 0, 2, 8
 
 
 def query_scale_hooks(spec: ModelSpec) -> dict[str, Hook]:
@@ -23,7 +26,18 @@ def query_scale_hooks(spec: ModelSpec) -> dict[str, Hook]:
     if not (scaling := served_as and served_as(spec.text_config).get(_KEY)):
         return {}
     beta, length = scaling["beta"], scaling["original_max_position_embeddings"]
-    return {compat.PREPARE_UNABSORBED: partial(_with_scaled_queries, beta, length)}
+    return {
+        compat.PREPARE_UNABSORBED: partial(_with_scaled_queries, beta, length),
+        compat.ATTEND_ABSORBED: _attend_with_scaled_queries,
+    }
+
+
+def _attend_with_scaled_queries(original: Original, attention: Any, *state: Any) -> Any:
+    """It takes the factors away, so that no backend applies them again."""
+    if (factors := state[_FACTORS]) is not None:  # a draft of another family has none
+        for queries in state[_ROTARY_QUERIES], state[_LATENT_QUERIES]:
+            queries.mul_(factors)
+    return original(attention, *state[:_FACTORS], None, *state[_FACTORS + 1 :])
 
 
 def _with_scaled_queries(
