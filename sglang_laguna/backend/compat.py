@@ -23,8 +23,8 @@ Hook = Callable[..., Any]
 Original = Callable[..., Any]
 
 TESTED_VERSION = "0.5.23"
-# Arguments that a supported release has dropped, together with their feature.
-_REMOVED_ARGUMENTS = {"enable_pdmux"}
+# Arguments that a supported release lacks, together with their feature.
+_OPTIONAL_ARGUMENTS = {"enable_pdmux", "cuda_graph_persistence"}
 
 _COMPONENTS = "sglang.srt.model_executor.model_runner_components"
 _RUNNER = "sglang.srt.model_executor.model_runner.ModelRunner"
@@ -107,7 +107,7 @@ def argument(arguments: Any, name: str, absent: object) -> object:
     """A server argument. One that was renamed would leave its feature on, unrefused."""
     if hasattr(arguments, name):
         return getattr(arguments, name)
-    if name not in _REMOVED_ARGUMENTS:
+    if name not in _OPTIONAL_ARGUMENTS:
         raise lost_hook(f"ServerArgs.{name}")
     return absent
 

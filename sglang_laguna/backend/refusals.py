@@ -54,6 +54,8 @@ _RULES = (
     _Rule("model_impl", "other model implementations", ("auto", "sglang")),
     _Rule("enable_torch_compile", "torch.compile"),
     _Rule("enable_nvidia_megakernel", "whole-model kernels"),
+    # A graph holds addresses in the host's memory, and the kernels that our own settings chose.
+    _Rule("cuda_graph_persistence", "graphs from an earlier start", (None,)),
     # All layers share one workspace, so two batches must not be in flight at once.
     _Rule("enable_two_batch_overlap", "two batches at once"),
     _Rule("enable_pdmux", "two batches at once"),

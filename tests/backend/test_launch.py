@@ -51,7 +51,11 @@ REFUSED = {
     "--enable-torch-compile": "torch.compile",
     "--enable-nvidia-megakernel": "whole-model",
     "--enable-two-batch-overlap": "two batches",
-    **({"--enable-pdmux": "two batches"} if version("sglang").startswith("0.") else {}),
+    **(
+        {"--enable-pdmux": "two batches"}
+        if version("sglang").startswith("0.")
+        else {"--cuda-graph-persistence load": "an earlier start"}
+    ),
     "--device xpu": "this device",
     "--dtype float32 --device cuda": "fp32",
     "--use-ray": "Ray",
