@@ -22,8 +22,8 @@ UNCOUNTED = {
 }
 # These divide the weights in other ways, or change them.
 _UNSIZED = re.compile(
-    r"(pp|dp|dcp|attn_dp|attn_cp|moe_dp|moe_dense_tp|shared_experts_tp)_size|quantization"
-    r"|enable_(dp_attention|dp_lm_head|prefill_cp|hisparse)|mm_enable_dp_encoder"
+    r"(pp|dp|dcp|attn_dp|attn_cp|moe_dp|moe_dense_tp|shared_experts_tp|lm_head_vp)_size"
+    r"|quantization|enable_(dp_attention|dp_lm_head|prefill_cp|hisparse)|mm_enable_dp_encoder"
     r"|(encoder|language|language_model)_only|json_model_override_args|config"
 )
 _COUNTS = ("tp_size", "ep_size", "nnodes", "context_length")

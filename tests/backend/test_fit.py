@@ -4,6 +4,7 @@ import json
 import os
 import re
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -218,6 +219,9 @@ def test_bad_input_is_refused_and_a_tiny_card_fits_nothing():
         "--gpu-gib 24 -- --no-such-flag": "does not take these flags: .* --no-such-flag",
         "--gpu-gib 24 -- --trust-remote-code=true": "does not take these flags: .*--trust-remote",
         "--gpu-gib 24 -- --pp-size 2": "cannot size a server that is given --pp-size",
+        "--gpu-gib 24 -- --lm-head-vp-size 2": (
+            "does not take" if version("sglang").startswith("0.") else "cannot size .* --lm-head-vp"
+        ),
         "--gpu-gib 24 -- --cpu-offload-gb 8": "too small a cache .* The most is 0",
         "--gpu-gib 24 --tp-size 2 -- --tp-size 4": "given as 2 and as 4",
     }.items():
