@@ -38,7 +38,7 @@ FAMILIES = {
     "glm_moe_dsa": glm_moe_dsa.GLM_MOE_DSA,
     "qwen4_exp": qwen4_exp.QWEN4_EXP,
     "qwen3_5_moe": qwen3_5_moe.QWEN3_5_MOE,
-    "qwen3_5_moe_text": qwen3_5_moe.QWEN3_5_MOE,  # saved without its vision tower
+    "qwen3_5_moe_text": qwen3_5_moe.QWEN3_5_MOE_TEXT,
     "qwen3_next": qwen3_next.QWEN3_NEXT,
     "glm4_moe": glm4_moe.GLM4_MOE,
     "deepseek_v3": deepseek_v3.DEEPSEEK_V3,
