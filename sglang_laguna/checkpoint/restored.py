@@ -60,21 +60,29 @@ class _Part:
 def restore_plain(
     tensors: TensorFolder, spec: ModelSpec, names: Iterable[str], folded: bool
 ) -> Iterator[DerivedTensor]:
-    """The source's tensors, for those of `names` that are not. `folded`: exllamav3 wrote them."""
+    """The source's tensors, for those of `names` that are not.
+
+    `folded` if exllamav3 is known to have written them. Otherwise they may show that themselves.
+    """
     modules: dict[str, set[str]] = defaultdict(set)
     for name in names:
         (module, _, suffix), (dtype, shape, *_) = name.rpartition("."), tensors.info(name)
         if suffix == "weight" and dtype in _PLAIN_TYPES and len(shape) == 2 and all(shape):
             modules[whole_module(spec, module)].add(module)
-    divisor = cache(partial(_up_divisor, tensors, spec))
+    stored = cache(partial(_find_part, tensors, spec))
+    # No other tool pads heads.
+    folded = folded or any(stored(module).heads for found in modules.values() for module in found)
+    divisor = cache(lambda layer: _up_divisor(tensors, spec, layer) or (DIVISOR if folded else 1))
 
     def find(module: str) -> _Part:
-        part = _find_part(tensors, spec, module)
-        if not (folded and part.weight.info.dtype == torch.float16):  # the only type that it saves
+        part = stored(module)
+        if part.weight.info.dtype != torch.float16:  # the only type that exllamav3 saves
             return part
         if expert := spec.parse(part.weight.name):
             is_divided = expert.projection == "up" and spec.family.may_divide_up(expert.layer)
             return replace(part, factor=1 / divisor(expert.layer)) if is_divided else part
+        if not folded:
+            return part
         return replace(part, factor=spec.family.altered(spec.text_config, module).factor)
 
     for whole, found in modules.items():
@@ -160,7 +168,7 @@ def _shape(parts: Sequence[_Part], axis: int) -> tuple[int, int]:
     return (outputs[0], sum(inputs)) if axis else (sum(outputs), inputs[0])
 
 
-def _up_divisor(tensors: TensorFolder, spec: ModelSpec, layer: int) -> int:
+def _up_divisor(tensors: TensorFolder, spec: ModelSpec, layer: int) -> int | None:
     """exllamav3 did not always divide, and a layer without trellises must tell for itself."""
 
     def size(expert: int, projection: str) -> float:
@@ -169,7 +177,7 @@ def _up_divisor(tensors: TensorFolder, spec: ModelSpec, layer: int) -> int:
 
     experts = range(min(_WITNESSES, spec.experts_in(layer)))
     sizes = [(size(expert, "gate"), size(expert, "up")) for expert in experts]
-    return clear_up_scale([gate / up for gate, up in sizes if gate and up]) or DIVISOR
+    return clear_up_scale([gate / up for gate, up in sizes if gate and up])
 
 
 def _widened(codes: StoredTensor, scales: StoredTensor) -> torch.Tensor:

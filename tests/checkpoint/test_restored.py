@@ -17,11 +17,12 @@ def draw(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).half()
 
 
-def given(folder, tensors, described=BY_EXLLAMAV3, **config):
+def given(folder, tensors, described=BY_EXLLAMAV3, has_linears=True, **config):
     """What SGLang's loader gets of `tensors`."""
     pack = packs.experts_only(config.pop("width", 128), **config)
     pack.config["quantization_config"] = described
-    pack.trellis(f"{LAYER}.self_attn.q_proj", "mul1/4", 128, HIDDEN)
+    if has_linears:
+        pack.trellis(f"{LAYER}.self_attn.q_proj", "mul1/4", 128, HIDDEN)
     pack.tensors |= tensors
     checkpoint = open_checkpoint(pack.write(folder))
     names = [name for name in checkpoint.layout.other_names if name != "model.norm.weight"]
@@ -86,14 +87,17 @@ def test_mimos_folds_are_undone_only_where_exllamav3_made_them(tmp_path):
     values, out = (f"model.mtp.layers.0.self_attn.{letter}_proj.weight" for letter in "vo")
     source = {values: draw(256, HIDDEN), out: 2 * draw(HIDDEN, 1536)}
     heads = pad(source[values].view(2, 128, HIDDEN), (0, 0, 0, 64)).flatten(0, 1)
-    assert_equal(given(tmp_path, {values: heads, out: source[out] / 2}, **sizes), source)
+    stored = {values: heads, out: source[out] / 2}
+    assert_equal(given(tmp_path, stored, **sizes), source)
+    assert_equal(given(tmp_path, stored, has_linears=False, **sizes), source)
     assert_equal(given(tmp_path, source, packs.EXL3, **sizes), source)
     copied = {name: tensor.bfloat16() for name, tensor in source.items()}
     assert_equal(given(tmp_path, copied, **sizes), copied)
 
 
+@pytest.mark.parametrize("has_linears", [True, False])
 @pytest.mark.parametrize("divisor", [1, 128])
-def test_a_layer_of_16_bit_experts_loses_its_padding_and_its_factor(tmp_path, divisor):
+def test_a_layer_of_16_bit_experts_loses_its_padding_and_its_factor(tmp_path, divisor, has_linears):
     source, stored = {}, {}
     for expert in range(EXPERTS):
         gate, up, down = (
@@ -104,7 +108,8 @@ def test_a_layer_of_16_bit_experts_loses_its_padding_and_its_factor(tmp_path, di
         wide = pad(matrix, (0, 0, 0, 32))
         stored |= {gate: wide, up: -wide / divisor, down: wide.T.contiguous()}
     sizes = {"width": 96, "num_hidden_layers": 2, "mlp_layer_types": ["sparse"] * 2}
-    assert_equal(given(tmp_path, stored, model_type="laguna", **sizes), source)
+    found = given(tmp_path, stored, has_linears=has_linears, model_type="laguna", **sizes)
+    assert_equal(found, source)
 
 
 @pytest.mark.parametrize("rest", [None, {"quant_method": "deepseek_v4_fp8"}])
