@@ -241,7 +241,7 @@ def _plain(config: dict[str, Any]) -> dict[str, Any]:
     return {
         key: _plain(value) if key == "text_config" and isinstance(value, dict) else value
         for key, value in config.items()
-        if key not in ("quantization_config", "auto_map")
+        if key not in ("quantization_config", "attention_projection_layout", "auto_map")
     }
 
 

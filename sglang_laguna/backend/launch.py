@@ -59,6 +59,7 @@ def _choose_runner(server_args: Any) -> None:
 def _resolve_hybrid(original: Callable[[Any], None], server_args: Any) -> None:
     # Imported late, to cost a server on another backend nothing.
     from sglang_laguna.backend import offload_limits
+    from sglang_laguna.backend.fused_qkv import check_fused_qkv
     from sglang_laguna.backend.served import open_served_checkpoint
     from sglang_laguna.checkpoint.placement import Placement, with_replicas
 
@@ -122,6 +123,7 @@ def _resolve_hybrid(original: Callable[[Any], None], server_args: Any) -> None:
             "make --ep-size equal --tp-size, with --pp-size 1",
         )
     check_heads(checkpoint, attn_tp_size_of(arguments))
+    check_fused_qkv(checkpoint, attn_tp_size_of(arguments))
     if arguments.speculative_draft_model_path:
         draft = _checked_draft_config(server_args)
         if choose_draft_runner:

@@ -13,6 +13,7 @@ from typing import Any
 from transformers import AutoConfig
 
 from sglang_laguna.backend import compat
+from sglang_laguna.backend.fused_qkv import layout_fixes
 from sglang_laguna.checkpoint.description import quantization_config
 from sglang_laguna.checkpoint.hybrid import Checkpoint, open_checkpoint
 from sglang_laguna.checkpoint.nvfp4_layouts import MODELOPT_FILE
@@ -66,7 +67,7 @@ def _read_config(original: compat.Original, model: str, *args: Any, **kwargs: An
     else:
         config = original(model, *args, **kwargs)
     description = _description_for_sglang(checkpoint)
-    if fixes := checkpoint.spec.config_fixes:
+    if fixes := checkpoint.spec.config_fixes | layout_fixes(checkpoint):
         config = copy.deepcopy(config)  # SGLang caches it
         for settings in _holders(config):
             held = settings.keys() | (fixes.keys() - checkpoint.spec.text_config.keys())

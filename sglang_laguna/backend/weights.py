@@ -8,6 +8,7 @@ from itertools import chain, product
 
 import torch
 
+from sglang_laguna.backend.fused_qkv import unfused
 from sglang_laguna.backend.kv_scales import is_kv_scale
 from sglang_laguna.checkpoint.hybrid import Checkpoint
 from sglang_laguna.models.needless import is_never_built
@@ -44,7 +45,7 @@ def sglang_share(
                     yield f"{module}.bias", bias
 
     plain = checkpoint.tensors.stream(filter(is_wanted, checkpoint.layout.other_names), mapped)
-    for name, tensor in chain(_unstacked(checkpoint, plain), trellises()):
+    for name, tensor in unfused(checkpoint, chain(_unstacked(checkpoint, plain), trellises())):
         if len(parts := spec.source_names(name)) > 1:
             yield from zip(parts, tensor.chunk(len(parts)), strict=True)
         else:

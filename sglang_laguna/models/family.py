@@ -129,6 +129,8 @@ class Family:
     altered: Callable[[Config, str], Altered] = lambda config, module: Altered()
     # Modules that exllamav3 stores as one, each with those of the source that share it equally.
     joined_modules: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    # Given the config and a fused `qkv_proj`, its rows of queries, keys and values, shard by shard.
+    qkv_rows: Callable[[Config, str], list[int]] | None = None
     # The layers in which exllamav3 stores the routed `up_proj` divided by 128.
     may_divide_up: Callable[[int], bool] = lambda layer: False
     # The n-gram tables.
