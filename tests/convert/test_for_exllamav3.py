@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from copy import deepcopy
 from importlib.util import find_spec
 
 import pytest
@@ -15,7 +16,7 @@ from sglang_laguna.convert.request import Conversion
 from sglang_laguna.demo.run import MODEL
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.reports.predictions import open_source, predict
-from sglang_laguna.storage.files import read_json
+from sglang_laguna.storage.files import read_json, write_json
 from sglang_laguna.testing.check import score
 from sglang_laguna.testing.writers import write_dequantized
 from tests.backend.conftest import cleanup, serve
@@ -26,6 +27,8 @@ __all__ = ["cleanup", "serve"]
 FOR = {"engine": "exllamav3"}
 ROWS = torch.randint(3, 490, (4, 96), generator=torch.Generator().manual_seed(0))
 LIMIT = 0.08
+YARN = {"rope_type": "yarn", "rope_theta": 5e5, "factor": 4.0}
+YARN |= {"original_max_position_embeddings": 64}
 
 
 def test_a_layer_has_one_rate_for_each_projection(encoder, sources, text, tmp_path, out):
@@ -128,14 +131,88 @@ def test_a_qwen_without_its_tower_needs_the_names_that_it_had_beside_it(text, tm
     assert torch.equal(first.hidden[0], second.hidden[0])
 
 
-def test_keys_that_transformers_works_out_are_written_down(text, tmp_path, out, monkeypatch):
+@pytest.fixture
+def described(text, out, monkeypatch):
+    """The config that a source would get, without converting it."""
+
+    def unconverted(_, source):
+        return {"config.json": deepcopy(source.config) | {"laguna_hybrid": {"format_version": 3}}}
+
+    def describe(source):
+        run = Conversion(request(source, out, text, **FOR), print)
+        run.recipe.check_model(run.description)
+        return run.recipe.output.describe(run.source)["config.json"]
+
+    monkeypatch.setattr(StockOutput, "describe", unconverted)
+    return describe
+
+
+def test_keys_that_transformers_works_out_are_written_down(described, tmp_path):
     source = publish("glm_moe_dsa", tmp_path, num_attention_heads=2, num_key_value_heads=2)
     source = edited_copy(source, tmp_path / "bare", indexer_types=..., routed_scaling_factor=...)
-    run = Conversion(request(source, out, text, **FOR), print)
-    files = {"config.json": run.source.config | {"laguna_hybrid": {"format_version": 3}}}
-    monkeypatch.setattr(StockOutput, "describe", lambda *_: files)
-    config = run.recipe.output.describe(run.source)["config.json"]
+    config = described(source)
     assert (config["indexer_types"], config["routed_scaling_factor"]) == (["full", "full"], 2.5)
+
+
+def test_yarn_gets_the_length_from_which_its_factor_follows(described, sources, tmp_path):
+    changes = {"norm_topk_prob": True, "max_position_embeddings": 96, "rope_parameters": YARN}
+    config = described(edited_copy(sources("qwen"), tmp_path / "source", **changes))
+    assert config["max_position_embeddings"] == 256
+    assert config["rope_scaling"] == YARN and "rope_parameters" not in config
+
+
+def test_nothing_shadows_lagunas_rope_for_each_kind_of_layer(described, sources, tmp_path):
+    rope = {"full_attention": YARN | {"partial_rotary_factor": 0.5}}
+    rope["sliding_attention"] = {"rope_type": "default", "rope_theta": 1e4}
+    rope["sliding_attention"]["partial_rotary_factor"] = 1.0
+    beside = {"partial_rotary_factor": 0.5, "rope_theta": 5e5}
+    source = edited_copy(sources("bf16"), tmp_path / "source", rope_parameters=rope, **beside)
+    config = described(source)
+    assert config["rope_parameters"] == rope and not beside.keys() & config.keys()
+    assert config["max_position_embeddings"] == 256
+    rope["sliding_attention"] |= YARN
+    with pytest.raises(LagunaError, match="rope_type is yarn in sliding_attention"):
+        described(edited_copy(source, tmp_path / "scaled", rope_parameters=rope))
+
+
+@pytest.mark.parametrize(
+    ("family", "share", "interval"),
+    [("glm4_moe", 0.5, None), ("qwen3_next", 0.25, 2), ("qwen3_5_moe", 0.25, 2)],
+)
+def test_rotated_channels_and_full_layers_are_written_down(
+    described, tmp_path, family, share, interval
+):
+    source = publish(family, tmp_path)
+    config = read_json(source / "config.json")
+    own = config.get("text_config", config)
+    for key in ("partial_rotary_factor", "full_attention_interval"):
+        own.pop(key, None)
+    own["rope_parameters"] = {"rope_type": "default", "rope_theta": 5e6}
+    write_json(source / "config.json", config)
+    config = described(source)
+    own = config.get("text_config", config)
+    assert (own["partial_rotary_factor"], own["rope_theta"]) == (share, 5e6)
+    assert own.get("full_attention_interval") == interval
+    if family == "qwen3_next":
+        kinds = ["full_attention", "linear_attention"]
+        with pytest.raises(LagunaError, match="layer_types follow no full_attention_interval"):
+            described(edited_copy(source, tmp_path / "uneven", layer_types=kinds))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"factor": 1.1}, "stretches the context to 70.4 tokens"),
+        ({"rope_type": "dynamic"}, "rope_type is dynamic"),
+        ({"mscale": 1.0, "mscale_all_dim": 1.0}, "mscale_all_dim is 1.0"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
+    ],
+)
+def test_rope_that_would_be_misread_is_refused(sources, text, tmp_path, out, changes, message):
+    changes = {"norm_topk_prob": True, "rope_parameters": YARN | changes}
+    with pytest.raises(LagunaError, match=message):
+        convert(edited_copy(sources("qwen"), tmp_path / "source", **changes), out, text, **FOR)
+    assert not out.exists()
 
 
 def logprobs(folder):

@@ -16,6 +16,8 @@ from sglang_laguna.models.spec import ModelSpec
 
 # Where a config leaves these out, exllamav3 has no default, or another than transformers'.
 _SPELLED_OUT = ("indexer_types", "routed_scaling_factor")
+# exllamav3 prefers these to `rope_parameters`, which transformers prefers or reads alone.
+_BESIDE_ROPE = ("rope_theta", "partial_rotary_factor", "rope_scaling", "rotary_dim")
 
 
 class Exllamav3Output(StockOutput):
@@ -30,6 +32,10 @@ class Exllamav3Output(StockOutput):
         config |= _config_keys(config, self.spec)
         full = empty_model(source).config
         config |= {key: getattr(full, key) for key in _SPELLED_OUT if hasattr(full, key)}
+        text, full_text = config.get("text_config", config), full.get_text_config()
+        _spell_out_rope(text, full_text)
+        if interval := attention_interval(full_text):
+            text["full_attention_interval"] = interval
         return files
 
     def _stored(self, source: Source, module: str, matrix: Exl3Matrix) -> Tensors:
@@ -46,6 +52,44 @@ class Exllamav3Output(StockOutput):
             if name.removeprefix(f"{block}.") in biases:
                 stored = f"{block}.{biases[0]}"
         return {stored: source.base.read(name)}
+
+
+def attention_interval(config: Any) -> int | None:
+    """A hybrid Qwen's layers up to its first with full attention. SGLang reads no `layer_types`."""
+    if not config.model_type.startswith(("qwen3_next", "qwen3_5")):
+        return None
+    return int([*config.layer_types, "full_attention"].index("full_attention")) + 1
+
+
+def ropes(config: Any) -> dict[str | None, dict[str, Any]]:
+    """transformers' RoPE parameters, by kind of layer where the model tells those apart."""
+    if config.model_type != "laguna":
+        return {None: config.rope_parameters}
+    return {kind: config.rope_parameters[kind] for kind in config.layer_types}
+
+
+def yarn_length(rope: dict[str, Any]) -> float | None:
+    """The `max_position_embeddings` from which exllamav3 works out YaRN's `factor` correctly."""
+    if rope["rope_type"] != "yarn" or rope["factor"] is None:
+        return None
+    return float(rope["factor"] * rope["original_max_position_embeddings"])
+
+
+def _spell_out_rope(text: dict[str, Any], config: Any) -> None:
+    """Each engine has its own defaults, and its own order among the places where a key may be."""
+    for key in _BESIDE_ROPE:
+        text.pop(key, None)
+    for kind, rope in ropes(config).items():
+        if length := yarn_length(rope):
+            text["max_position_embeddings"] = int(length)
+        if kind:
+            own = {kind: {"partial_rotary_factor": 1.0} | rope}
+            text["rope_parameters"] = (text.get("rope_parameters") or {}) | own
+            continue
+        # SGLang's Qwen3-Next knows only this older spelling.
+        text |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+        text.pop("rope_parameters", None)
+        text["rope_parameters" if rope["rope_type"] == "default" else "rope_scaling"] = rope
 
 
 def _config_keys(config: dict[str, Any], spec: ModelSpec) -> dict[str, Any]:

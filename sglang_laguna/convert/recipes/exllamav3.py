@@ -5,7 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from sglang_laguna.convert.linears import Linear, find_linears
-from sglang_laguna.convert.outputs.exllamav3 import Exllamav3Output
+from sglang_laguna.convert.outputs.exllamav3 import (
+    Exllamav3Output,
+    attention_interval,
+    ropes,
+    yarn_length,
+)
 from sglang_laguna.convert.recipes.rates import RatesRecipe
 from sglang_laguna.convert.sources.matrices import fp8_scale_name
 from sglang_laguna.convert.sources.model import empty_model
@@ -16,6 +21,7 @@ from sglang_laguna.models.family import QKV
 from sglang_laguna.models.packed_modules import last_word
 
 _NORMALISED = {"norm_topk_prob": (True,)}
+_ALL_SPARSE = _NORMALISED | {"mlp_only_layers": ([], None), "decoder_sparse_step": (1,)}
 # It refuses to route by groups of experts, and in GLM-4.5's class it ignores them.
 _UNGROUPED = _NORMALISED | {"n_group": (1, None), "topk_group": (1, None)}
 _LATENT = _UNGROUPED | {
@@ -26,8 +32,8 @@ _LATENT = _UNGROUPED | {
 # By `model_type`, the config's keys for which exllamav3 takes only some values.
 MODELS: dict[str, dict[str, tuple[Any, ...]]] = {
     "laguna": _NORMALISED | {"gating": (True, "per-head"), "moe_router_logit_softcapping": (0,)},
-    "qwen3_moe": _NORMALISED | {"mlp_only_layers": ([], None), "decoder_sparse_step": (1,)},
-    "qwen3_next": _NORMALISED,
+    "qwen3_moe": _ALL_SPARSE,
+    "qwen3_next": _ALL_SPARSE,
     "qwen3_5_moe": _NORMALISED,
     "qwen3_5_moe_text": _NORMALISED,
     "glm4_moe": _UNGROUPED,
@@ -36,6 +42,8 @@ MODELS: dict[str, dict[str, tuple[Any, ...]]] = {
     "glm_moe_dsa": _LATENT | {"indexer_rope_interleave": (True, None)},
     "mixtral": {},
 }
+# exllamav3 heeds `partial_rotary_factor` in every model, but transformers does not in these.
+_WHOLLY_ROTATED = ("qwen3_moe", "mixtral", "glm4_moe_lite", "deepseek_v3", "glm_moe_dsa")
 # exllamav3 wants other linear layers in 16 bits.
 _TRELLISES = (
     *(*QKV, "o_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "lm_head"),
@@ -55,6 +63,12 @@ class Exllamav3Recipe(RatesRecipe):
         for key, allowed in MODELS[kind].items():
             if (value := getattr(config, key, allowed[0])) not in allowed:
                 raise _refused(f"a model whose {key} is {value}")
+        for layers, rope in ropes(config).items():
+            _check_rope(kind, layers, rope)
+        if interval := attention_interval(config):
+            for count, layer_type in enumerate(config.layer_types, 1):
+                if (layer_type == "full_attention") != (count % interval == 0):
+                    raise _refused("a model whose layer_types follow no full_attention_interval")
         if isinstance(description, Source):
             self._check_tensors(description)
 
@@ -75,6 +89,28 @@ class Exllamav3Recipe(RatesRecipe):
     def encodes(self, linear: Linear, source: Source) -> bool:
         needs_padded_bias = linear.outputs % ROTATION and f"{linear.module}.bias" in source.base
         return last_word(linear.module) in _TRELLISES and not needs_padded_bias
+
+
+def _check_rope(kind: str, layers: str | None, rope: dict[str, Any]) -> None:
+    allowed: dict[str, tuple[Any, ...]] = {
+        "rope_type": ("default", "yarn", "linear", "llama3"),
+        "llama_4_scaling_beta": (0, None),  # which only exllamav3 would apply
+    }
+    if layers == "sliding_attention" or kind == "mixtral":
+        allowed["rope_type"] = (
+            "default",
+        )  # exllamav3 does not scale the one, nor SGLang the other
+    elif "rope_interleave" in MODELS[kind]:
+        allowed["rope_type"] = ("default", "yarn")  # SGLang takes any scaling here for YaRN
+    if kind in _WHOLLY_ROTATED:
+        allowed["partial_rotary_factor"] = (1,)
+    if kind != "deepseek_v3" and rope["rope_type"] != "default":
+        allowed["mscale_all_dim"] = (0, None)  # exllamav3 ignores it
+    for key, values in allowed.items():
+        if (value := rope.get(key, values[0])) not in values:
+            raise _refused(f"a model whose {key} is {value}" + f" in {layers}" * bool(layers))
+    if (length := yarn_length(rope)) and not length.is_integer():
+        raise _refused(f"a YaRN factor that stretches the context to {length} tokens")
 
 
 def _reads_fp8_scales(source: Source, module: str) -> bool:
