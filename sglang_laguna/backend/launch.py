@@ -61,6 +61,7 @@ def _resolve_hybrid(original: Callable[[Any], None], server_args: Any) -> None:
     from sglang_laguna.backend import offload_limits
     from sglang_laguna.backend.fused_qkv import check_fused_qkv
     from sglang_laguna.backend.served import open_served_checkpoint
+    from sglang_laguna.backend.text_only import text_only_overrides
     from sglang_laguna.checkpoint.placement import Placement, with_replicas
 
     for warning in unknown_settings():
@@ -88,6 +89,8 @@ def _resolve_hybrid(original: Callable[[Any], None], server_args: Any) -> None:
     _check_plain_json(checkpoint.model_dir / "config.json")
     _check_libraries(arguments, checkpoint, offloaded > 0)
     _avoid_fp8_attention_inputs(server_args, checkpoint)
+    if overrides := text_only_overrides(checkpoint, arguments.json_model_override_args):
+        declare_resolution(server_args, NAME, json_model_override_args=overrides)
     if checkpoint.spec.family.served_as and arguments.load_format == "auto":
         # By the folder's name, SGLang would expect Mistral's own format.
         declare_resolution(server_args, NAME, load_format="safetensors")

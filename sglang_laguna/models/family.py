@@ -161,6 +161,8 @@ class Family:
     optional_modules: tuple[str, ...] = ()
     # Patterns of the parameters that SGLang's class rightly sets itself, or never reads.
     preset: tuple[str, ...] = ()
+    # SGLang's class builds its vision tower only with an audio tower, which needs this subfolder.
+    audio_folder: str = ""
     # SGLang's class raises unless a tensor of every expert reached a parameter.
     counts_experts: bool = False
     # SGLang's class reads the FP8 KV-cache scales itself.

@@ -95,3 +95,34 @@ def test_a_fused_matrix_of_unknown_order_or_beside_its_parts_is_refused(pack):
         tensors |= apart
     with pytest.raises(LagunaError, match="qkv_proj is stored twice over"):
         resolved_model(pack)
+
+
+def add_towers(pack):
+    towers = {"vision_config": {"depth": 1}, "audio_config": {"audio_channels": 1}}
+    change_config(pack, towers | {"architectures": ["MiMoV2ForCausalLM"]})
+    with edited_tensors(pack) as tensors:
+        tensors["visual.merger.ln_q.weight"] = torch.ones(8)
+
+
+@pytest.mark.in_sglang
+def test_a_pack_without_the_audio_tower_serves_text(pack):
+    add_towers(pack)
+    with worker(pack, "cpu") as runner:
+        assert not runner.model_config.is_multimodal and not hasattr(runner.model, "visual")
+
+
+@pytest.mark.in_sglang
+def test_the_server_takes_images_only_if_the_model_builds_its_towers(pack):
+    def takes_images(overrides="{}"):
+        model = resolved_model(pack, f"--json-model-override-args {overrides}")
+        assert model.is_multimodal == (model.hf_config.audio_config is not None)
+        return model.is_multimodal
+
+    add_towers(pack)
+    with edited_tensors(pack) as tensors:
+        tensors["speech_embeddings.0.weight"] = torch.ones(8, 8)
+    assert not takes_images()
+    (pack / "audio_tokenizer").mkdir()
+    assert takes_images()
+    assert not takes_images('{"language_model_only":true}')
+    assert not takes_images('{"audio_config":null}')

@@ -66,6 +66,7 @@ MIMO_V2_FLASH = Family(
         # The first loads itself from a folder of its own; the second is never called.
         r"^audio_tokenizer\.|^input_local_transformer\.embed_tokens\.",
     ),
+    audio_folder="audio_tokenizer",
     all_to_all=("deepep", "mooncake"),
 )
 MIMO_V2 = replace(
