@@ -9,7 +9,7 @@ import torch
 from sglang_laguna.convert.data.defaults import CHAT, corpus_documents
 from sglang_laguna.convert.data.held_out import Row, own_rows
 from sglang_laguna.convert.data.text import drawn, read_documents, total_characters
-from sglang_laguna.convert.data.tokens import Tokenizer, drawn_rows
+from sglang_laguna.convert.data.tokens import Tokenizer, plain_draw
 from sglang_laguna.convert.sources.source import Source
 
 TEXT = Path(__file__).with_name("text")
@@ -22,9 +22,8 @@ def judged_rows(source: Source, tokens: int) -> list[Row]:
     tokenizer, third = Tokenizer(source), tokens // 3
     # A row predicts one token fewer than it has.
     length = third + -(-third // (tokenizer.row_length - 1))
-    rows = [
-        Row(it, CORPUS) for it in drawn_rows(tokenizer, corpus_documents(held_out=True), length)
-    ]
+    prose = plain_draw(tokenizer, corpus_documents(held_out=True), length)
+    rows = [Row(it, CORPUS) for it in prose.rows()]
     rows += own_rows(tokenizer, read_documents(TEXT / "other.jsonl"), OTHER, third)
     rows += own_rows(tokenizer, read_documents(TEXT / "answers.jsonl"), CHAT, third)
     licences, left = list(read_documents(TEXT / "licences.jsonl")), int(tokens * _RECALL_SHARE)
@@ -39,4 +38,4 @@ def screening_rows(source: Source, tokens: int) -> list[torch.Tensor]:
     """From the corpus's held-out part too, but from the other end of its draw."""
     tokenizer, documents = Tokenizer(source), corpus_documents(held_out=True)
     unused = list(drawn(documents, total_characters(documents)))[len(documents) // 2 :]
-    return [row for row in drawn_rows(tokenizer, unused, tokens) if len(row) > 1]
+    return [row for row in plain_draw(tokenizer, unused, tokens).rows() if len(row) > 1]

@@ -11,9 +11,15 @@ from pathlib import Path
 import torch
 
 from sglang_laguna.checkpoint.nvfp4_layouts import MODELOPT_FILE
-from sglang_laguna.convert.data.defaults import corpus_documents, mixed_rows
+from sglang_laguna.convert.data.defaults import corpus_documents, mixed_draw
 from sglang_laguna.convert.data.text import Documents, read_documents
-from sglang_laguna.convert.data.tokens import Tokenizer, token_rows, tokens_digest
+from sglang_laguna.convert.data.tokens import (
+    Draw,
+    Tokenizer,
+    check_token_count,
+    plain_draw,
+    tokens_digest,
+)
 from sglang_laguna.convert.linears import Linear, find_linears, nearest_sparse_layer
 from sglang_laguna.convert.options import DEFAULT_TOKENS, Stage, Text
 from sglang_laguna.convert.outputs.companions import LEGAL_FILES, WEIGHT_FILES
@@ -140,31 +146,32 @@ class Conversion:
         return corpus_documents(held_out=False)
 
     @cached_property
-    def _drawn(self) -> list[torch.Tensor]:
+    def draw(self) -> Draw:
         wanted, chats = self.wanted_tokens, self.request.calibration.chats
-        rows = token_rows(self.source, self.documents, wanted)
+        check_token_count(self.documents, wanted)
+        draw = plain_draw(tokenizer := Tokenizer(self.source), self.documents, wanted)
         self.drawn_from = Text.FILE if self.text_file else Text.CORPUS
         if chats is None:  # what was begun on the corpus alone goes on with it
             recorded = self._recorded_calibration
-            chats = not (recorded and recorded.text == tokens_digest(torch.cat(rows)))
+            chats = not (recorded and recorded.text == tokens_digest(torch.cat(draw.rows())))
         if chats and not self.text_file:
-            rows = mixed_rows(Tokenizer(self.source), list(self.documents), wanted)
+            draw = mixed_draw(tokenizer, list(self.documents), wanted)
             self.drawn_from = Text.MIXED
         del self.documents
-        if (count := sum(map(len, rows))) < wanted:
+        if (count := len(draw.tokens)) < wanted:
             self.say(f"The calibration text has only {count} tokens, not {wanted}; using them all.")
-        return rows
+        return draw
 
     def rows(self) -> list[torch.Tensor]:
         """The calibration's tokens."""
         if self.work.tokens_path.exists():
             return self.work.tokens()
-        if tokens_digest(torch.cat(self._drawn)) != self.calibration.text:
+        if tokens_digest(torch.cat(rows := self.draw.rows())) != self.calibration.text:
             raise LagunaError(
                 f"this conversion was begun with other text than "
                 f"{self.text_file or 'the default'}; name that text with --calibration"
             )
-        return self._drawn
+        return rows
 
     @cached_property
     def _recorded_calibration(self) -> CalibrationSettings | None:
@@ -177,7 +184,7 @@ class Conversion:
         if Stage.CALIBRATE not in self.stages:
             self.work.calibration()  # which says what must be run first
         if self.draws_text:
-            rows, identity = self._drawn, self.source.identity()
+            rows, identity = self.draw.rows(), self.source.identity()
             tokens = torch.cat(rows)
             return CalibrationSettings(identity, tokens_digest(tokens), len(tokens), len(rows[0]))
         recorded = self._recorded_calibration or self.work.calibration()

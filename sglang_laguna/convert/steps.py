@@ -56,7 +56,7 @@ def _calibrate(run: Conversion) -> None:
         with turn(run.work, "provenance"):
             record_text(run.work, prefix_digests(found), run.drawn_from)
         if not run.work.tokens_path.exists():
-            run.work.write_tokens(found)
+            run.work.write_tokens(found, torch.tensor(run.draw.in_prompt))
         return found
 
     if run.draws_text:

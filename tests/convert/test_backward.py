@@ -1,3 +1,4 @@
+import json
 import weakref
 
 import pytest
@@ -36,6 +37,21 @@ def test_gradients_equal_a_whole_models(in_fp32, sources, text, out, kind, monke
         expected += torch.autograd.grad(outputs[-1].sin().sum(), outputs[-2])
     found = Work(out / "work").layer(layer).gradients()
     assert relative(found.float(), torch.cat(expected)) < 3e-3  # stored in bf16
+
+
+def test_predictions_within_a_prompt_count_for_little(sources, tmp_path, out, monkeypatch):
+    monkeypatch.setattr(StreamedModel, "fisher_gradient", lambda self, hidden, rng: hidden**0)
+    question, answer = {"role": "user", "content": "hi"}, {"role": "assistant", "content": "yes"}
+    cases = ([question, answer], "user: hi\nassistant: "), ([question], ""), ([answer], "")
+    for messages, prompt in cases:
+        (text := tmp_path / "chat.json").write_text(json.dumps({"messages": messages}))
+        folder = out / "-".join(it["role"] for it in messages)
+        convert(sources(), folder, text, bpw=3.0, stage=Stage.CALIBRATE)
+        work = Work(folder / "work")
+        found = work.layer(work.spec().num_layers - 1).gradients()[:, 0].float().square()
+        given = max(0, len(prompt) - 1)  # its last token predicts the answer
+        expected = [1 / 32] * given + [1] * (len(found) - given)
+        assert (found / found[-1]).tolist() == pytest.approx(expected, rel=0.02)
 
 
 def test_sensitivity_predicts_the_kl_of_noise_in_a_matrix(sources, text, out):

@@ -9,6 +9,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from benchmarks.quality.held_out import TEXT
 from sglang_laguna.cli.main import app
 from sglang_laguna.convert import pipeline
 from sglang_laguna.convert.data import defaults
@@ -69,7 +70,8 @@ def with_template(source, folder, template):
 
 
 def decoded_rows(source, count):
-    rows = defaults.mixed_rows(Tokenizer(source), defaults.corpus_documents(held_out=False), count)
+    prose = defaults.corpus_documents(held_out=False)
+    rows = defaults.mixed_draw(Tokenizer(source), prose, count).rows()
     assert len(torch.cat(rows)) == count
     return load_tokenizer(source.folder).batch_decode(rows)
 
@@ -106,8 +108,17 @@ def test_evaluation_text_and_licences_stay_out_of_calibration(sources, corpus):
         for it in (False, True)
     )
     assert len(seen) > 6 * len(unseen) > 0 and not seen & unseen
-    (corpus / "code.utf8").write_text(f"# Licensed under the Apache License {'x' * 1500}\n" * 99)
-    assert not any("Apache" in row for row in decoded_rows(source, 16 * 256))
+    licences = "".join(read_documents(TEXT / "licences.jsonl"))
+    (corpus / "code.utf8").write_text(licences * 3)  # most passages then begin in the middle of one
+    assert not any(row[:60] in licences for row in decoded_rows(source, 48 * 256))
+
+
+def test_a_few_tokens_draw_on_many_passages(sources, corpus, monkeypatch):
+    monkeypatch.setattr(defaults, "_EXCERPT", 60)
+    starts = [it[:50] for it in defaults.corpus_documents(held_out=False)]
+    few = "".join(decoded_rows(Source(sources()), 3 * 256))
+    assert sum(it in few for it in starts) == 8  # two rows of prose
+    decoded_rows(Source(sources()), 48 * 256)  # more than such excerpts would fill
 
 
 def calibrate(source, out, **options):

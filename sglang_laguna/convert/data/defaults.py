@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import random
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from sglang_laguna.convert.data.passages import passages
 from sglang_laguna.convert.data.records import Chat, Document
 from sglang_laguna.convert.data.text import drawn, read_documents, total_characters
-from sglang_laguna.convert.data.tokens import Tokenizer
+from sglang_laguna.convert.data.tokens import Draw, Tokenizer
 from sglang_laguna.errors import LagunaError
 
 CHAT = "chat"
@@ -24,13 +22,15 @@ _HELD_OUT_SHARE = 0.1
 _CHATS_FILE = Path(__file__).with_name("chats.jsonl")
 _HELD_OUT_CHATS = slice(4, None, 8)  # the file is sorted by topic
 _ROW_LENGTH = 1024  # short, so that even a few tokens hold many beginnings
+_EXCERPT = 256  # tokens of a passage, while there are enough passages: many topics beat a few
 _CHAT_SHARE = 3 / 8
 # The chats are few. Using them again keeps their share, but shows the experts nothing new.
 _MOST_CHAT_PASSES = 4
 # Models know these by heart, which makes them a test of recall that calibration must not see.
+# A passage may start or end anywhere in one, so a single word is enough to leave it out.
 _LICENCE = re.compile(
-    r"licensed (under|to)|public licen[sc]e|permission is hereby|redistribution and use"
-    r"|warrant(y|ies) of|without (any )?warrant|spdx-licen|free software",
+    r"licen[sc]|copyright|warrant(y|ies)|redistribut|permission is hereby|free software"
+    r"|such damage|dealings in the|franklin street",
     re.IGNORECASE,
 )
 
@@ -68,35 +68,35 @@ def chats(tokenizer: Tokenizer, *, held_out: bool) -> list[Document]:
     return [chat if tokenizer.takes(chat) else _transcript(chat) for chat in found]
 
 
-def mixed_rows(tokenizer: Tokenizer, prose: list[Document], count: int) -> list[torch.Tensor]:
+def mixed_draw(tokenizer: Tokenizer, prose: list[Document], count: int) -> Draw:
     """Up to `count` tokens, in rows of either chats or `prose`."""
     prose = [it for it in prose if not _LICENCE.search(str(it))]
     talks, rng = chats(tokenizer, held_out=False), random.Random(0)
-    repeated = (it for _ in range(_MOST_CHAT_PASSES) for it in rng.sample(talks, len(talks)))
-    length = min(_ROW_LENGTH, tokenizer.row_length)
-    of_chats = _whole_rows(tokenizer, repeated, length)
-    of_prose = _whole_rows(tokenizer, drawn(prose, total_characters(prose)), length)
-    rows: list[torch.Tensor] = []
-    chat_rows = 0
-    while len(rows) * length < count:
-        if chat_rows <= _CHAT_SHARE * len(rows) and (row := next(of_chats, None)) is not None:
-            chat_rows += 1
-        elif (row := next(of_prose, None)) is None:
+    of_chats = (it for _ in range(_MOST_CHAT_PASSES) for it in rng.sample(talks, len(talks)))
+    of_prose = iter(drawn(prose, total_characters(prose)))
+    draw = Draw(length := min(_ROW_LENGTH, tokenizer.row_length))
+    excerpt = max(_EXCERPT, 2 * count // max(1, len(prose)))
+    chat_tokens = 0
+    while len(draw.tokens) < count:
+        wants_chat = chat_tokens <= _CHAT_SHARE * len(draw.tokens)
+        if wants_chat and _add_row(draw, tokenizer, of_chats, length):
+            chat_tokens += length
+        elif not _add_row(draw, tokenizer, of_prose, excerpt):
             break
-        rows.append(row)
-    return list(torch.cat(rows)[:count].split(length))
+    draw.cut(count)
+    return draw
 
 
-def _whole_rows(
-    tokenizer: Tokenizer, documents: Iterable[Document], length: int
-) -> Iterator[torch.Tensor]:
-    """Each begins where a document does, as a request would: a row's first token is special."""
-    tokens: list[int] = []
+def _add_row(draw: Draw, tokenizer: Tokenizer, documents: Iterator[Document], most: int) -> bool:
+    """It begins where a document does, as a request would: a row's first token is special."""
+    start = len(draw.tokens)
     for document in documents:
-        tokens += tokenizer.tokens(document, length) + tokenizer.separator
-        if len(tokens) >= length:
-            yield torch.tensor(tokens[:length])
-            tokens = []
+        draw.add(tokenizer, document, most)
+        if len(draw.tokens) >= start + draw.row_length:
+            draw.cut(start + draw.row_length)
+            return True
+    draw.cut(start)
+    return False
 
 
 def _transcript(chat: Chat) -> str:

@@ -10,7 +10,7 @@ import torch
 from sglang_laguna.convert.data.defaults import CHAT, chats
 from sglang_laguna.convert.data.records import Chat, Document
 from sglang_laguna.convert.data.text import drawn
-from sglang_laguna.convert.data.tokens import Tokenizer, check_token_count, drawn_rows
+from sglang_laguna.convert.data.tokens import Tokenizer, check_token_count, plain_draw
 
 
 class Row(NamedTuple):
@@ -30,7 +30,7 @@ def held_out_rows(tokenizer: Tokenizer, prose: dict[str, list[Document]], count:
     talks = drawn(chats(tokenizer, held_out=True), count)
     rows = list(own_rows(tokenizer, talks, CHAT, share))
     for kind, documents in prose.items():
-        rows += (Row(tokens, kind) for tokens in drawn_rows(tokenizer, documents, share))
+        rows += (Row(tokens, kind) for tokens in plain_draw(tokenizer, documents, share).rows())
     return [row for row in rows if row.counted]
 
 

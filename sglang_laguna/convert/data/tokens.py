@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,30 @@ _MOST_TOKENS = 1 << 24  # terabytes of scratch, even for a small model
 _MOST_TOKENS_A_CHARACTER = 4  # a token has at least one byte
 # Some templates name the day, and a rerun on another must draw the same tokens.
 _TODAY = datetime(2025, 6, 15, 12)
+
+
+@dataclass
+class Draw:
+    """Tokens that have been drawn so far."""
+
+    row_length: int
+    tokens: list[int] = field(default_factory=list)
+    # For each, whether the next is part of a chat's prompt, which the model is never asked for.
+    in_prompt: list[bool] = field(default_factory=list)
+
+    def add(self, tokenizer: Tokenizer, document: Document, most: int) -> None:
+        tokens, prompt = tokenizer.tokens(document, most)[:most] + tokenizer.separator, 0
+        if isinstance(document, Chat):
+            with suppress(ValueError, LagunaError):  # it has no answer, or begins with one
+                prompt = tokenizer.prompt_length(document)
+        self.tokens += tokens
+        self.in_prompt += (position + 1 < prompt for position in range(len(tokens)))
+
+    def cut(self, count: int) -> None:
+        del self.tokens[count:], self.in_prompt[count:]
+
+    def rows(self) -> list[torch.Tensor]:
+        return list(torch.tensor(self.tokens, dtype=torch.int64).split(self.row_length))
 
 
 class Tokenizer:
@@ -100,16 +124,17 @@ def check_token_count(documents: Documents, count: int) -> None:
 def token_rows(source: Source, documents: Documents, count: int) -> list[torch.Tensor]:
     """Up to `count` tokens from documents drawn in a fixed random order, cut into rows."""
     check_token_count(documents, count)
-    return drawn_rows(Tokenizer(source), documents, count)
+    return plain_draw(Tokenizer(source), documents, count).rows()
 
 
-def drawn_rows(tokenizer: Tokenizer, documents: Documents, count: int) -> list[torch.Tensor]:
-    tokens: list[int] = []
+def plain_draw(tokenizer: Tokenizer, documents: Documents, count: int) -> Draw:
+    draw = Draw(tokenizer.row_length)
     for document in drawn(documents, 2 * _CHARACTERS_A_TOKEN * count):
-        tokens += tokenizer.tokens(document, count - len(tokens)) + tokenizer.separator
-        if len(tokens) >= count:
+        draw.add(tokenizer, document, count - len(draw.tokens))
+        if len(draw.tokens) >= count:
             break
-    return list(torch.tensor(tokens[:count], dtype=torch.int64).split(tokenizer.row_length))
+    draw.cut(count)
+    return draw
 
 
 def tokens_digest(tokens: torch.Tensor) -> str:
@@ -136,7 +161,10 @@ def is_calibration_text(calibration: dict[str, Any], rows: list[torch.Tensor]) -
 
 def load_tokenizer(folder: Path) -> Any:
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        # Mistral's own format would leave out the chat template.
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=False, mistral_format=False
+        )
     except Exception as error:  # transformers and tokenizers raise many unrelated types
         cause = str(error).strip().partition("\n")[0]
         raise LagunaError(f"cannot load the tokenizer of {folder}: {cause}") from error

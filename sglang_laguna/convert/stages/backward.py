@@ -20,6 +20,10 @@ from sglang_laguna.convert.work.folder import Work
 from sglang_laguna.convert.work.linears import LinearWork
 from sglang_laguna.progress import progress
 
+# Of a prediction within a prompt, which is seldom read. At full worth, a template's own words take
+# a third of all the gradients, and the rates with them. The answers still reach it by attention.
+_PROMPT_WORTH = 1 / 32
+
 
 def layers_without_gradients(work: Work, layers: Collection[int]) -> list[int]:
     return [
@@ -51,10 +55,7 @@ def backpropagate(
     resumed = work.gradient_path(top).exists()
     _go_up(model, work, rows, range(bottom, top + (not resumed)), watched)
     if not resumed:
-        rng = torch.Generator(device).manual_seed(0)
-        hidden = work.read_rows(work.state_path(count), rows)
-        work.write_rows(work.gradient_path(count), [model.fisher_gradient(h, rng) for h in hidden])
-        del hidden
+        _write_top_gradients(model, work, rows, count)
     gradients = work.read_rows(work.gradient_path(top), rows)
     with progress("backward", count - bottom, "layer", done=count - top) as bar:
         for index in reversed(range(bottom, top)):
@@ -67,6 +68,17 @@ def backpropagate(
             work.write_rows(work.gradient_path(index), gradients)
             work.gradient_path(index + 1).unlink(missing_ok=True)
             bar.update()
+
+
+def _write_top_gradients(
+    model: StreamedModel, work: Work, rows: list[torch.Tensor], count: int
+) -> None:
+    rng = torch.Generator(model.device).manual_seed(0)
+    hidden = work.read_rows(work.state_path(count), rows)
+    gradients = [model.fisher_gradient(row, rng) for row in hidden]
+    for row, in_prompt in zip(gradients, work.in_prompt().split(len(rows[0])), strict=True):
+        row[in_prompt] *= _PROMPT_WORTH**0.5
+    work.write_rows(work.gradient_path(count), gradients)
 
 
 def _go_up(

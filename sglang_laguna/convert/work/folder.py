@@ -217,8 +217,14 @@ class Work:
         tokens = read_tensors(self.tokens_path, "calibrate", self.calibration_id())["tokens"]
         return list(tokens.split(self.calibration().row_length))
 
-    def write_tokens(self, rows: list[torch.Tensor]) -> None:
-        write_tensors(self.tokens_path, {"tokens": torch.cat(rows)}, self.calibration_id())
+    def in_prompt(self) -> torch.Tensor:
+        """As in `Draw`. A folder that was begun without these marks goes on without."""
+        saved = read_tensors(self.tokens_path, "calibrate", self.calibration_id())
+        return saved.get("in_prompt", torch.zeros_like(saved["tokens"], dtype=torch.bool))
+
+    def write_tokens(self, rows: list[torch.Tensor], in_prompt: torch.Tensor) -> None:
+        tensors = {"tokens": torch.cat(rows), "in_prompt": in_prompt}
+        write_tensors(self.tokens_path, tensors, self.calibration_id())
 
     def spec(self) -> ModelSpec:
         require(self.config_path, "calibrate")
