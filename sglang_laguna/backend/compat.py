@@ -69,6 +69,10 @@ GATHER_FROM_HOST = "sglang.srt.models.qwen4_exp.Qwen4ExpPinnedHostEmbedding.gath
 _LATENT = "sglang.srt.models.deepseek_common.attention_forward_methods"
 PREPARE_UNABSORBED = f"{_LATENT}.forward_mha.DeepseekMHAForwardMixin.forward_normal_prepare"
 ATTEND_ABSORBED = f"{_LATENT}.forward_mla.DeepseekMLAForwardMixin.forward_absorb_core"
+PREPARE_FUSED_ON_CPU = (
+    f"{_LATENT}.forward_mla_fused_rope_cpu"
+    ".DeepseekMLACpuForwardMixin.forward_absorb_fused_mla_rope_cpu_prepare"
+)
 # Called.
 _FREE_HOST_BYTES = "sglang.srt.mem_cache.host_memory.available_host_memory_bytes"
 _APPLY_HOOK = "sglang.srt.plugins.hook_registry.HookRegistry._apply_target"

@@ -1,7 +1,8 @@
 """Mistral 4 multiplies its queries by a factor that grows with their position.
 
-SGLang's latent attention never does so in its unabsorbed form, which prompts take. In its absorbed
-form it does only on some backends, and FlashAttention and FlashInfer are not among them.
+SGLang's latent attention never does so in its unabsorbed form, which prompts take, nor in its
+fused form for CPUs with AMX. In its absorbed form it does only on some backends, and FlashAttention
+and FlashInfer are not among them.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ def query_scale_hooks(spec: ModelSpec) -> dict[str, Hook]:
     beta, length = scaling["beta"], scaling["original_max_position_embeddings"]
     return {
         compat.PREPARE_UNABSORBED: partial(_with_scaled_queries, beta, length),
+        compat.PREPARE_FUSED_ON_CPU: partial(_with_scaled_queries, beta, length),
         compat.ATTEND_ABSORBED: _attend_with_scaled_queries,
     }
 

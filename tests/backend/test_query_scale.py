@@ -32,3 +32,11 @@ def test_every_attention_backend_gets_the_scale_once(mistral):
         assert given.get("llama_4_scaling") is None  # the backend would apply it again
         queries = torch.cat([run.call_args.args[0], given.get("q_rope", torch.empty(0))], -1)
         torch.testing.assert_close(queries, factors.expand(3, 2, 8))
+
+    with (
+        mock.patch.object(attention, "use_intel_amx_backend", True, create=True),
+        mock.patch.object(torch.ops, "sgl_kernel", create=True) as kernels,
+    ):
+        kernels.qkv_proj_with_rope_fused_weight.return_value = torch.ones(3, 2, 8), None, None
+        state = attention.forward_absorb_fused_mla_rope_cpu_prepare(positions, None, None, None)
+    torch.testing.assert_close(state[0], factors.expand(3, 2, 8))
