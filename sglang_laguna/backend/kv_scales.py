@@ -47,6 +47,20 @@ def load_kv_scales(model: torch.nn.Module, checkpoint: Checkpoint) -> int:
     return len(layers)
 
 
+def keep_given_scales(model: torch.nn.Module, path: str) -> None:
+    """Those of `--quantization-param-path`, which 0.5.23 sets in only one of their two forms."""
+    device = next(model.parameters()).device
+    for attention in (part for part in model.modules() if isinstance(part, RadixAttention)):
+        for kind in ("k_scale", "v_scale"):
+            if (value := getattr(attention, kind)) is None:  # SGLang only logs a bad file
+                raise LagunaError(
+                    f"SGLang read no KV-cache scales from {path}: "
+                    "correct that file, or remove --quantization-param-path."
+                )
+            tensor = torch.tensor(float(value), dtype=torch.float32, device=device)
+            compat.set_kv_scale(attention, kind, tensor)
+
+
 def _read_scale(checkpoint: Checkpoint, name: str) -> float:
     tensor = checkpoint.tensors.read(name)
     if tensor.numel() != 1 or not 0 < float(tensor) < math.inf:

@@ -22,7 +22,7 @@ from sglang_laguna.backend.balancing import Balancing
 from sglang_laguna.backend.compat import Hook, Original, lost_hook
 from sglang_laguna.backend.expert_location import ExpertLocations, placed_experts
 from sglang_laguna.backend.foreign_draft import requiring_draft_weights
-from sglang_laguna.backend.kv_scales import has_scaled_cache, load_kv_scales
+from sglang_laguna.backend.kv_scales import has_scaled_cache, keep_given_scales, load_kv_scales
 from sglang_laguna.backend.linear import compute_logits
 from sglang_laguna.backend.linear_source import LinearSource
 from sglang_laguna.backend.method import HybridMoeMethod
@@ -262,8 +262,10 @@ class Worker:
             check_lora_targets(runner.lora_manager.target_modules)
         ours_to_scale = not (self.dummy or build.mtp or self.checkpoint.spec.family.loads_kv_scales)
         if ours_to_scale and has_scaled_cache(runner.kv_cache_dtype, get_model().kv_cache_dtype):
-            scaled = load_kv_scales(runner.model, self.checkpoint)
-            if scaled:
+            # SGLang reads that file only if the cache's type is given too.
+            if get_model().quantization_param_path and get_model().kv_cache_dtype == "fp8_e4m3":
+                keep_given_scales(runner.model, get_model().quantization_param_path)
+            elif scaled := load_kv_scales(runner.model, self.checkpoint):
                 logger.info("%s: loaded the FP8 KV-cache scales of %d layers", NAME, scaled)
         rows = planned_rows()
         warm_up_linears(runner.model, rows)

@@ -1,11 +1,11 @@
-"""MiMo-V2's fused attention and its towers."""
+"""MiMo-V2's fused attention, its towers, and the KV-cache scales that only its class takes."""
 
 import pytest
 import torch
 
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.models.spec import model_spec
-from sglang_laguna.storage.files import read_json
+from sglang_laguna.storage.files import read_json, write_json
 from tests.backend.in_process import resolve
 from tests.backend.models import edited_tensors
 from tests.models.stand_ins import unpack, worker
@@ -126,3 +126,22 @@ def test_the_server_takes_images_only_if_the_model_builds_its_towers(pack):
     assert takes_images()
     assert not takes_images('{"language_model_only":true}')
     assert not takes_images('{"audio_config":null}')
+
+
+@pytest.mark.in_sglang
+def test_a_file_of_kv_scales_wins_over_the_checkpoints(pack):
+    from sglang_laguna.backend.kv_scales import keep_given_scales
+
+    with edited_tensors(pack) as tensors:
+        for module in MODULES:
+            tensors |= {module.replace("qkv_proj", f"{it}_scale"): torch.ones(1) for it in "kv"}
+    scales = {"dtype": "float8_e4m3fn", "scaling_factor": {"0": {"0": 2.0, "1": 4.0}}}
+    write_json(path := pack.parent / "scales.json", {"model_type": "", "kv_cache": scales})
+    arguments = f"--kv-cache-dtype fp8_e4m3 --quantization-param-path {path}"
+    with worker(pack, "cpu", arguments) as runner:
+        for layer, expected in zip(runner.model.model.layers, (2, 4), strict=True):
+            attention = layer.self_attn.attn
+            assert attention.k_scale.item() == attention.v_scale_float == expected
+        attention.k_scale = None
+        with pytest.raises(LagunaError, match="remove --quantization-param-path"):
+            keep_given_scales(runner.model, path)
