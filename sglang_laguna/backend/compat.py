@@ -47,10 +47,9 @@ LOAD_WEIGHTS = f"{_LOADER}.load_weights_only"
 BUILD_LINEAR = "sglang.srt.layers.linear.LinearBase.__init__"
 BUILD_HEAD = "sglang.srt.layers.vocab_parallel_embedding.ParallelLMHead.__init__"
 COMPUTE_LOGITS = "sglang.srt.layers.logits_processor.LogitsProcessor._compute_lm_head"
-BEGIN_UPDATE = (
-    "sglang.srt.managers.scheduler_components.weight_updater"
-    ".SchedulerWeightUpdaterManager.begin_weight_update"
-)
+_UPDATER = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
+BEGIN_UPDATE = f"{_UPDATER}.begin_weight_update"
+CHECK_WEIGHTS = f"{_UPDATER}.check_weights"
 # Wrapped in the workers of a server with all-to-all dispatch.
 BUILD_ALL_TO_ALL_LAYER = "sglang.srt.layers.moe.ep_moe.layer.DeepEPMoE.__init__"
 # Wrapped in those of a server that offloads experts, or moves them.

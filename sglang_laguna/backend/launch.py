@@ -15,7 +15,14 @@ from sglang.srt.runtime_context import attn_tp_size_of, moe_ep_size_of, moe_tp_s
 
 from sglang_laguna.backend import EXL3, FLAG, NAME, compat
 from sglang_laguna.backend.attention import check_attention, runs_all_attention
-from sglang_laguna.backend.refusals import check_all_to_all, check_arguments, check_heads, refusal
+from sglang_laguna.backend.refusals import (
+    check_all_to_all,
+    check_arguments,
+    check_draft_format,
+    check_heads,
+    check_kept_layers,
+    refusal,
+)
 from sglang_laguna.checkpoint.description import SLICED_KEY, is_exl3
 from sglang_laguna.environment import unknown_settings, wants_packed_linears
 from sglang_laguna.errors import LagunaError
@@ -87,6 +94,7 @@ def _resolve_hybrid(original: Callable[[Any], None], server_args: Any) -> None:
     for warning in checkpoint.layout.notes:
         logging.getLogger(__name__).warning("%s: %s", NAME, warning)
     _check_plain_json(checkpoint.model_dir / "config.json")
+    check_kept_layers(checkpoint)
     _check_libraries(arguments, checkpoint, offloaded > 0)
     _avoid_fp8_attention_inputs(server_args, checkpoint)
     if overrides := text_only_overrides(checkpoint, arguments.json_model_override_args):
@@ -104,6 +112,7 @@ def _resolve_hybrid(original: Callable[[Any], None], server_args: Any) -> None:
             "serve a pack whose other weights are 16-bit or trellis",
         )
     check_arguments(arguments)  # some flags switch others on
+    check_draft_format(arguments)
     check_all_to_all(arguments, checkpoint, model_config_of(server_args).dtype)
     if arguments.quantization == "mxfp8" and server_args.quantization in (None, EXL3):
         # SGLang picks a runner for such experts, but here only the other weights are MXFP8.

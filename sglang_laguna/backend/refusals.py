@@ -104,13 +104,38 @@ def check_arguments(arguments: Any) -> None:
         raise refusal("hybrid draft models", "remove --speculative-moe-runner-backend")
 
 
-def check_all_to_all(arguments: Any, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
-    backend = arguments.moe_a2a_backend or "none"
+def _has_own_draft(arguments: Any) -> bool:
     # For some families SGLang leaves the path of an MTP draft unset.
     draft = arguments.speculative_draft_model_path or (
         arguments.speculative_algorithm and arguments.model_path
     )
-    own_draft = draft == arguments.model_path
+    return bool(draft == arguments.model_path)
+
+
+def check_draft_format(arguments: Any) -> None:
+    """The checkpoint is opened once, for the model and its MTP layers."""
+    formats = {arguments.load_format, arguments.speculative_draft_load_format} - {None}
+    if _has_own_draft(arguments) and len(formats) > 1 and formats != {"auto", "safetensors"}:
+        raise refusal(
+            "another load format for MTP layers", "remove --speculative-draft-load-format"
+        )
+
+
+def check_kept_layers(checkpoint: Checkpoint) -> None:
+    spec = checkpoint.spec
+    if not (spec.family.loads_only_stacks and checkpoint.layout.opened):
+        return
+    for layer in checkpoint.kept_layers:
+        if not all(name in checkpoint.tensors for name in spec.stacked_names(layer)):
+            raise LagunaError(
+                f"{checkpoint.model_dir}: the experts of layer {layer} are no trellises and are "
+                "stored one by one, but SGLang takes this model's only in stacks: "
+                "use a pack in which every layer's experts are quantized."
+            )
+
+
+def check_all_to_all(arguments: Any, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
+    backend, own_draft = arguments.moe_a2a_backend or "none", _has_own_draft(arguments)
     hybrid_draft = own_draft and set(checkpoint.spec.draft_layers).intersection(checkpoint.layers)
     if hybrid_draft and arguments.speculative_moe_a2a_backend not in (None, "none", backend):
         raise refusal(
@@ -191,3 +216,4 @@ def check_layer(layer: Any, spec: ModelSpec) -> None:
 
 WEIGHT_UPDATE_REFUSAL = str(refusal(_UPDATES, "restart the server on the new checkpoint"))
 WEIGHT_EXPORT_REFUSAL = str(refusal("exporting weights", "copy the checkpoint's files"))
+WEIGHT_CHECK_REFUSAL = str(refusal("/weights_checker", "run sglang-laguna verify on the files"))

@@ -13,7 +13,7 @@ import torch
 from sglang.srt.arg_groups.overrides import resolving_view
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.utils import MoeRunnerBackend, get_moe_a2a_backend
-from sglang.srt.managers.io_struct import BeginWeightUpdateReqOutput
+from sglang.srt.managers.io_struct import BeginWeightUpdateReqOutput, CheckWeightsReqOutput
 from sglang.srt.runtime_context import get_exec, get_model, get_parallel, get_server_args
 from sglang.srt.utils.model_file_verifier import verify
 
@@ -31,6 +31,7 @@ from sglang_laguna.backend.offloading import Offloading
 from sglang_laguna.backend.packed import packed_modules
 from sglang_laguna.backend.query_scale import query_scale_hooks
 from sglang_laguna.backend.refusals import (
+    WEIGHT_CHECK_REFUSAL,
     WEIGHT_UPDATE_REFUSAL,
     check_arguments,
     check_lora_targets,
@@ -125,6 +126,7 @@ class Worker:
             compat.ITERATE_WEIGHTS: self.iterate_weights,
             compat.LOAD_WEIGHTS: self.load_weights,
             compat.BEGIN_UPDATE: self.refuse_update,
+            compat.CHECK_WEIGHTS: self.refuse_check,
         }
 
     def choose_stock_backend(self, original: Original) -> None:
@@ -241,6 +243,10 @@ class Worker:
 
     def refuse_update(self, original: Original, *args: Any) -> BeginWeightUpdateReqOutput:
         return BeginWeightUpdateReqOutput(success=False, message=WEIGHT_UPDATE_REFUSAL)
+
+    def refuse_check(self, original: Original, *args: Any) -> CheckWeightsReqOutput:
+        """SGLang's checksums would leave out whatever is packed, and its reset needs an update."""
+        return CheckWeightsReqOutput(success=False, message=WEIGHT_CHECK_REFUSAL)
 
     def _index(self, build: Build, layer_id: int) -> int:
         """The checkpoint's number for a layer."""

@@ -78,6 +78,22 @@ def test_a_tier_setting_beside_a_pack_is_logged():
     assert warn.call_args.args[-1].startswith("LAGUNA_HYBRID_TIER is ignored")
 
 
+def test_mtp_layers_load_in_the_models_format():
+    from sglang_laguna.backend.refusals import check_draft_format
+
+    def check(load_format, draft_format, draft=None):
+        arguments = mock.Mock(model_path="pack", speculative_draft_model_path=draft)
+        arguments.load_format, arguments.speculative_draft_load_format = load_format, draft_format
+        check_draft_format(arguments)
+
+    check("dummy", None)
+    check("auto", "safetensors")
+    check("auto", "pt", "another")
+    for given in ("auto", "sharded_state"), ("auto", "dummy", "pack"), ("dummy", "auto"):
+        with pytest.raises(LagunaError, match="remove --speculative-draft-load-format"):
+            check(*given)
+
+
 def test_rocm_is_refused(folder):
     with (
         mock.patch.object(torch.version, "hip", "6.4"),

@@ -37,6 +37,8 @@ def test_compacted_tr3_matches_transformers_until_its_tail_is_damaged(
         reply = server.post(path, body, headers=as_admin)
         assert reply.status_code == 400
         assert "does not support in-place weight updates" in reply.text
+    reply = server.post("/weights_checker", {"action": "reset_tensors"}, headers=as_admin)
+    assert reply.status_code == 400 and "does not support /weights_checker" in reply.text
 
     errors = {}
     for sabotage in ("none", "drop", "shift"):

@@ -11,10 +11,11 @@ import torch
 
 from sglang_laguna.demo.run import MODEL
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.models.spec import model_spec
 from sglang_laguna.storage.files import read_json, write_json
 from sglang_laguna.testing.network import free_port
 from sglang_laguna.testing.packs import write_experts_only
-from tests.backend.in_process import bind_cpu_ranks, run_two_ranks
+from tests.backend.in_process import bind_cpu_ranks, resolve, run_two_ranks
 from tests.backend.models import edited_tensors
 from tests.backend.test_pack_start import make_block_fp8
 from tests.checkpoint.packs import GOLDEN
@@ -98,6 +99,20 @@ def test_a_matrix_that_is_stored_both_fused_and_in_parts_is_refused(layout, tmp_
         fused = torch.ones(layer.output_size, layer.input_size).bfloat16()
         with pytest.raises(LagunaError, match=f"{module}.weight is stored twice over, in "):
             loader.load(loader.tensors | {f"model.language_model.{module}.weight": fused})
+
+
+@of("gpt_oss")
+def test_16_bit_experts_that_sglang_takes_only_in_stacks_are_refused_one_by_one(pack):
+    spec = model_spec(read_json(pack / "config.json"))
+    layer, shapes = spec.sparse_layers[-1], {}
+    with edited_tensors(pack) as tensors:
+        for name in [it for it in tensors if it.startswith(f"{spec.experts_module(layer)}.")]:
+            stored, (module, _, leaf) = tensors.pop(name), name.rpartition(".")
+            tensors |= {name: stored} if leaf == "bias" else {}
+            shapes[f"{module}.weight"] = spec.matrix_shape(spec.parse(name).projection)
+        tensors |= {name: torch.ones(shape).half() for name, shape in shapes.items()}
+    with pytest.raises(LagunaError, match=f"layer {layer} .* one by one.* only in stacks"):
+        resolve(pack)
 
 
 @of("glm5_next")
