@@ -18,6 +18,8 @@ from sglang_laguna.checkpoint.description import quantization_config
 from sglang_laguna.checkpoint.hybrid import Checkpoint, open_checkpoint
 from sglang_laguna.checkpoint.nvfp4_layouts import MODELOPT_FILE
 from sglang_laguna.models.packed_modules import stored_place
+from sglang_laguna.models.rope import is_nested, overridden
+from sglang_laguna.models.spec import ModelSpec
 from sglang_laguna.storage.files import errors_at
 
 _UNQUANTIZED = "laguna_unquantized"  # on a config that has had its description taken away
@@ -59,27 +61,47 @@ def _apply_hooks() -> None:
 def _read_config(original: compat.Original, model: str, *args: Any, **kwargs: Any) -> Any:
     if model not in _served:
         return original(model, *args, **kwargs)
-    checkpoint = _served[model]()
+    checkpoint, overrides = _served[model](), kwargs.get("model_override_args") or {}
     if served_as := checkpoint.spec.family.served_as:
         with errors_at(checkpoint.model_dir / "config.json"):
             config = AutoConfig.for_model(**served_as(checkpoint.spec.text_config))
-        config.update(kwargs.get("model_override_args") or {})
+        config.update(overrides)
     else:
         config = original(model, *args, **kwargs)
+    config = copy.deepcopy(config)  # SGLang caches it
+    # Other readers build no model, and must not be refused for what the launch overrides.
+    if "model_override_args" in kwargs:
+        with errors_at(checkpoint.model_dir / "config.json"):
+            fix_attention(config, checkpoint.spec, overrides)
     description = _description_for_sglang(checkpoint)
     if fixes := checkpoint.spec.config_fixes | layout_fixes(checkpoint):
-        config = copy.deepcopy(config)  # SGLang caches it
         for settings in _holders(config):
             held = settings.keys() | (fixes.keys() - checkpoint.spec.text_config.keys())
             settings.update({key: value for key, value in fixes.items() if key in held})
     if description == quantization_config(checkpoint.config):
         return config
-    config = copy.deepcopy(config)
     for settings in _holders(config):
         if settings is vars(config) or "quantization_config" in settings:
             settings["quantization_config"] = copy.deepcopy(description)
     setattr(config, _UNQUANTIZED, description is None)
     return config
+
+
+def fix_attention(config: Any, spec: ModelSpec, overrides: dict[str, Any]) -> None:
+    """`config` is what SGLang made of the file and `overrides`."""
+    fixes = spec.family.attention_fixes(overridden(spec.text_config, overrides))
+    given = overrides | (overrides.get("text_config") or {})
+    # A fixed `rope_parameters` has the overrides in it already.
+    fixes |= {key: given[key] for key in fixes.keys() & given.keys() - {"rope_parameters"}}
+    *wrappers, text = _holders(config)
+    if "rope_parameters" in fixes:
+        own = text.get("rope_parameters") or {}  # with the class's defaults
+        own = {} if is_nested(own) else own
+        fixes["rope_parameters"] = {"rope_type": "default"} | own | fixes["rope_parameters"]
+        text.pop("rope_scaling", None)  # of a text config that is still a dict, where it would win
+    text.update(copy.deepcopy(fixes))
+    for settings in wrappers:
+        settings.update({key: text[key] for key in fixes if key in settings})
 
 
 def _holders(config: Any) -> list[dict[str, Any]]:

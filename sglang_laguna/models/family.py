@@ -10,6 +10,7 @@ import torch
 
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.activation import SWIGLU, Activation
+from sglang_laguna.models.rope import as_parameters
 from sglang_laguna.storage.fields import as_integer, as_list, as_number, shown, wrong
 
 Config = Mapping[str, Any]
@@ -145,6 +146,9 @@ class Family:
     needless: Callable[[Config], tuple[str, ...]] = lambda config: ()
     # Config values that SGLang would misread or miss, each with what it must be told instead.
     config_fixes: Callable[[Config], dict[str, Any]] = lambda config: {}
+    # The same for RoPE and the kinds of attention, given the config with a launch's overrides.
+    # It refuses what SGLang would get wrong, so only a server asks.
+    attention_fixes: Callable[[Config], dict[str, Any]] = as_parameters
     # Why transformers cannot run a model with this config, if it cannot.
     transformers_gap: Callable[[Config], str | None] = lambda config: None
 

@@ -1,9 +1,11 @@
 """DeepSeek-V4 and V4.1, which keep the tensor names of DeepSeek's own inference code."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 
+from sglang_laguna.models import rope
 from sglang_laguna.models.families.deepseek_v3 import DEEPSEEK_V3, without_zero_limit
 from sglang_laguna.models.family import (
     QKV,
@@ -12,6 +14,7 @@ from sglang_laguna.models.family import (
     hashed_layers,
     layer_numbers,
 )
+from sglang_laguna.storage.fields import wrong
 
 _ENGRAM: dict[str, torch.dtype | None] = {
     "engram.embed.weight": torch.float8_e4m3fn,
@@ -28,6 +31,14 @@ def _needless(config: Config) -> tuple[str, ...]:
         # SGLang lays images out without padding tokens.
         r"^image_pad$",
     )
+
+
+def _attention_fixes(config: Config) -> dict[str, Any]:
+    """Its YaRN never scales the rotated channels."""
+    own = rope.flat(rope.stated(config), ("default", "yarn", "deepseek_yarn"))
+    if own.get("attention_factor") not in (None, 1):
+        raise wrong("attention_factor", own["attention_factor"], "1 for SGLang's DeepSeek-V4")
+    return {"rope_parameters": own} if own else {}
 
 
 def _transformers_gap(config: Config) -> str | None:
@@ -49,6 +60,7 @@ DEEPSEEK_V4 = replace(
     vision_parts=(("wqkv", QKV), ("w1", ("gate_proj", "up_proj"))),
     router_biases=("gate.bias",),
     needless=_needless,
+    attention_fixes=_attention_fixes,
     transformers_gap=_transformers_gap,
     # DSpark runs without it, if the config or the launch says so.
     optional_modules=(r"mtp\.\d+\.confidence_head\.",),

@@ -18,4 +18,5 @@ GLM5_NEXT = replace(
     needless=lambda config: (rf"\.hc_head[._]|\.layers\.{config['num_hidden_layers']}\.hc_",),
     # Its own code would clamp to a limit of zero.
     config_fixes=lambda config: {},
+    attention_fixes=lambda config: {},  # it has no RoPE
 )

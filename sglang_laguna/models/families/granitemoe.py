@@ -1,5 +1,6 @@
 """IBM's Granite MoE."""
 
+from sglang_laguna.models import rope
 from sglang_laguna.models.family import Family
 
 GRANITEMOE = Family(
@@ -7,4 +8,5 @@ GRANITEMOE = Family(
     router="router.layer.weight",
     stacked=("input_linear.weight", "output_linear.weight"),
     width_key="intermediate_size",
+    attention_fixes=rope.without_scaling,
 )

@@ -1,5 +1,6 @@
 """Tencent's Hy3."""
 
+from sglang_laguna.models import rope
 from sglang_laguna.models.family import Config, Family, after_dense_layers
 
 
@@ -12,4 +13,5 @@ HY_V3 = Family(
     usual_keys=_usual_keys,
     sparse_layers=after_dense_layers,
     router_biases=("expert_bias",),
+    attention_fixes=rope.without_scaling,
 )

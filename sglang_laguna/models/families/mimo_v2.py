@@ -3,7 +3,9 @@
 import re
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
+from sglang_laguna.models import rope
 from sglang_laguna.models.family import (
     QKV,
     ROUTER_BIAS,
@@ -53,11 +55,27 @@ def _altered(config: Config, module: str) -> Altered:
     return Altered(heads=(size("num_key_value_heads"), size("v_head_dim"), size("head_dim")))
 
 
+def _attention_fixes(config: Config) -> dict[str, Any]:
+    """SGLang has a theta for each kind of layer, and one of everything else."""
+    if not rope.is_nested(own := rope.stated(config)):
+        return rope.in_both_forms(config)
+    ropes = rope.by_kind(own, 0.334)
+    full, sliding = (ropes.get(kind, {}) for kind in (rope.FULL, rope.SLIDING))
+    if (
+        not full
+        or full[rope.SHARE] != sliding.get(rope.SHARE)
+        or rope.scaling(full) != rope.scaling(sliding)
+    ):
+        raise wrong("rope_parameters", own, "alike for both kinds of layer, but for rope_theta")
+    return rope.in_both_forms({"rope_parameters": full}) | {"swa_rope_theta": sliding[rope.THETA]}
+
+
 MIMO_V2_FLASH = Family(
     sparse_layers=by_layer_flags,
     vision_parts=(("qkv", QKV),),
     altered=_altered,
     qkv_rows=_qkv_rows,
+    attention_fixes=_attention_fixes,
     may_divide_up=lambda layer: layer == 47,
     router_biases=ROUTER_BIAS,
     preset=(

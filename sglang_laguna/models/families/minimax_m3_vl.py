@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from sglang_laguna.formats.activation import Activation
+from sglang_laguna.models.families.minimax_m2 import with_rotary_dim
 from sglang_laguna.models.families.mixtral import MIXTRAL
 from sglang_laguna.models.family import Config, by_layer_flags, swiglu_limit
 from sglang_laguna.storage.fields import as_number
@@ -22,6 +23,7 @@ MINIMAX_M3_VL = replace(
     hidden_acts=("swigluoai", "silu"),
     activation=_activation,
     router_biases=("e_score_correction_bias",),
+    attention_fixes=with_rotary_dim,
     # A draft, which SGLang takes only from a folder of its own.
     needless=lambda config: (r"\.model\.dspark\.",),
     # The tower never calls it.

@@ -6,16 +6,19 @@ Packs have transformers' format, so SGLang is told the same of their text model.
 
 from typing import Any
 
+from sglang_laguna.models.families.deepseek_v3 import latent_rope
 from sglang_laguna.models.family import Config, Family, after_dense_layers
+from sglang_laguna.models.rope import stated
 from sglang_laguna.storage.fields import as_object, wrong
 
 _LEFT_OUT = ("text_config", "vision_config", "quantization_config", "head_dim", "qk_head_dim")
+_LEFT_OUT += ("rope_scaling", "partial_rotary_factor")
 
 
 def _as_deepseek(config: Config) -> dict[str, Any]:
     if config.get("rope_interleave", True) is not True:
         raise wrong("rope_interleave", config["rope_interleave"], "true")
-    rope = dict(as_object(config.get("rope_parameters"), "rope_parameters"))
+    rope = as_object(stated(config) or None, "rope_parameters")
     rope.pop("partial_rotary_factor", None)  # `qk_rope_head_dim` says as much
     fields = {key: value for key, value in config.items() if key not in _LEFT_OUT}
     if beta := rope.pop("llama_4_scaling_beta", None):
@@ -34,6 +37,12 @@ def _as_deepseek(config: Config) -> dict[str, Any]:
     }
 
 
+def _attention_fixes(config: Config) -> dict[str, Any]:
+    """An override of its RoPE must be translated too."""
+    served = _as_deepseek(config)
+    return latent_rope(served) | {"llama_4_scaling": served.get("llama_4_scaling")}
+
+
 MISTRAL4 = Family(
     block="language_model.model.layers.{layer}.mlp",
     other_blocks=("model.language_model.layers.{layer}.mlp", "model.layers.{layer}.mlp"),
@@ -41,6 +50,7 @@ MISTRAL4 = Family(
         {"first_k_dense_replace": 0, **config}, count
     ),
     may_divide_up=lambda layer: True,
+    attention_fixes=_attention_fixes,
     served_as=_as_deepseek,
     renames=(
         (r"^language_model\.", ""),

@@ -42,5 +42,6 @@ NEMOTRON_H = Family(
         len(_are_sparse(config, "mtp_")) if config.get("num_nextn_predict_layers") else 0
     ),
     router_biases=ROUTER_BIAS,
+    attention_fixes=lambda config: {},  # it has no RoPE
     may_lack=("gate_proj",),
 )

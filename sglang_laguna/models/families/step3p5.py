@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from sglang_laguna.formats.activation import SWIGLU, Activation
+from sglang_laguna.models import rope
 from sglang_laguna.models.family import (
     MAX_LAYERS,
     QKV,
@@ -51,6 +52,18 @@ def _heads_by_layer(config: Config) -> dict[str, Any]:
     return {"num_attention_heads_per_layer": heads}
 
 
+def _attention_fixes(config: Config) -> dict[str, Any]:
+    """SGLang reads lists by layer, and scales only the kinds of layer in `yarn_only_types`."""
+    own = rope.stated(config)
+    if rope.is_nested(own):
+        raise wrong("rope_parameters", own, "flat for SGLang, with a rope_theta for each layer")
+    if rope.is_scaled(own) and not (kinds := config.get("yarn_only_types")):
+        raise wrong("yarn_only_types", kinds, "the kinds of layer whose RoPE is scaled")
+    fixes = {"rope_parameters": rope.servable(own)} if "rope_type" in own else {}
+    # A single theta in there is only the default, which transformers adds beside the list.
+    return fixes | ({rope.THETA: own[rope.THETA]} if isinstance(own.get(rope.THETA), list) else {})
+
+
 STEP3P5 = Family(
     block="model.layers.{layer}.moe",
     stacked=("gate_proj.weight", "up_proj.weight", "down_proj.weight"),
@@ -59,6 +72,7 @@ STEP3P5 = Family(
     activation=_activation,
     router_biases=("router_bias",),
     config_fixes=_heads_by_layer,
+    attention_fixes=_attention_fixes,
     transformers_gap=lambda config: "transformers has a class for Step 3.7, but not Step 3.5",
     loads_only_stacks=True,
 )
