@@ -19,6 +19,7 @@ from sglang_laguna.backend.refusals import (
     check_all_to_all,
     check_arguments,
     check_draft_format,
+    check_fused_rope,
     check_heads,
     check_kept_layers,
     refusal,
@@ -113,6 +114,7 @@ def _resolve_hybrid(original: Callable[[Any], None], server_args: Any) -> None:
         )
     check_arguments(arguments)  # some flags switch others on
     check_draft_format(arguments)
+    check_fused_rope(arguments, checkpoint.spec)
     check_all_to_all(arguments, checkpoint, model_config_of(server_args).dtype)
     if arguments.quantization == "mxfp8" and server_args.quantization in (None, EXL3):
         # SGLang picks a runner for such experts, but here only the other weights are MXFP8.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ import torch
 from sglang_laguna.backend import FLAG, NAME, OFFLOAD_FLAG, compat
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.activation import FUNCTIONS
+from sglang_laguna.models import rope
 from sglang_laguna.models.family import ALL_TO_ALL
 from sglang_laguna.models.heads import attention_splits
 from sglang_laguna.models.spec import ModelSpec
@@ -119,6 +121,13 @@ def check_draft_format(arguments: Any) -> None:
         raise refusal(
             "another load format for MTP layers", "remove --speculative-draft-load-format"
         )
+
+
+def check_fused_rope(arguments: Any, spec: ModelSpec) -> None:
+    """That kernel takes any scaling for YaRN, and its factor from the context's length."""
+    config = rope.overridden(spec.text_config, json.loads(arguments.json_model_override_args))
+    if arguments.enable_fused_qk_norm_rope and rope.is_scaled(rope.stated(config)):
+        raise refusal("scaled RoPE in a fused kernel", "remove --enable-fused-qk-norm-rope")
 
 
 def check_kept_layers(checkpoint: Checkpoint) -> None:

@@ -49,6 +49,8 @@ REFUSED = {
     "--load-format sharded_state": "load format",
     "--model-impl transformers": "model implementations",
     "--enable-torch-compile": "torch.compile",
+    "--enable-fused-qk-norm-rope --json-model-override-args "
+    '{"rope_scaling":{"rope_type":"linear","factor":2.0}}': "scaled RoPE",
     "--enable-nvidia-megakernel": "whole-model",
     "--enable-two-batch-overlap": "two batches",
     **(
