@@ -3,8 +3,9 @@
     python -m benchmarks.quality.screen MODEL WORK --json FILE
 
 WORK is the scratch folder of a `--bpw` conversion of MODEL, kept with `--keep-work`;
-its `calibrate` stage is enough. All recipes go through the model side by side, on
-the same text and the same noise. With `--cache`, a stopped run goes on from its last layer.
+its `calibrate` stage is enough. Its plan is the baseline, so make it with `--no-half-rates` to see
+what those gain. All recipes go through the model side by side, on the same text and the same
+noise. With `--cache`, a stopped run goes on from its last layer.
 """
 
 from __future__ import annotations
@@ -118,9 +119,7 @@ def plan_rates(work: Work, kind: str) -> dict[int, list[tuple[float, ...]]]:
     pairs = [pair for pair in product(rates, rates) if kind != "tied" or pair[0] == pair[1]]
     sizes = torch.tensor([pair_size(pair) for pair in pairs], dtype=torch.float64)
     left = sizes.new_tensor([pair_distortion(pair, distortion) for pair in pairs])
-    losses = (
-        torch.cat([sensitivities(work.layer(n), settings) for n in spec.sparse_layers]) @ left.mT
-    )
+    losses = sensitivities(map(work.layer, spec.sparse_layers), settings).flatten(0, 1) @ left.mT
     chosen = allocate(sizes.expand_as(losses), losses, budget.size).view(-1, spec.num_experts)
     by_layer = zip(spec.sparse_layers, chosen.tolist(), strict=True)
     return {layer: [pairs[choice] for choice in choices] for layer, choices in by_layer}

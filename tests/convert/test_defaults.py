@@ -55,11 +55,14 @@ def test_what_was_begun_under_earlier_defaults_keeps_them(begun, repeated):
 
 
 def test_hedging_lifts_the_experts_that_calibration_seldom_needed():
-    found = Sensitivity(torch.tensor([0.0, 2.0, 2.0, 12.0]), None)
-    stats = LayerStats([1] * 4, [999] * 4, 1, [1] * 4)
-    files = SimpleNamespace(sensitivity=lambda: {"front": found}, stats=lambda: stats)
-    assert sensitivities(files, resolved()).flatten().tolist() == [2, 3, 3, 8]
-    assert sensitivities(files, resolved(hedge=False)).flatten().tolist() == [0, 2, 2, 12]
+    def layer(*values):
+        found = Sensitivity(torch.tensor(values, dtype=torch.float64), None)
+        stats = LayerStats([1] * 3, [999] * 3, 1, [1] * 3)
+        return SimpleNamespace(sensitivity=lambda: {"front": found}, stats=lambda: stats)
+
+    layers = layer(0, 1, 2), layer(2, 4, 900)
+    assert sensitivities(layers, resolved()).flatten().tolist() == [3, 4, 5, 5, 7, 903]
+    assert sensitivities(layers, resolved(hedge=False)).flatten().tolist() == [0, 1, 2, 2, 4, 900]
 
 
 def with_template(source, folder, template):

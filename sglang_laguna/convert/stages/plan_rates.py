@@ -6,7 +6,7 @@ Sizes are in bits for each weight of one matrix, so an expert at 3 bits has a si
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 
@@ -27,6 +27,9 @@ _RATE_COUNT = 4  # whole ones; each is a kernel to build, and a fifth gains next
 # The share of the loss that LDLQ leaves on new text. Hidden states favour some directions much more
 # than activations do, so there is more to gain in gate and up.
 _AFTER_LDLQ = {Side.FRONT: 0.54, Side.DOWN: 0.77}
+# Other text needs other experts and layers than the calibration did, so each expert is worth this
+# many of the model's typical ones more. A mean would follow the few that have massive activations.
+_HEDGE = 1.5
 _ROUNDING = 1e-9
 
 
@@ -72,7 +75,8 @@ def split_by_sensitivity(
     if layers := settings.split_layers(spec):
         budget = budget_of(spec, settings, fixed_bits(source, settings))
         pairs = list(product(budget.rates, repeat=len(Side)))
-        options = [_options(source, work, layer, pairs, settings) for layer in layers]
+        by_layer = zip(layers, sensitivities(map(work.layer, layers), settings), strict=True)
+        options = [_options(source, layer, found, pairs, settings) for layer, found in by_layer]
         sizes, losses = map(torch.cat, zip(*options, strict=True))
         # exllamav3 runs a layer's experts as one: at one rate, and with none of them hot.
         together = spec.num_experts if settings.engine else 1
@@ -93,14 +97,18 @@ def split_by_sensitivity(
     return {layer: splits[layer] for layer in pending}
 
 
-def sensitivities(files: LayerWork, settings: PlanSettings) -> torch.Tensor:
-    """float64 `[experts, sides]`."""
+def sensitivities(layers: Iterable[LayerWork], settings: PlanSettings) -> torch.Tensor:
+    """float64 `[layers, experts, sides]`."""
+    values = torch.stack([_measured(files, settings) for files in layers])
+    return values + _HEDGE * values.flatten(0, 1).median(0).values if settings.hedge else values
+
+
+def _measured(files: LayerWork, settings: PlanSettings) -> torch.Tensor:
     values = torch.stack([side.values for side in files.sensitivity().values()], 1)
     # Other text may use an expert that this one hardly did, so it counts as a typical one.
     starved = files.stats().starved(range(len(values)), settings.min_routed_tokens)
     values[starved] = values[starved].maximum(values.median(0).values)
-    # And it needs other experts than this one did, so half of each one's worth is its layer's mean.
-    return (values + values.mean(0)) / 2 if settings.hedge else values
+    return values
 
 
 def pair_size(pair: Sequence[float], matrices: int = len(PROJECTIONS)) -> float:
@@ -115,10 +123,14 @@ def pair_distortion(pair: Sequence[float], at_rate: Callable[[float], float]) ->
 
 
 def _options(
-    source: Source, work: Work, layer: int, pairs: list[tuple[float, ...]], settings: PlanSettings
+    source: Source,
+    layer: int,
+    sensitivity: torch.Tensor,
+    pairs: list[tuple[float, ...]],
+    settings: PlanSettings,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The size and the loss of each expert at each pair of rates, and last as it is stored."""
-    spec, sensitivity = source.spec, sensitivities(work.layer(layer), settings)
+    spec = source.spec
     distortion = [
         pair_distortion(pair, lambda bits: unbiased_distortion(settings.encoding(bits)))
         for pair in pairs
