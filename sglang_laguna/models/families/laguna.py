@@ -19,7 +19,7 @@ def _attention_fixes(config: Config) -> dict[str, Any]:
     else:
         sliding = as_object(config.get("swa_rope_parameters") or {}, "swa_rope_parameters")
         ropes = {rope.FULL: own, rope.SLIDING: rope.numbers(own) | sliding}
-    fixes = {}
+    fixes: dict[str, Any] = {}
     for kind, entry in ropes.items():
         prefix = "swa_" if kind == rope.SLIDING else ""
         fixes |= {prefix + key: value for key, value in rope.numbers(entry).items()}

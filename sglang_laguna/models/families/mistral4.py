@@ -11,8 +11,8 @@ from sglang_laguna.models.family import Config, Family, after_dense_layers
 from sglang_laguna.models.rope import stated
 from sglang_laguna.storage.fields import as_object, wrong
 
-_LEFT_OUT = ("text_config", "vision_config", "quantization_config", "head_dim", "qk_head_dim")
-_LEFT_OUT += ("rope_scaling", "partial_rotary_factor")
+_LEFT_OUT = {"text_config", "vision_config", "quantization_config", "head_dim", "qk_head_dim"}
+_LEFT_OUT |= {"rope_scaling", "partial_rotary_factor"}
 
 
 def _as_deepseek(config: Config) -> dict[str, Any]:
