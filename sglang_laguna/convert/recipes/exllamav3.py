@@ -21,7 +21,10 @@ from sglang_laguna.models.family import QKV
 from sglang_laguna.models.packed_modules import last_word
 
 _NORMALISED: dict[str, tuple[Any, ...]] = {"norm_topk_prob": (True,)}
-_ALL_SPARSE = _NORMALISED | {"mlp_only_layers": ([], None), "decoder_sparse_step": (1,)}
+_ALL_SPARSE: dict[str, tuple[Any, ...]] = _NORMALISED | {
+    "mlp_only_layers": ([], None),
+    "decoder_sparse_step": (1,),
+}
 # It refuses to route by groups of experts, and in GLM-4.5's class it ignores them.
 _UNGROUPED = _NORMALISED | {"n_group": (1, None), "topk_group": (1, None)}
 _LATENT = _UNGROUPED | {
