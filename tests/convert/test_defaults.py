@@ -94,6 +94,13 @@ def test_without_a_template_that_takes_them_chats_are_plain(sources, corpus, tmp
     assert all(isinstance(it, str) for it in defaults.chats(Tokenizer(source), held_out=False))
 
 
+def test_mistrals_own_tokenizer_file_does_not_hide_the_template(sources, tmp_path):
+    shutil.copytree(sources(), folder := tmp_path / "model")
+    write_json(folder / "config.json", {"model_type": "mistral3"})
+    write_json(folder / "tekken.json", {})
+    assert load_tokenizer(folder).chat_template == load_tokenizer(sources()).chat_template
+
+
 def test_a_template_that_names_the_day_draws_the_same_on_any_day(sources, tmp_path):
     source = with_template(sources(), tmp_path / "model", "{{ strftime_now('%f') }}")
     (path := tmp_path / "a.json").write_text('{"messages": [{"role": "user", "content": "a"}]}')

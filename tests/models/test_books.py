@@ -103,7 +103,7 @@ def test_tensors_taken_out_and_put_in(pack, step):
         assert not any(faults), "\n".join(filter(None, faults))
         needless = {named(loader, name): it.clone() for name, it in NEEDLESS.items()}
         assert not differences(loader, loader.tensors | needless)
-        if loader.spec.text_config["model_type"] == "qwen3_5_moe_text":  # as exllamav3 names it
+        if loader.spec.family is FAMILIES["qwen3_5_moe_text"]:  # as exllamav3 names it
             wrapped = {
                 re.sub(r"^model\.", "model.language_model.", name): it
                 for name, it in loader.tensors.items()
