@@ -63,7 +63,7 @@ MODELS = {
 }
 # Measured on Granite MoE, with the hot experts chosen by saliency.
 _TR3_SKEW, _TR2_SKEW = Skew("TR3", 1 / 4, 0.43), Skew("TR2", 3 / 8, 0.59)
-# The matrices' rates in Granite's plans for `convert`, bare and with `--codebook pair`.
+# About the matrices' rates in Granite's plans for `convert`, bare and with `--codebook pair`.
 _MIXED_RATES = {5: 0.015, 4: 0.107, 3.5: 0.477, 3: 0.399, 2.5: 0.002}
 _PAIRED_RATES = {5: 0.016, 4: 0.109, 3.5: 0.468, 3: 0.405, 2.5: 0.002}
 TIERS = {
