@@ -63,18 +63,18 @@ MODELS = {
 }
 # Measured on Granite MoE, with the hot experts chosen by saliency.
 _TR3_SKEW, _TR2_SKEW = Skew("TR3", 1 / 4, 0.43), Skew("TR2", 3 / 8, 0.59)
-# About the matrices' rates in Granite's plans for `convert`, bare and with `--codebook pair`.
-_MIXED_RATES = {5: 0.015, 4: 0.107, 3.5: 0.477, 3: 0.399, 2.5: 0.002}
-_PAIRED_RATES = {5: 0.016, 4: 0.109, 3.5: 0.468, 3: 0.405, 2.5: 0.002}
+# The matrices' rates in Granite's plans for `convert`, bare and with `--codebook pair`.
+_MIXED_RATES = {5: 0.009, 4: 0.081, 3.5: 0.552, 3: 0.358}
+_PAIRED_RATES = {5: 0.011, 4: 0.082, 3.5: 0.542, 3: 0.365}
 TIERS = {
     "paired": Tier(
-        "pair at 2.5 to 4 bits, shared vectors",
+        "pair at 3 to 4 bits, shared vectors",
         {Trellis(bits, MUL1 if bits > 4 else PAIR): it for bits, it in _PAIRED_RATES.items()},
         _TR3_SKEW,
         shared_vectors=True,
     ),
     "mixed": Tier(
-        "mul1 at 2.5 to 5 bits, shared vectors",
+        "mul1 at 3 to 5 bits, shared vectors",
         {Trellis(bits, MUL1): share for bits, share in _MIXED_RATES.items()},
         _TR3_SKEW,
         shared_vectors=True,

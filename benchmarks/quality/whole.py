@@ -46,6 +46,7 @@ PLAIN = "bpw-plain"  # the recipe before there were chats in the calibration
 # The first calibrates for all that follow, but for the last.
 RECIPES = {
     "bpw": PlanOptions(bpw=3.0, linear_bits=COPIED),
+    "bpw-linears": PlanOptions(bpw=3.0),
     "nvfp4": PlanOptions(hot_layers="all", compensate=False),
     "nvfp4-compensated": PlanOptions(hot_layers="all"),
     "default": PlanOptions(linear_bits=COPIED),
@@ -56,6 +57,7 @@ RECIPES = {
 # A row, its figure, the row that it is set beside, and the most that their ratio may be.
 BARS = (
     ("bpw", "kl", PLAIN, 0.85),
+    ("bpw-linears", "kl", "bpw", 1.1),
     ("bpw-pair", "kl", PLAIN, 0.9),
     ("default", "kl", "nvfp4-compensated", 1.0),
     ("bpw", "kl_chat", "nvfp4", 1.1),

@@ -18,6 +18,7 @@ from sglang_laguna.checkpoint.hybrid import Checkpoint
 from sglang_laguna.checkpoint.placement import Placement
 from sglang_laguna.formats.experts import LayerWeights
 from sglang_laguna.ops.residency.cache import ExpertCache
+from sglang_laguna.ops.residency.memory import host_bytes
 from sglang_laguna.ops.residency.movable import movable_layer
 from sglang_laguna.ops.residency.plan import Shares
 from sglang_laguna.ops.residency.state import Totals, decay_shift_for
@@ -34,6 +35,7 @@ class Offloading(Residence):
     def __init__(self, checkpoint: Checkpoint, gib: int, host_share: int) -> None:
         self._checkpoint, self._gib, self._host_share = checkpoint, gib, host_share
         self._record: torch.Tensor | None = None  # routes, by layer and expert
+        self._scratch: torch.Tensor | None = None
         self.cache: ExpertCache | None = None
 
     def hooks(self) -> dict[str, Hook]:
@@ -53,8 +55,13 @@ class Offloading(Residence):
             self.host_bytes = plan.host_bytes
             spec = self._checkpoint.spec
             self.cache = ExpertCache(plan, device, decay_shift_for(spec.num_experts, spec.top_k))
-        experts = movable_layer(weights, device)
-        return experts.layer, self.cache.add(index, experts)
+            # All layers pass through it: the card copies to new, pageable memory far more slowly.
+            self._scratch = host_bytes(max(map(sum, sizes.values())), device)
+        experts = movable_layer(weights, device, self._scratch)
+        compute = self.cache.add(index, experts)
+        if self.cache.states:
+            self._scratch = None
+        return experts.layer, compute
 
     def warming_up(self) -> AbstractContextManager[Any]:
         return self.cache.frozen() if self.cache else nullcontext()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import torch
@@ -149,14 +149,14 @@ class Conversion:
     def draw(self) -> Draw:
         wanted, chats = self.wanted_tokens, self.request.calibration.chats
         check_token_count(self.documents, wanted)
-        draw = plain_draw(tokenizer := Tokenizer(self.source), self.documents, wanted)
-        self.drawn_from = Text.FILE if self.text_file else Text.CORPUS
+        tokenizer, recorded = Tokenizer(self.source), self._recorded_calibration
+        plain = cache(lambda: plain_draw(tokenizer, self.documents, wanted))
         if chats is None:  # what was begun on the corpus alone goes on with it
-            recorded = self._recorded_calibration
-            chats = not (recorded and recorded.text == tokens_digest(torch.cat(draw.rows())))
+            chats = not (recorded and recorded.text == tokens_digest(torch.cat(plain().rows())))
         if chats and not self.text_file:
-            draw = mixed_draw(tokenizer, list(self.documents), wanted)
-            self.drawn_from = Text.MIXED
+            draw, self.drawn_from = mixed_draw(tokenizer, list(self.documents), wanted), Text.MIXED
+        else:
+            draw, self.drawn_from = plain(), Text.FILE if self.text_file else Text.CORPUS
         del self.documents
         if (count := len(draw.tokens)) < wanted:
             self.say(f"The calibration text has only {count} tokens, not {wanted}; using them all.")

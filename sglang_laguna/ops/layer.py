@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import torch
@@ -15,6 +15,7 @@ from sglang_laguna.ops.options import PLAIN, MoeOptions
 from sglang_laguna.ops.quant_info import (
     PackedTail,
     PackedTier,
+    Store,
     is_linear,
     is_pair,
     pack_hot,
@@ -87,11 +88,11 @@ def prepare_layer(weights: LayerWeights, device: torch.device | str) -> HybridLa
 
 
 def pack_layer(
-    weights: LayerWeights, device: torch.device, store: torch.device | None = None
+    weights: LayerWeights, device: torch.device, store: Store | None = None
 ) -> HybridLayer:
     """With a `store`, the matrices' bytes go there, and the caller must place them."""
     check_weights(weights)
-    places = device, store or device
+    places = device, store or partial(torch.empty, dtype=torch.uint8, device=device)
     hot = pack_hot(weights, *places) if weights.hot else ()
     return _layer(weights, device, hot, pack_tail(weights, *places) if weights.tail else ())
 

@@ -6,10 +6,10 @@ Without a gate, every table has up's entries in gate's place too.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 
@@ -24,6 +24,8 @@ CODEC_NUMBERS = {encoding: number for number, encoding in enumerate(ENCODINGS.va
 _EXPERTS_AT_ONCE = 8
 _LINEAR_BOOKS = {MUL1: 1, PAIR: 2}
 _Entry = TypeVar("_Entry")
+
+Store: TypeAlias = Callable[[int], torch.Tensor]  # gives room for so many bytes of matrices
 
 
 @dataclass(frozen=True)
@@ -64,12 +66,12 @@ class PackedTail(PackedTier):
     any_pair: bool
 
 
-def pack_hot(weights: LayerWeights, device: torch.device, store: torch.device) -> PackedTier:
+def pack_hot(weights: LayerWeights, device: torch.device, store: Store) -> PackedTier:
     table = SliceTable(weights.hot)
     return PackedTier(**_pack_matrices(table, weights, device, store, may_pair=True))
 
 
-def pack_tail(weights: LayerWeights, device: torch.device, store: torch.device) -> PackedTail:
+def pack_tail(weights: LayerWeights, device: torch.device, store: Store) -> PackedTail:
     table = SliceTable([join_slices(group) for group in weights.tail])
     slices, hidden = (table.slot_count, table.most_slices), weights.stored_hidden
     half: dict[str, Any] = {"dtype": torch.float16, "device": device}
@@ -159,7 +161,7 @@ def _pack_matrices(
     table: SliceTable,
     layer: LayerWeights,
     device: torch.device,
-    store: torch.device,
+    store: Store,
     may_pair: bool,
 ) -> dict[str, Any]:
     gated = table.groups[0].gate is not None
@@ -172,14 +174,14 @@ def _pack_matrices(
     totals = [
         len(g.ids) * g.slices * sum(size) for g, size in zip(table.groups, sizes, strict=True)
     ]
-    weights = torch.empty(sum(totals), dtype=torch.uint8, device=store)
+    weights = store(sum(totals))
 
     regions = weights.split(totals)
     for (group, place), size, region in zip(table.places(device), sizes, regions, strict=True):
         stack, at = (len(group.ids), group.slices), (place.slots, place.slices)
         starts = torch.arange(0, len(region), sum(size), device=device).view(*stack, 1)
         within = offsets.new_tensor(_three([0, *accumulate(size[:-1])]))
-        offsets[at] = region.storage_offset() + starts + within
+        offsets[at] = region.storage_offset() - weights.storage_offset() + starts + within
         codecs[at] = codecs.new_tensor([CODEC_NUMBERS[each] for each in _three(group.encodings)])
         for first in range(0, len(group.ids), _EXPERTS_AT_ONCE):
             some = slice(first, first + _EXPERTS_AT_ONCE)

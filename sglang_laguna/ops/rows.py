@@ -50,7 +50,8 @@ class RowDecoder:
         ids, rows = _flat(ids), out.view(ids.numel(), self.code.width)
         if self._kernels:
             stream = current_stream(out.device)
-            self._kernels.decode_rows(codes, self._fields, ids, first_id, places, rows, stream)
+            with torch.cuda.device_of(out):
+                self._kernels.decode_rows(codes, self._fields, ids, first_id, places, rows, stream)
             return out
         places = ids - first_id if places is None else places
         held = (places >= 0) & (places < len(codes))

@@ -202,7 +202,7 @@ def test_mixed_has_its_rates_and_shared_vectors_and_a_stock_pack_has_none(monkey
         for tier in ("mixed", "K3-mul1")
     )
     counts = {str(group.encodings[0]): len(group.ids) for group in mixed.groups}
-    assert counts == {"K2.5-mul1": 1, "K3-mul1": 102, "K3.5-mul1": 122, "K4-mul1": 27, "K5-mul1": 4}
+    assert counts == {"K3-mul1": 92, "K3.5-mul1": 141, "K4-mul1": 21, "K5-mul1": 2}
     assert sorted(expert for group in mixed.groups for expert in group.ids) == list(range(256))
     for weights, distinct in ((mixed, 1), (stock, 512)):
         vectors = torch.cat([m.suh for group in weights.tail for m in (group.gate, group.up)])

@@ -55,10 +55,10 @@ def test_the_pack_is_a_stock_one_at_its_three_rates(pack):
 
 
 def test_the_paired_pack_is_stored_as_convert_stores_it(tmp_path):
-    models.write_pack(replace(SMALL, num_experts=32, sparse_layers=1), tmp_path, models.PAIRED)
+    models.write_pack(replace(SMALL, num_experts=64, sparse_layers=1), tmp_path, models.PAIRED)
     checkpoint = open_checkpoint(tmp_path)
     layer = checkpoint.read_layer(1, Placement())
-    assert layer.encodings == {it for it, n in models.PAIRED.experts.group_sizes(32).items() if n}
+    assert layer.encodings == {it for it, n in models.PAIRED.experts.group_sizes(64).items() if n}
     assert len(layer.encodings) == 4
     assert checkpoint.layout.shares_vectors and checkpoint.up_scales.get(1, 1) == 1
     assert set(map(str, checkpoint.linear_encodings)) == {"K6-mul1"}

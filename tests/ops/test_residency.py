@@ -58,15 +58,15 @@ class Place:
     def fixed(self, weights):
         return (pack_layer if self.is_packed else prepare_layer)(weights, self.device)
 
-    def movable(self, weights):
-        return (pack_movable if self.is_packed else movable_layer)(weights, self.device)
+    def movable(self, weights, scratch=None):
+        return (pack_movable if self.is_packed else movable_layer)(weights, self.device, scratch)
 
     def batch(self, *arguments, **options):
         return [tensor.to(self.device) for tensor in random_batch(*arguments, **options)]
 
     def offloaded(self, layers, share, host_bytes=inf):
         """Frees that `share` of the most. Returns the cache, and a function for each layer."""
-        movables = list(map(self.movable, layers))
+        movables = [self.movable(it, torch.empty(it.nbytes, dtype=torch.uint8)) for it in layers]
         sizes = {index: it.sizes for index, it in enumerate(movables)}
         plan = plan_residency(sizes, int(share * most_freed_bytes(sizes)), host_bytes)
         cache = ExpertCache(plan, self.device, DECAY_SHIFT)

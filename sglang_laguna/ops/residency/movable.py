@@ -57,12 +57,25 @@ class MovableLayer:
         return self.layer
 
 
-def movable_layer(weights: LayerWeights, device: torch.device) -> MovableLayer:
-    return pack_movable(weights, device) if device.type == "cuda" else _StoredLayer(weights)
+def movable_layer(
+    weights: LayerWeights, device: torch.device, scratch: torch.Tensor | None = None
+) -> MovableLayer:
+    """Its bytes wait in `scratch`, or else in new host memory, until they are written."""
+    is_packed = device.type == "cuda"
+    return pack_movable(weights, device, scratch) if is_packed else _StoredLayer(weights)
 
 
-def pack_movable(weights: LayerWeights, device: torch.device) -> MovableLayer:
-    layer = pack_layer(weights, device, store=_HOST)
+def pack_movable(
+    weights: LayerWeights, device: torch.device, scratch: torch.Tensor | None = None
+) -> MovableLayer:
+    def store(size: int) -> torch.Tensor:
+        nonlocal scratch
+        if scratch is None:
+            return torch.empty(size, dtype=torch.uint8, device=_HOST)
+        taken, scratch = scratch.split([size, len(scratch) - size])
+        return taken
+
+    layer = pack_layer(weights, device, store)
     tiers = {name: tier for name in ("hot", "tail") if (tier := getattr(layer, name))}
     contents: Contents = [[] for _ in range(layer.num_experts)]
     entries = [(0, 0)] * layer.num_experts
