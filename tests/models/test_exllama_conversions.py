@@ -11,7 +11,7 @@ from importlib.metadata import distributions
 import pytest
 import torch
 
-from sglang_laguna.storage.files import read_json, save_tensors
+from sglang_laguna.storage.files import read_json, save_tensors, write_json
 from sglang_laguna.testing.check import ask
 from sglang_laguna.testing.tolerance import RECORDED_LOGPROB_LIMIT
 from tests.backend.test_linears_on_gpu import assert_greedy
@@ -29,6 +29,10 @@ pytestmark += [pytest.mark.skipif(not HAS_EXLLAMA, reason="needs exllamav3 1.7.4
 
 DRAFTS = {"glm5_next": MTP, "qwen4_exp": MTP, "deepseek_v41": ("--speculative-algorithm", "DSPARK")}
 ROWS, TOKENS = 16, 256  # of calibration
+GLM_IMAGES = {"patch_size": 14, "temporal_patch_size": 2, "merge_size": 2}
+GLM_IMAGES |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+GLM_IMAGES |= {"min_image_tokens": 16, "max_image_tokens": 256}
+GLM_IMAGES |= {"image_processor_type": "Glm5NextImageProcessor"}
 
 
 def write_source(family, root):
@@ -41,6 +45,11 @@ def write_source(family, root):
     source = writers.write_family(family, "experts-only", root, mtp=True, **changes)[2]
     for file in deepseek_v41.TOKENIZER.glob("tokenizer*"):
         shutil.copy(file, source)
+    if family == "glm5_next":  # as it is published, which transformers does not write
+        config = read_json(source / "config.json")
+        config["text_config"]["layer_types"] = ["linear_attention", "deepseek_sparse_attention"]
+        write_json(source / "config.json", config)
+        write_json(source / "processor_config.json", {"image_processor": GLM_IMAGES})
     return source
 
 
