@@ -17,11 +17,12 @@ from sglang_laguna.errors import LagunaError
 from sglang_laguna.ops.layer import prepare_layer
 from sglang_laguna.ops.moe import fused_moe
 from sglang_laguna.testing.check import PROMPTS, Reference, ask
+from sglang_laguna.testing.network import HOST, free_port
 from sglang_laguna.testing.tolerance import LOGPROB_LIMIT
 from sglang_laguna.testing.writers import write_hybrid
 from sglang_laguna.units import GIB, MIB
 from tests.backend.in_process import resolve, start_worker
-from tests.backend.test_parallel import serve_two_ranks, summaries
+from tests.backend.test_parallel import LIMITS, ask_both, serve_two_ranks, start_workers, summaries
 from tests.models.stand_ins import load_draft, worker
 from tests.models.test_servers import ARGUMENTS, MTP
 from tests.models.writers import write_family
@@ -197,6 +198,19 @@ def test_deterministic_answers_have_the_same_bits(checkpoint, serve, small_unit)
     assert long[0] == long[1] == long[2]
     print("SERVED the same bits over 2000 steps", list(map(counters, servers)))
     assert all(counters(server)[1] > 2000 * DEEP.sparse_layers for server in servers[1:])
+
+
+@pytest.mark.server
+@pytest.mark.gpu
+def test_prefill_and_decode_workers_match_transformers(checkpoint, serve, small_unit):
+    (folder, reference), port = checkpoint(DEEP), free_port()
+    small_unit["env"]["MC_TCP_BIND_ADDRESS"] = HOST
+    arguments = *LIMITS, "--cpu-offload-gb", 16, "--enable-metrics"
+    workers = start_workers(serve, folder, "cuda", port, *arguments, **small_unit)
+    error, counted = reference.median_error(ask_both(workers, port)), [*map(counters, workers)]
+    print(f"SERVED offloaded by two workers: {error:.4f}", counted)
+    assert error < LOGPROB_LIMIT
+    assert all(fetched > 0 for *_, fetched in counted)
 
 
 @pytest.mark.server
