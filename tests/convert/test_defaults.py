@@ -1,5 +1,6 @@
 """What the bare command means, and the text that it calibrates on."""
 
+import base64
 import json
 import shutil
 import time
@@ -24,6 +25,7 @@ from sglang_laguna.convert.work.folder import LayerStats, Sensitivity, Work
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.storage.files import read_json, write_json
 from tests.convert.cases import LAGUNA
+from tests.models.test_tools import publish
 
 
 def resolved(recorded=None, **options):
@@ -99,6 +101,20 @@ def test_mistrals_own_tokenizer_file_does_not_hide_the_template(sources, tmp_pat
     write_json(folder / "config.json", {"model_type": "mistral3"})
     write_json(folder / "tekken.json", {})
     assert load_tokenizer(folder).chat_template == load_tokenizer(sources()).chat_template
+
+
+def test_kimis_text_is_cut_into_words_as_its_own_code_cuts_it(tmp_path):
+    folder = publish("kimi_k25", tmp_path)
+    for file in folder.glob("tokenizer*"):
+        file.unlink()
+    # Each pair would merge, but for a cut between its two.
+    merged = [b"lC", b" " + "汉".encode()[:1], b"t'"]
+    ranks = enumerate([*(bytes([byte]) for byte in range(256)), *merged])
+    lines = (f"{base64.b64encode(token).decode()} {rank}\n" for rank, token in ranks)
+    (folder / "tiktoken.model").write_text("".join(lines))
+    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "TikTokenTokenizer"})
+    tokens = Tokenizer(Source(folder)).tokens("camelCase 汉 it's", 99)
+    assert tokens == [*"camelCase 汉 i".encode(), 258, ord("s")]
 
 
 def test_a_template_that_names_the_day_draws_the_same_on_any_day(sources, tmp_path):

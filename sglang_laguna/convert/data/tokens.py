@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tokenizers import Regex, pre_tokenizers
 from transformers import AutoTokenizer
 
 from sglang_laguna.convert.data.records import Chat, Document
@@ -27,6 +28,18 @@ _MOST_TOKENS = 1 << 24  # terabytes of scratch, even for a small model
 _MOST_TOKENS_A_CHARACTER = 4  # a token has at least one byte
 # Some templates name the day, and a rerun on another must draw the same tokens.
 _TODAY = datetime(2025, 6, 15, 12)
+# Only Kimi's own code says how it cuts text into words. transformers would cut as GPT-4 does.
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&\P{Han}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&\P{Han}]"
+_WORD = r"[^\r\n\p{L}\p{N}]?%s(?i:'(?:[stmd]|re|ve|ll))?"
+_KIMI_PIECES = (
+    r"\p{Han}+",
+    _WORD % f"{_UPPER}*{_LOWER}+",
+    _WORD % f"{_UPPER}+{_LOWER}*",
+    r"\p{N}{1,3}",
+    r" ?[^\s\p{L}\p{N}]+[\r\n]*",
+    r"\s*[\r\n]+|\s+(?!\S)|\s+",
+)
 
 
 @dataclass
@@ -58,6 +71,11 @@ class Tokenizer:
 
     def __init__(self, source: Source) -> None:
         self._source, self._inner = source, load_tokenizer(source.folder)
+        is_kimi = source.config["model_type"].startswith("kimi")
+        if is_kimi and (source.folder / "tiktoken.model").exists():
+            words = pre_tokenizers.Split(Regex("|".join(_KIMI_PIECES)), "isolated")
+            as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+            self._inner.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
         end = self._inner.eos_token_id
         self.separator: list[int] = [] if end is None else [end]
         self.row_length = min(_ROW_LENGTH, context_length(source) or _ROW_LENGTH)
