@@ -15,12 +15,15 @@ from sglang.srt.layers.quantization.unquant import (
     UnquantizedLinearMethod,
 )
 from sglang.srt.runtime_context import get_parallel
+from sglang.srt.utils import cpu_has_amx_support
 
 from sglang_laguna.backend.compat import Original
 from sglang_laguna.backend.linear import PackedLinearMethod
+from sglang_laguna.backend.refusals import refusal
 from sglang_laguna.backend.symbolic import Block, PlainSource, SymbolicWeight, whole
 from sglang_laguna.checkpoint.dense import DenseTrellis
 from sglang_laguna.checkpoint.hybrid import Checkpoint
+from sglang_laguna.environment import LINEARS_SETTING
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.linear import LinearWeights
 from sglang_laguna.models.dense_sizes import is_in_vision_tower
@@ -64,6 +67,10 @@ class LinearSource:
     def __init__(
         self, checkpoint: Checkpoint, packed: Collection[str], mtp: bool, is_ours: bool
     ) -> None:
+        if packed and cpu_has_amx_support():  # those read the head's and attention's weights
+            raise refusal(
+                "packed linears beside SGLang's AMX kernels", f"set {LINEARS_SETTING}=decoded"
+            )
         self._checkpoint, self._packed, self._mtp = checkpoint, frozenset(packed), mtp
         own = (module for module in packed if checkpoint.spec.is_draft(module) == mtp)
         self._kinds = set(map(kind_of, own))

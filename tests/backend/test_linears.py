@@ -86,6 +86,14 @@ def test_a_fused_module_of_two_rates_16_bits_and_biases(pack, device):
     assert (fields["packed_matrices"], fields["decoded_matrices"]) == ("8", "0")
 
 
+def test_sglangs_amx_kernels_are_refused_with_the_remedy():
+    with (
+        mock.patch("sglang.srt.utils.cpu_has_amx_support", return_value=True),
+        pytest.raises(LagunaError, match="AMX kernels: set LAGUNA_HYBRID_LINEARS=decoded"),
+    ):
+        start_worker(QWEN)
+
+
 def test_no_packed_module_ever_has_a_weight_of_16_bits():
     def note(module, name, parameter):
         if type(parameter) is torch.nn.Parameter and parameter.dim() == 2 and parameter.numel():
