@@ -67,6 +67,8 @@ DEEPSEEK_V4 = replace(
 )
 DEEPSEEK_V41 = replace(
     DEEPSEEK_V4,
+    # Its compressor has no position bias, for which exllamav3 stores zeros.
+    needless=lambda config: (*_needless(config), r"\.attn\.compressor\.ape$"),
     tables=lambda config: dict.fromkeys(layer_numbers(config, "engram_layer_ids"), _ENGRAM),
     transformers_gap=lambda config: "transformers has no class for DeepSeek-V4.1",
 )
