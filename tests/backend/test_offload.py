@@ -23,6 +23,7 @@ from sglang_laguna.testing.writers import write_hybrid
 from sglang_laguna.units import GIB, MIB
 from tests.backend.in_process import resolve, start_worker
 from tests.backend.test_parallel import LIMITS, ask_both, serve_two_ranks, start_workers, summaries
+from tests.models import twins
 from tests.models.stand_ins import load_draft, worker
 from tests.models.test_servers import ARGUMENTS, MTP
 from tests.models.writers import write_family
@@ -221,7 +222,7 @@ def test_a_server_with_mtp_matches_transformers(with_mtp, serve, small_unit):
     arguments = *ARGUMENTS, *MTP, "--cpu-offload-gb", 16, "--enable-metrics"
     server = serve(pack, "cuda", *arguments, **small_unit)
     server.wait_for()
-    error, counted = Reference(twin).median_error(ask(server)), counters(server)
+    error, counted = Reference(twins.load(twin)).median_error(ask(server)), counters(server)
     print(f"SERVED offloaded with MTP: {error:.4f}", counted)
     assert error < LOGPROB_LIMIT
     assert min(counted) > 0
