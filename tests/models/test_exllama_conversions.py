@@ -17,6 +17,7 @@ from sglang_laguna.testing.tolerance import RECORDED_LOGPROB_LIMIT
 from tests.backend.test_linears_on_gpu import assert_greedy
 from tests.backend.test_packs import errors
 from tests.models import deepseek_v41, writers
+from tests.models.published import LIMIT
 from tests.models.test_servers import MTP
 from tests.models.test_sparse_attention_servers import answers_under_graphs, start
 from tests.models.test_tools import HARDER
@@ -42,6 +43,9 @@ def write_source(family, root):
     # Its MTP layer's fused norm needs over 256 channels.
     changes = {"hidden_size": 512, "vocab_size": 512}
     changes |= HARDER[family] if family == "qwen4_exp" else {}
+    # exllamav3 clamps the gate after SiLU, transformers and SGLang before it. That moves a
+    # log-probability by 0.17 at the recipe's limit of 1, and not at the published one.
+    changes |= LIMIT if family == "glm5_next" else {}
     source = writers.write_family(family, "experts-only", root, mtp=True, **changes)[2]
     for file in deepseek_v41.TOKENIZER.glob("tokenizer*"):
         shutil.copy(file, source)
