@@ -84,6 +84,8 @@ def _few_rows_us(schedule: LinearSchedule, shape: LinearShape, rows: int, card: 
     waves = _ceil_div(turns, min(room, 4 if tile_rows <= 8 else 2))
     in_limbs = shape.all_linear and tile_rows <= LIMB_ROWS
     square = 0.46 if in_limbs else 0.53 + 0.021 * max(tile_rows - 8, 0)
+    if in_limbs and room < min(turns, 4):  # too few thread blocks to keep the memory busy
+        square *= 1.1
     share = _ceil_div(shape.input_blocks, splits) * square + 0.033 * tile_rows
     return 1.85 * waves + 1.4 * (splits > 1) + turns * share
 
