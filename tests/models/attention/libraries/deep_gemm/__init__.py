@@ -20,7 +20,11 @@ def fp8_mqa_logits(q, kv, weights, starts, ends, clean_logits=False, **_):
     return logits.masked_fill_(outside, -torch.inf) if clean_logits else logits
 
 
-def fp8_paged_mqa_logits(*given, **options):
+def fp8_paged_mqa_logits(q, cache, weights, lengths, pages, *given, **options):
     from sglang.srt.layers.attention.dsa.utils import _fp8_paged_mqa_logits_torch
 
-    return _fp8_paged_mqa_logits_torch(*given, **options).contiguous()
+    # SGLang's version reads every listed page, and past a row's length the list may hold anything.
+    starts = cache.shape[1] * torch.arange(pages.shape[1], device=pages.device)
+    pages = pages.masked_fill(starts >= lengths.view(len(pages), 1), 0)
+    logits = _fp8_paged_mqa_logits_torch(q, cache, weights, lengths, pages, *given, **options)
+    return logits.contiguous()
