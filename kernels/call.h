@@ -252,7 +252,7 @@ struct Gemm {
 };
 
 constexpr int kStreamRows = 8, kShortRows = 64, kTallRows = 192;  // the tiles that ops/schedule.py chooses from
-constexpr int kSmallTallRows = 160;                               // on a card with 100 KB of shared memory
+constexpr int kSmallTallRows = 144;                               // on a card with 100 KB of shared memory
 constexpr bool kIsForSmallCard = (LAGUNA_ARCH > 80 && LAGUNA_ARCH < 90) || LAGUNA_ARCH >= 120;
 // Hopper's end a little lower, or ptxas finds no registers for the next operands and serialises every MMA.
 constexpr int kHopperShortRows = 56, kHopperTallRows = 184, kHopperInt8Rows = 176;

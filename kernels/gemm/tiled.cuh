@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kThreads = kItemWarps * kWarp;
 
-// Shared memory holds the stages, and then where each row starts and its excess.
+// Shared memory holds the stages, then where each row starts and its excess, and then the item.
 struct RingShape {
   int rows, stages;
 
@@ -20,7 +20,7 @@ struct RingShape {
     return rows * step_row_bytes(Format::kHalf) + kItemBlocks * AllCodecs::kMaxStepBytes;
   }
   LAGUNA_INLINE int ring_bytes() const { return stages * stage_bytes(); }
-  LAGUNA_INLINE int bytes() const { return ring_bytes() + rows * int(sizeof(uint32_t) + sizeof(float)); }
+  LAGUNA_INLINE int bytes() const { return ring_bytes() + rows * int(sizeof(uint32_t) + sizeof(float)) + sizeof(Item); }
   bool fits(int blocks, const Card& card) const { return blocks * (bytes() + kReservedBytes) <= card.shared_bytes; }
 };
 
@@ -73,14 +73,15 @@ __device__ __forceinline__ void multiply_rows(Sum (&sums)[2][kGroups][4], const 
   });
 }
 
-template <class Ops, int kMaxRows, class Sum, int kGroups>
+template <class Ops, int kMaxRows, bool kMayGather, class Sum, int kGroups>
 __device__ __forceinline__ void multiply_steps(Sum (&sums)[2][kGroups][4], const Gemm& gemm, const Item& item,
                                                const RingShape& shape) {
   constexpr int kRows = kGroups * kGroupRows;
   using Codec = typename Ops::Codec;
   constexpr int kBlockThreads = kThreads / kItemBlocks, kInputBytes = kRows * Ops::kRowBytes;
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, block = threadIdx.x / kBlockThreads;
-  const bool live = block < item.blocks, deep = kMaxRows <= kShortRows && shape.stages > 3;
+  const int block_step_bytes = block < item.blocks ? Codec::kStepBytes : 0;
+  const bool deep = kMaxRows <= kShortRows && shape.stages > 3;
   const uint32_t* row_chunks = reinterpret_cast<const uint32_t*>(shared_memory() + shape.ring_bytes());
   const uint8_t* weights = item.weights + block * item.block_bytes;
   const auto after = [&](int stage) {
@@ -90,11 +91,11 @@ __device__ __forceinline__ void multiply_steps(Sum (&sums)[2][kGroups][4], const
     if (step < item.steps) {
       uint8_t* target = shared_memory() + stage;
       const int input_bytes = item.rows * Ops::kRowBytes;
-      if (gemm.input_rows)
+      if (kMayGather && gemm.input_rows)
         gather_together<Ops::kFormat, kRows>(target, item.inputs + step * Ops::kRowBytes, row_chunks, item.rows);
       else copy_together<kInputBytes>(target, item.inputs + step * input_bytes, input_bytes, threadIdx.x, kThreads);
       copy_together<Codec::kStepBytes>(target + kInputBytes + block * Codec::kStepBytes,
-                                       weights + step * Codec::kStepBytes, live ? Codec::kStepBytes : 0,
+                                       weights + step * Codec::kStepBytes, block_step_bytes,
                                        threadIdx.x % kBlockThreads, kBlockThreads);
     }
     commit_copies();
@@ -142,6 +143,9 @@ __global__ void __launch_bounds__(kThreads, kMaxRows <= kShortRows ? 2 : 1)
   uint32_t* row_chunks = reinterpret_cast<uint32_t*>(shared_memory() + shape.ring_bytes());
   float* excesses = reinterpret_cast<float*>(row_chunks + shape.rows);
   const int row = threadIdx.x, warp = threadIdx.x / kWarp;
+  // The epilogue reads this copy, since the loop has no registers to spare for the item.
+  Item& parked = *reinterpret_cast<Item*>(excesses + shape.rows);
+  if (row == 0) parked = item;
   if (gemm.input_rows && row < item.rows) row_chunks[row] = gathered_chunk(gemm, gemm.input_rows, item.first + row);
   pdl_wait();
   if (item.has_excess && row < item.rows) excesses[row] = row_excess(gemm, item, row);
@@ -149,10 +153,10 @@ __global__ void __launch_bounds__(kThreads, kMaxRows <= kShortRows ? 2 : 1)
   with_sums<kMayBeInt8, kHeights..., kMaxRows>(item, [&](auto& sums) LAGUNA_INLINED {
     using Sum = std::remove_reference_t<decltype(sums[0][0][0])>;
     with_operands<Sum>(item.codec, [&](auto operands) LAGUNA_INLINED {
-      multiply_steps<decltype(operands), kMaxRows>(sums, gemm, item, shape);
+      multiply_steps<decltype(operands), kMaxRows, std::is_same_v<Work, Plan>>(sums, gemm, item, shape);
     });
-    if (warp / kStrips < item.blocks)
-      store_results(sums, gemm, item, excesses, gemm.headroom, warp, threadIdx.x % kWarp);
+    if (warp / kStrips < parked.blocks)
+      store_results(sums, gemm, parked, excesses, gemm.headroom, warp, threadIdx.x % kWarp);
   });
 }
 
@@ -176,7 +180,7 @@ void launch_tiled(const Call& call, const Gemm& gemm, cudaStream_t stream) {
 template <bool kMayBeInt8, int... kHeights>
 void launch_tall(const Call& call, const Gemm& gemm, cudaStream_t stream) {
   if constexpr (kIsForSmallCard) launch_tiled<kMayBeInt8, kSmallTallRows, kHeights...>(call, gemm, stream);
-  else launch_tiled<kMayBeInt8, kTallRows, kHeights..., kSmallTallRows, 176>(call, gemm, stream);
+  else launch_tiled<kMayBeInt8, kTallRows, kHeights..., kSmallTallRows, 160, 176>(call, gemm, stream);
 }
 
 }  // namespace

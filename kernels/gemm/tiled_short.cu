@@ -9,7 +9,7 @@ void laguna::tiled_short(const Call& call, const Gemm& gemm, cudaStream_t stream
 int laguna::portable_tile_rows(int wanted, const Card& card) {
   if (wanted > kShortRows) {
     const int most = kIsForSmallCard || card.is_small() ? kSmallTallRows : kTallRows;
-    for (int rows : {kTallRows, 176, kSmallTallRows}) {
+    for (int rows : {kTallRows, 176, 160, kSmallTallRows}) {
       if (rows <= most && RingShape{rows, 3}.fits(1, card)) return rows;
     }
     return 128;

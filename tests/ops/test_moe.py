@@ -44,13 +44,13 @@ def test_every_tile_height(scheduled_path, rows):
     scheduled_path.check(weights, random_batch(weights, rows))
 
 
-@pytest.mark.parametrize("rows", [30, 48, 75, 96, 120, 150, 176, 190])
+@pytest.mark.parametrize("rows", [30, 48, 75, 96, 120, 140, 150, 176, 190])
 def test_every_int8_tile_height(int8_path, rows):
     weights = layer_with(((0,), "K4-mul1", 128))
     int8_path.check(weights, random_batch(weights, rows, top_k=1))
 
 
-@pytest.mark.parametrize("rows", [3, 45, 180])
+@pytest.mark.parametrize("rows", [3, 45, 140, 180])
 @pytest.mark.parametrize("shared", [False, True])
 def test_the_shapes_for_100_kb_of_shared_memory(scheduled_path, rows, shared):
     weights = layer_with(((0, 2), "K4-mul1", 128), ((1,), "nvfp4", 128), hidden=256, shared=shared)
