@@ -18,7 +18,6 @@ from tests.backend.test_pack_start import BLOCK_FP8, change_config
 from tests.backend.test_parallel import serve_two_ranks, summaries
 from tests.models import recipes, twins, writers
 from tests.models.stand_ins import worker
-from tests.models.test_all_to_all import PAD_HEADS
 from tests.models.test_packed_ranks import DP_ATTENTION
 from tests.models.test_servers import ARGUMENTS
 
@@ -137,6 +136,9 @@ def test_fp8_linears_beside_packed_ones(serve, tmp_path):
     assert error < LOGPROB_LIMIT < control / 3
 
 
+PAD_WIDTH = "sglang.srt.configs.update_config.update_intermediate_size"
+
+
 @pytest.fixture
 def odd_width(request, tmp_path):
     family, key = request.param
@@ -160,7 +162,7 @@ def test_a_width_that_the_ranks_do_not_divide_is_refused_by_name(odd_width, laye
     def start(rank):
         message = rf"{layer}.gate_up_proj, with outputs \[385, 385\], cannot be divided over 2"
         with (
-            mock.patch(PAD_HEADS, lambda config, *_: config),  # on a CPU alone, SGLang widens it
+            mock.patch(PAD_WIDTH, lambda config, *_: config),  # on a CPU alone, SGLang widens it
             mock.patch("sglang_laguna.backend.worker.sglang_share", side_effect=KeyboardInterrupt),
             pytest.raises(LagunaError, match=message),
             worker(odd_width, "cpu", "--tp-size 2", rank, port),
