@@ -13,6 +13,7 @@ from sglang_laguna.testing.check import Reference, ask
 from sglang_laguna.testing.network import free_port
 from sglang_laguna.testing.tolerance import LOGPROB_LIMIT
 from tests.backend.in_process import run_two_ranks
+from tests.backend.models import edited_tensors
 from tests.models import recipes, writers
 from tests.models.reloading import reloading
 from tests.models.row_tables import pack_embedding, write_qwen
@@ -137,11 +138,21 @@ def test_lookups_in_a_graph(qwen, place):
     [
         ({"ngram_vocab_size_base": 50}, r"\[\d+, 160\], but config.json makes that \[\d+, 160\]"),
         ({"ple_embed_dim": 16 * 128}, r"160\], but config.json makes that \[\d+, 128\]"),
-        ({"vocab_size": recipes.VOCAB // 2}, rf"\[{recipes.VOCAB}, \d+\], but config.json"),
     ],
 )
 def test_a_table_of_another_size_is_refused(qwen, changes, sizes):
     change_config(qwen[0], changes)
+    with pytest.raises(LagunaError, match=sizes), worker(qwen[0], "cpu"):
+        pass
+
+
+@in_sglang
+@pytest.mark.thorough
+def test_an_embedding_of_another_vocabulary_is_refused(qwen):
+    with edited_tensors(qwen[0]) as tensors:
+        (name,) = (name for name in tensors if name.endswith("embed_tokens.trellis"))
+        tensors[name] = torch.cat([tensors[name]] * 2)
+    sizes = rf"\[{2 * recipes.VOCAB}, \d+\], but config.json"
     with pytest.raises(LagunaError, match=sizes), worker(qwen[0], "cpu"):
         pass
 
