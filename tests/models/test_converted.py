@@ -1,5 +1,7 @@
 """A conversion of each family, with packed linears, in SGLang."""
 
+import shutil
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -24,7 +26,9 @@ pytestmark = pytest.mark.thorough
 # Families without a recipe, by the kind of source that the converter's tests have for them.
 OTHERS = {"laguna": "bf16", "granitemoe": "granite", "qwen3_moe": "qwen"}
 CONVERTIBLE = [family for family in IN_TRANSFORMERS if family not in TOO_NEW]
-NO_CPU_SERVER = [family for family in CONVERTIBLE if family not in ON_CPU]
+# A CPU serves these with plain torch for some of SGLang's operators.
+WITH_STAND_INS = ("deepseek_v3", "glm4_moe_lite", "kimi_k25", "mistral4", "qwen3_vl_moe")
+NO_CPU_SERVER = [family for family in CONVERTIBLE if family not in (*ON_CPU, *WITH_STAND_INS)]
 MORE_ARGUMENTS = GPU_ARGUMENTS | {
     "kimi_k25": TEXT_ONLY,
     "deepseek_v4": FLAGS["deepseek_v4"],
@@ -58,12 +62,14 @@ def served(families, device, *marks):
 @pytest.mark.server
 @pytest.mark.parametrize(
     ("converted", "device"),
-    [*served(ON_CPU, "cpu"), *served(CONVERTIBLE, "cuda", pytest.mark.gpu)],
+    [*served((*ON_CPU, *WITH_STAND_INS), "cpu"), *served(CONVERTIBLE, "cuda", pytest.mark.gpu)],
     indirect=["converted"],
 )
 def test_a_server_agrees_with_the_source(converted, device, serve, probe, tmp_path):
     family, out, _, twin = converted
     env = {"HF_MODULES_CACHE": str(tmp_path), "LAGUNA_PROBE_CPU_ATTENTION": "1"}
+    if family in WITH_STAND_INS:
+        env["LAGUNA_PROBE_CPU_OPERATORS"] = "1"
     if family in SPARSE:  # that kernel takes only the published sizes
         env |= attention.for_this_host(probe) | {"SGLANG_OPT_USE_TILELANG_MHC_PRE": "0"}
     server = serve(out, device, *ARGUMENTS, *MORE_ARGUMENTS.get(family, ()), path=[probe], env=env)
@@ -85,6 +91,7 @@ def with_decoded_twin(converted, tmp_path):
         assert (decoded - weight).float().norm() < 2**-6 * weight.float().norm()
         tensors[f"{module}.weight"] = decoded
     save_tensors(tmp_path / "decoded/model.safetensors", tensors)
+    shutil.copy(source / "config.json", tmp_path / "decoded")
     return out, tmp_path / "decoded"
 
 
