@@ -73,3 +73,8 @@ def test_no_two_streams_count_splits_together():
         assert not counters.any()
         counters.fill_(1)
     assert arrivals.of(0).all()
+
+
+def test_a_head_is_split_where_two_rows_would_leave_room_for_only_three_thread_blocks():
+    head = LinearShape((784,), 24, 6, all_linear=True)
+    assert [choose_linear_schedule(head, rows, CARDS[0]).splits for rows in (1, 2, 4)] == [1, 2, 1]
