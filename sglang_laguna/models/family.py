@@ -169,6 +169,8 @@ class Family:
     audio_folder: str = ""
     # SGLang's class raises unless a tensor of every expert reached a parameter.
     counts_experts: bool = False
+    # The wrapper's config says whether the head is tied, whatever its text model's says.
+    wrapper_ties_head: bool = False
     # SGLang's class reads the FP8 KV-cache scales itself.
     loads_kv_scales: bool = False
     # SGLang's class gives the runner the routed scale, and off CUDA applies it as well.

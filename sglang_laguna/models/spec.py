@@ -191,6 +191,8 @@ def model_spec(config: Config) -> ModelSpec:
     if (family := FAMILIES.get(model_type or "")) is None:
         raise _unknown_model(config.get("model_type"), text)
     text |= family.usual_keys(text)
+    if family.wrapper_ties_head and "tie_word_embeddings" in config:
+        text["tie_word_embeddings"] = config["tie_word_embeddings"]
     if as_word(activation := text.get("hidden_act", "silu")) not in family.hidden_acts:
         raise LagunaError(
             f"hidden_act is {shown(activation)}, "

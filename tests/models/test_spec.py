@@ -62,3 +62,11 @@ def test_layer_flags_and_counts_may_be_spelled_as_text(flags):
     config = {"model_type": "mimo_v2", **PUBLISHED["mimo_v2"][0], "num_hidden_layers": 2}
     spec = model_spec(config | {"moe_layer_freq": flags, "num_nextn_predict_layers": "0"})
     assert (spec.sparse_layers, spec.draft_layers) == ((1,), ())
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_vl_moe", "qwen3_5_moe", "qwen4_exp"])
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_qwens_wrapper_decides_whether_the_head_is_tied(model_type, is_tied):
+    text = QWEN | {"tie_word_embeddings": not is_tied}
+    config = {"model_type": model_type, "tie_word_embeddings": is_tied, "text_config": text}
+    assert model_spec(config).ties_head == is_tied

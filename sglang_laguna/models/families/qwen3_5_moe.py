@@ -10,6 +10,7 @@ QWEN3_5_MOE = replace(
     block="model.language_model.layers.{layer}.mlp",
     other_blocks=("model.layers.{layer}.mlp",),
     vision_parts=(("qkv", QKV),),
+    wrapper_ties_head=True,
 )
 # Saved without its vision tower. exllamav3 keeps the wrapper's names, but SGLang's class does not.
 QWEN3_5_MOE_TEXT = replace(QWEN3_5_MOE, renames=((r"^model\.language_model\.", "model."),))

@@ -6,5 +6,8 @@ from sglang_laguna.models.families.qwen3_moe import QWEN3_MOE
 from sglang_laguna.models.family import QKV
 
 QWEN3_VL_MOE = replace(
-    QWEN3_MOE, block="model.language_model.layers.{layer}.mlp", vision_parts=(("qkv", QKV),)
+    QWEN3_MOE,
+    block="model.language_model.layers.{layer}.mlp",
+    vision_parts=(("qkv", QKV),),
+    wrapper_ties_head=True,
 )

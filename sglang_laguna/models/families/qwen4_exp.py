@@ -36,6 +36,7 @@ QWEN4_EXP = replace(
     attention_fixes=_attention_fixes,
     # Statistics from training, and a cache of hashes.
     needless=lambda config: (r"\.ple_embedding\.(\w+\.)?(hashstats_\w+|token_lookup)$",),
+    wrapper_ties_head=True,
 )
 # The same model under its release name.
 QWEN4_MOE = replace(
