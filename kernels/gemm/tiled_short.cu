@@ -8,11 +8,10 @@ void laguna::tiled_short(const Call& call, const Gemm& gemm, cudaStream_t stream
 // Registers allow just one with a tall tile, whose 192 sums a thread hide any latency.
 int laguna::portable_tile_rows(int wanted, const Card& card) {
   if (wanted > kShortRows) {
-    const int most = kIsForSmallCard || card.is_small() ? kSmallTallRows : kTallRows;
-    for (int rows : {kTallRows, 176, 160, kSmallTallRows}) {
-      if (rows <= most && RingShape{rows, 3}.fits(1, card)) return rows;
-    }
-    return 128;
+    int rows = kIsForSmallCard || card.is_small() ? kSmallTallRows : kTallRows;
+    // From 128 up, the tall kernels have every second group's height.
+    while (rows > 128 && !RingShape{rows, 3}.fits(1, card)) rows -= 2 * kGroupRows;
+    return rows;
   }
   for (int rows : {kShortRows, 48, 32}) {
     if (RingShape{rows, 3}.fits(2, card)) return rows;
