@@ -1,7 +1,7 @@
 // Both GEMMs for small batches, where the cost is reading and decoding weights. This is stream-K.
 //
-// A unit is one tile's rows times one block of a matrix. Each class of tiles forms one long run of
-// steps, which the thread blocks divide evenly whatever the number of experts:
+// A unit is one tile's rows times one block of a matrix. Each tier's tiles form one long run of
+// steps, which the thread blocks divide between them whatever the number of experts:
 //
 //               thread block 0    | thread block 1  | ...
 //     warp 0    unit 0 ------- unit 4 ------- unit 8 ----
@@ -14,6 +14,7 @@
 #include <algorithm>
 
 #include "gemm/stream_segments.cuh"
+#include "gemm/stream_shares.cuh"
 #include "occupancy.cuh"
 #include "rotation.cuh"
 
@@ -24,7 +25,6 @@ namespace {
 constexpr int resident_for(int stages) {
   return LAGUNA_ARCH == 90 && stages > 1 ? 4 : LAGUNA_ARCH > 80 && LAGUNA_ARCH < 90 ? 2 : 3;
 }
-constexpr int kFewSteps = 8;
 
 // Adds one of a lane's two rows to a block of floats.
 __device__ __forceinline__ void add_row(float* block, const BlockSums& sums, int half, float factor, int lane) {
@@ -37,6 +37,8 @@ __device__ __forceinline__ void add_row(float* block, const BlockSums& sums, int
 template <bool kHot>
 class AddToProjection {
  public:
+  static constexpr bool kUsesStage = false;
+
   __device__ AddToProjection(const Call&, const Segment&, int) {}
 
   __device__ void finish(const Call&, const Gemm& gemm, const Segment& segment, const BlockSums& sums, uint8_t*,
@@ -55,6 +57,8 @@ class AddToProjection {
 template <bool kHot>
 class AddToOutput {
  public:
+  static constexpr bool kUsesStage = !kHot;
+
   __device__ AddToOutput(const Call& call, const Segment& segment, int lane) {
     // Lane r keeps what row r needs.
     const int position = segment.first + min(lane, segment.rows - 1);
@@ -115,33 +119,34 @@ class AddToOutput {
   uint2 svh_;
 };
 
+// `done` counts the steps that have passed through the ring.
 template <bool kHot, template <bool> class Epilogue, int kStages>
-__device__ __forceinline__ void run_segments(const Call& call, const Gemm& gemm, Ring<kStages>& ring, int count,
-                                             int lane) {
+__device__ __forceinline__ void run_segments(const Call& call, const Gemm& gemm, Ring<kStages>& ring, unsigned& done,
+                                             int count, int lane) {
+  const auto stage = [&](unsigned ahead = 0) LAGUNA_INLINED { return (done + ahead) % kStages; };
   // Weights do not depend on the previous kernel, so they start first.
-  Loader<kHot> loader(gemm, ring.segments, count, lane), early = loader;
+  Loader<kHot, kStages> loader(gemm, ring.segments, count, lane), early = loader;
 #pragma unroll 1
   for (int i = 0; i < kStages && !early.done(); ++i, early.advance(gemm, lane))
-    early.copy_weights(ring.stages[i], lane);
+    early.copy_weights(ring, stage(i), lane);
   pdl_wait();
   pdl_release();
 #pragma unroll 1
   for (int i = 0; i < kStages; ++i) {
-    if (!loader.done()) loader.copy_inputs(gemm, ring.stages[i], lane), loader.advance(gemm, lane);
+    if (!loader.done()) loader.copy_inputs(gemm, ring.stages[stage(i)], lane), loader.advance(gemm, lane);
     commit_copies();
   }
 
-  int stage = 0;
   const auto refill = [&](bool now) LAGUNA_INLINED {
     if (!now) return;
     if (!loader.done()) {
-      loader.copy_weights(ring.stages[stage], lane);
-      loader.copy_inputs(gemm, ring.stages[stage], lane);
+      loader.copy_weights(ring, stage(), lane);
+      loader.copy_inputs(gemm, ring.stages[stage()], lane);
       loader.advance(gemm, lane);
       if (kStages == 1 && !loader.done()) loader.prefetch_weights(lane);
     }
     commit_copies();
-    stage = (stage + 1u) % kStages;
+    ++done;
   };
 #pragma unroll 1
   for (const Segment* segment = ring.segments; segment != ring.segments + count; ++segment) {
@@ -152,68 +157,56 @@ __device__ __forceinline__ void run_segments(const Call& call, const Gemm& gemm,
 #pragma unroll 1
           for (int left = segment->steps; left > 0; --left) {
             await_copies<kStages - 1>();
+            if constexpr (kCopiesInBulk<kStages>) ring.filled[stage()].await(done / kStages % 2);
             __syncwarp();
-            multiplier.template add_step<typename decltype(entry)::Codec>(ring.stages[stage], lane);
+            multiplier.template add_step<typename decltype(entry)::Codec>(ring.stages[stage()], lane);
             __syncwarp();
             refill(left > 1);
           }
         });
-    epilogue.finish(call, gemm, *segment, sums, ring.stages[stage], lane);
+    epilogue.finish(call, gemm, *segment, sums, ring.stages[stage()], lane);
+    if constexpr (kCopiesInBulk<kStages> && Epilogue<kHot>::kUsesStage) fence_bulk_copies(), __syncwarp();
     refill(true);
   }
   __syncwarp();
 }
 
 template <bool kHot, template <bool> class Epilogue, int kStages>
-__device__ __forceinline__ void run_share(const Call& call, const Gemm& gemm, const Share& share) {
+__device__ __forceinline__ void run_share(const Call& call, const Gemm& gemm, const Share& share, unsigned& done) {
   const int lane = threadIdx.x % kWarp, warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   const int steps = (kHot ? gemm.hot : gemm.tail).steps;
   auto& ring = reinterpret_cast<Ring<kStages>*>(shared_memory())[warp];
 #pragma unroll 1
   for (int turn = unsigned(share.begin) / steps; turn * steps < share.end; turn += kSegments) {
-    run_segments<kHot, Epilogue>(call, gemm, ring, list_segments<kHot>(ring.segments, gemm, share, turn, warp, lane),
-                                 lane);
+    const int count = list_segments<kHot>(ring.segments, gemm, share, turn, warp, lane);
+    run_segments<kHot, Epilogue>(call, gemm, ring, done, count, lane);
   }
 }
 
 template <template <bool> class Epilogue, int kStages>
 __global__ void __launch_bounds__(kWarps* kWarp, resident_for(kStages))
-    stream_kernel(const __grid_constant__ Call call, const __grid_constant__ Gemm gemm) {
-  const Plan& plan = call.plan;
-  await_plan(gemm);
-  // Lane r looks after run r.
-  const int run = min(threadIdx.x % kWarp, kTileClasses - 1), first_tile = plan.class_starts[run];
-  const Matrices& sizes = run == kHotTiles ? gemm.hot : gemm.tail;
-  const int units = (plan.class_starts[run + 1] - first_tile) * sizes.parts * sizes.blocks;
-  const int steps = ceil_div(units, kWarps) * sizes.steps;
-  int before = 0, total = 0;
-#pragma unroll
-  for (int other = 0; other < kTileClasses; ++other) {
-    const int length = __shfl_sync(kAllLanes, steps, other);
-    before += other < run ? length : 0, total += length;
+    stream_kernel(const __grid_constant__ Call call, const __grid_constant__ Gemm gemm, Waves waves) {
+  const int lane = threadIdx.x % kWarp;
+  if constexpr (kCopiesInBulk<kStages>) {
+    auto& ring = reinterpret_cast<Ring<kStages>*>(shared_memory())[threadIdx.x / kWarp];
+    if (lane < kStages) ring.filled[lane].initialise(1);
+    __syncwarp();
   }
-  // With too little work to fill a ring twice, nearly every thread block keeps to one run.
-  const bool few = total < kFewSteps * gridDim.x;
-  // length * block / blocks, without a 64-bit division
-  const auto cut = [length = unsigned(few ? total : steps)](unsigned block) {
-    return int(length / gridDim.x * block + length % gridDim.x * block / gridDim.x);
-  };
-  // Each run rounds up for other thread blocks. Larger shares for those that start first only lose time.
-  const unsigned place = few ? blockIdx.x : (blockIdx.x + run * (gridDim.x / kTileClasses)) % gridDim.x;
-  const int begin = max(cut(place) - (few ? before : 0), 0), end = min(cut(place + 1) - (few ? before : 0), steps);
+  await_plan(gemm);
+  const Shares shares(call, gemm, waves, lane);
 
   // The hot tier is bound by memory and the tail by instructions, so they should run side by side.
-  const int first_run = (blockIdx.x / call.card.multiprocessors + blockIdx.x) % 2 * kHotTiles;
+  const int first_class = (blockIdx.x / call.card.multiprocessors + blockIdx.x) % 2 * kHotTiles;
+  unsigned done = 0;
 #pragma unroll 1
   for (int turn = 0; turn < kTileClasses; ++turn) {
-    const int source = (first_run + turn) % kTileClasses;
-    const auto of_run = [&](int value) { return __shfl_sync(kAllLanes, value, source); };
-    const Share share{plan.tiles + of_run(first_tile), plan.input_rows, of_run(units), of_run(begin), of_run(end)};
+    const int source = (first_class + turn) % kTileClasses;
+    const Share share = shares.of(source, call.plan);
     if (share.begin >= share.end) continue;
     if (source == kHotTiles) {
-      if constexpr (HotCodecs::kCount > 0) run_share<true, Epilogue, kStages>(call, gemm, share);
+      if constexpr (HotCodecs::kCount > 0) run_share<true, Epilogue, kStages>(call, gemm, share, done);
     } else {
-      if constexpr (TailCodecs::kCount > 0) run_share<false, Epilogue, kStages>(call, gemm, share);
+      if constexpr (TailCodecs::kCount > 0) run_share<false, Epilogue, kStages>(call, gemm, share, done);
     }
   }
   pdl_wait();
@@ -223,8 +216,9 @@ template <template <bool> class Epilogue, int kStages>
 void launch_stream(const Call& call, const Gemm& gemm, cudaStream_t stream) {
   const int bytes = shared_request(call.card, kWarps * sizeof(Ring<kStages>), resident_for(1));
   const int resident = resident_blocks(stream_kernel<Epilogue, kStages>, kWarps * kWarp, bytes);
-  launch(stream_kernel<Epilogue, kStages>, {dim3(call.card.multiprocessors * resident), kWarps * kWarp, bytes}, stream,
-         call, gemm);
+  const Waves waves = waves_for(call, gemm, call.card.multiprocessors * resident);
+  const Grid grid{dim3(waves.count * waves.blocks), kWarps * kWarp, bytes};
+  launch(stream_kernel<Epilogue, kStages>, grid, stream, call, gemm, waves);
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <platform/hopper.cuh>
 
 #include "gemm/stream_steps.cuh"
 
@@ -25,7 +26,7 @@ constexpr int kStageBytes =
 
 constexpr int kSegments = 8, kSegmentLanes = kWarp / kSegments;
 
-// One run of steps, and a thread block's share of it.
+// One class's steps, and a thread block's share of them.
 struct Share {
   const Tile* tiles;
   const int* input_rows;
@@ -43,6 +44,11 @@ struct alignas(16) Segment {
   uint32_t row_chunks[kStreamRows];
 };
 
+// Whether a step's weights come in one bulk copy, which can tell L2 not to keep them. Other codecs gain nothing.
+template <int kStages>
+constexpr bool kCopiesInBulk =
+    LAGUNA_ARCH >= 90 && !kIsForSmallCard && kStages > 1 && LinearCodecs::kCount == AllCodecs::kCount;
+
 // A warp's shared memory. It looks up several segments at once, which keeps that out of the loop.
 // A step takes longer than a copy, so two stages are enough. A small card has room for one, and there
 // the next step waits in L2.
@@ -50,6 +56,7 @@ template <int kStages>
 struct alignas(128) Ring {
   uint8_t stages[kStages][kStageBytes];
   Segment segments[kSegments];
+  Barrier filled[kStages];  // by bulk copies
 };
 
 // Lists the warp's segments from its `first_turn`-th unit on, and returns their number.
@@ -93,7 +100,7 @@ __device__ __forceinline__ int list_segments(Segment* segments, const Gemm& gemm
 }
 
 // Walks a warp's steps ahead of the arithmetic, copying each into the ring.
-template <bool kHot>
+template <bool kHot, int kStages>
 class Loader {
   static constexpr int kRowLanes = kStreamRowBytes / kChunkBytes, kTurnRows = kWarp / kRowLanes;
   static constexpr int kTurns = kStreamRows / kTurnRows;
@@ -103,14 +110,20 @@ class Loader {
     enter_segment(gemm, lane);
   }
 
-  __device__ void copy_weights(uint8_t* stage, int lane) const {
+  __device__ void copy_weights(Ring<kStages>& ring, int stage, int lane) const {
     using Codecs = CodecsOf<kHot>;
-    const int offset = lane * kChunkBytes;
+    uint8_t* target = ring.stages[stage] + kStreamInputBytes;
+    if constexpr (kCopiesInBulk<kStages>) {
+      if (!elect_one()) return;
+      ring.filled[stage].arrive_expecting(step_bytes_);
+      copy_bulk_streaming(target, weights_, step_bytes_, ring.filled[stage]);
+    } else {
+      const int offset = lane * kChunkBytes;
 #pragma unroll
-    for (int i = 0; i < Codecs::kMaxStepBytes; i += kCopyBytes) {
-      uint8_t* target = stage + kStreamInputBytes + offset + i;
-      if (i + kCopyBytes <= Codecs::kMinStepBytes) copy_async(target, weights_ + i);
-      else copy_async_if(offset + i < step_bytes_, target, weights_ + i);
+      for (int i = 0; i < Codecs::kMaxStepBytes; i += kCopyBytes) {
+        if (i + kCopyBytes <= Codecs::kMinStepBytes) copy_async(target + offset + i, weights_ + i);
+        else copy_async_if(offset + i < step_bytes_, target + offset + i, weights_ + i);
+      }
     }
   }
 
@@ -145,7 +158,7 @@ class Loader {
   __device__ void enter_segment(const Gemm& gemm, int lane) {
     if (next_ == end_) return;
     const Segment& segment = *next_++;
-    weights_ = segment.weights + lane * kChunkBytes, inputs_ = segment.inputs;
+    weights_ = segment.weights + (kCopiesInBulk<kStages> ? 0 : lane * kChunkBytes), inputs_ = segment.inputs;
     left_ = segment.steps, input_step_bytes_ = segment.input_step_bytes;
     step_bytes_ = CodecsOf<kHot>::kCount == 1 ? CodecsOf<kHot>::kMaxStepBytes : segment.step_bytes;
     in_pairs_ = CodecsOf<kHot>::weights_a_word(segment.codec) == 2;

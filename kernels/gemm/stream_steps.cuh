@@ -24,12 +24,12 @@ __device__ __forceinline__ float4 lane_results(const BlockSums& sums, int strip,
 // Calls `multiply(sums of a strip, its codec)` for a step's strips. A step of trellis decoding is 13 KB
 // of code, and two of those overflow the instruction cache. So where there are several, the loop stays
 // rolled. It cannot index registers, so each strip starts from zero, and a branch adds it in its place.
-// Rolling it by halves, or giving each multiprocessor one codec, is no faster.
+// Rolling it by halves, or giving each multiprocessor one codec, is no faster. Pairs take half the code, and fit.
 template <class Codec, class Strip, class Multiply>
 __device__ __forceinline__ void for_each_strip(Strip (&sums)[kStrips], const uint8_t* stage, int lane,
                                                Multiply multiply) {
   const auto codec_of = [&](int strip) { return Codec(stage + kStreamInputBytes + strip * Codec::kStripBytes, lane); };
-  if constexpr (Codec::kHasAddends && TailCodecs::kCount > 1) {
+  if constexpr (Codec::kHasAddends && TailCodecs::kCount > 1 && Codec::kWeights == 1) {
     Codec codec = codec_of(0);
 #pragma unroll 1
     for (unsigned index = 0; index < kStrips; ++index) {

@@ -1,9 +1,13 @@
 // Hopper's asynchronous instructions: transaction barriers, bulk copies and warpgroup MMAs.
+// Later cards have the first two as well.
 #pragma once
 
 #include <platform/device.cuh>
 
 namespace laguna {
+
+// Orders this thread's stores to shared memory before bulk copies that start later.
+__device__ __forceinline__ void fence_bulk_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // A phase ends when all arrivals and all expected bytes are in.
 struct Barrier {
@@ -11,7 +15,7 @@ struct Barrier {
 
   __device__ void initialise(int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    fence_bulk_copies();
   }
 
   __device__ void arrive() {
@@ -43,6 +47,17 @@ __device__ __forceinline__ void copy_bulk(void* target, const void* source, int 
                    shared_address(target)),
                "l"(source), "r"(bytes), "r"(shared_address(&barrier))
                : "memory");
+}
+
+// The same for bytes that are read once. L2 evicts them first, and so keeps the tables, inputs and code.
+__device__ __forceinline__ void copy_bulk_streaming(void* target, const void* source, int bytes, Barrier& barrier) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(
+          shared_address(target)),
+      "l"(source), "r"(bytes), "r"(shared_address(&barrier)), "l"(policy)
+      : "memory");
 }
 
 // Only one warpgroup of a thread block may use it.

@@ -7,6 +7,7 @@ import torch
 
 from sglang_laguna.formats.experts import Experts
 from sglang_laguna.formats.mxfp4 import Mxfp4Matrix
+from sglang_laguna.ops import cuda
 from sglang_laguna.ops.options import MoeOptions
 from sglang_laguna.ops.reference import reference_moe
 from tests.ops.cases import layer_with, random_batch
@@ -53,6 +54,20 @@ def test_a_mixed_layer_matches_float64(any_path, kind, shared):
 def test_mul1_in_chunks_and_windows(any_path, shared):
     weights = layer_with(((0, 2), "K4-mul1", 128), ((1,), "nvfp4", 128), hidden=384, shared=shared)
     any_path.check(weights, random_batch(weights, 230, dtype=torch.float16))
+
+
+@pytest.mark.parametrize(
+    "path", ["emulated-stream", pytest.param("gpu-stream", marks=pytest.mark.gpu)], indirect=True
+)
+@pytest.mark.parametrize("hidden", [128, 256, 640], ids=["one wave", "two", "three"])
+def test_streaming_in_bulk_copies_and_in_waves_leaves_no_step_out(path, hidden):
+    """Bulk copies need a library of linear codebooks alone, and waves far more steps than SMs."""
+    groups = (range(9), "K3-pair", 512), ((9,), "K4-mul1", 512)
+    weights = layer_with(*groups, hidden=hidden, shared=True)
+    cuda._expected.clear()
+    kernels = cuda.kernels_for(path.prepare(weights))
+    cuda._loaded[path.device] = [replace(kernels, card=replace(kernels.card, multiprocessors=1))]
+    path.check(weights, random_batch(weights, 17))
 
 
 def test_vectors_shared_by_slice_and_matrix_are_found(any_path):

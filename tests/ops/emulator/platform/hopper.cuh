@@ -39,6 +39,10 @@ inline void copy_bulk(void* target, const void* source, int bytes, Barrier& barr
   barrier.receive(bytes);
 }
 
+constexpr auto copy_bulk_streaming = copy_bulk;
+
+inline void fence_bulk_copies() {}
+
 inline void sync_warpgroup() { emulator::meet(emulator::warpgroup, 128); }
 
 inline bool elect_one() {
