@@ -32,7 +32,8 @@ from sglang_laguna.units import GIB
 WORKLOAD = Workload(requests=(1, 4), routed_requests=4, cache_tokens=8192)
 SERVERS = ("resident", "offloaded", "exllamav3")
 _TRIES = 3  # at the least offloading that keeps a server within the limit
-_OTHER_BYTES = 4 * GIB  # a first guess at what a server holds beside its weights
+# A first guess at what each holds beside its weights.
+_OTHER_BYTES = {"offloaded": 4 * GIB, "exllamav3": 8.5 * GIB}
 
 Figures = dict[str, Any]
 
@@ -67,11 +68,12 @@ def exllama_on_cpu(experts: int) -> Contender:
 def within(
     limit: float, measure: Callable[[int], Figures], amount: int, first: Figures, unit: float
 ) -> Figures:
-    """With the least amount found that keeps the limit. Each frees about `unit` bytes."""
+    """With an amount that leaves under a GiB of the limit free. Each frees about `unit` bytes."""
     tried = {amount: first}
     while "failure" not in tried[amount] and len(tried) < _TRIES:
-        amount = max(1, amount + ceil((tried[amount]["card_bytes"] - limit) / unit))
-        if amount in tried:
+        excess = tried[amount]["card_bytes"] - limit
+        amount = max(1, amount + round((excess + GIB / 2) / unit))
+        if -GIB < excess <= 0 or amount in tried:
             break
         tried[amount] = measure(amount)
     kept = [it for it, figures in tried.items() if figures.get("card_bytes", limit + 1) <= limit]
@@ -118,8 +120,8 @@ def _compare(model: RandomLaguna, args: argparse.Namespace, scratch: Path) -> in
     bits = STOCK.config()["quantization_config"]["bits"]
     expert_in_every_layer = model.sparse_layers * 3 * model.hidden * model.width * bits / 8
     ways = {"offloaded": (offloaded, GIB), "exllamav3": (exllama_on_cpu, expert_in_every_layer)}
-    excess = pack_bytes(pack) + _OTHER_BYTES - limit
-    guesses = {name: max(1, ceil(excess / unit)) for name, (_, unit) in ways.items()}
+    excess = {name: pack_bytes(pack) + other - limit for name, other in _OTHER_BYTES.items()}
+    guesses = {name: max(1, ceil(excess[name] / unit)) for name, (_, unit) in ways.items()}
     first = {"resident": CONTENDERS["packed"]}
     first |= {name: contender(guesses[name]) for name, (contender, _) in ways.items()}
 

@@ -97,7 +97,7 @@ def test_each_server_offloads_the_least_that_keeps_the_limit(tmp_path, monkeypat
 
     data = json.loads((path := tmp_path / "h100-serve-offload.json").read_text())
     assert data["servers"]["offloaded"]["arguments"][-2:] == ["--cpu-offload-gb", "23"]
-    assert data["servers"]["exllamav3"]["env"]["EXL3_MOE_CPU_SPLIT"] == "130"
+    assert data["servers"]["exllamav3"]["env"]["EXL3_MOE_CPU_SPLIT"] == "132"
     steps, peer, first_token, memory = offload_verdicts(data)
     assert list(steps.values.values()) == pytest.approx([10 / (5 + 4), 25 / (8 + 12)])
     assert (peer.figure, first_token.figure, memory.status) == (2, 1.1, "met")
