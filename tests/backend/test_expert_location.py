@@ -16,11 +16,11 @@ from sglang_laguna.testing.writers import write_hybrid
 from tests.backend.in_process import start_worker
 from tests.backend.models import write_family
 from tests.backend.test_parallel import serve_two_ranks, summaries
+from tests.backend.test_serving import ADMIN_KEY, AS_ADMIN
 
 EXPERTS, LAYERS, REPLICAS = MODEL.num_experts, MODEL.spec.num_layers, 4
 SPARE = f"--ep-num-redundant-experts {REPLICAS}"
-RECORD = "--expert-distribution-recorder-mode stat --admin-api-key KEY"
-AS_ADMIN = {"headers": {"Authorization": "Bearer KEY"}}
+RECORD = f"--expert-distribution-recorder-mode stat {ADMIN_KEY}"
 
 
 def shuffled(experts=EXPERTS, layers=LAYERS):

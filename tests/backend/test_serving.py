@@ -14,6 +14,9 @@ from tests.backend.models import edited_tensors, write_family
 pytestmark = pytest.mark.server
 
 
+ADMIN_KEY, AS_ADMIN = "--admin-api-key KEY", {"headers": {"Authorization": "Bearer KEY"}}
+
+
 def flush(server, **options):
     assert server.post("/flush_cache?timeout=30", {}, **options).ok
 
@@ -24,8 +27,7 @@ def test_compacted_tr3_matches_transformers_until_its_tail_is_damaged(
     folder, reference = checkpoint()
     order = tmp_path / "sabotage"
     env = {"LAGUNA_PROBE_SABOTAGE": str(order)}
-    as_admin = {"Authorization": "Bearer KEY"}
-    server = serve(folder, "cpu", "--admin-api-key", "KEY", path=[probe], env=env)
+    server = serve(folder, "cpu", *ADMIN_KEY.split(), path=[probe], env=env)
     server.wait_for()
     assert "enable_pdmux" not in server.output()
 
@@ -34,16 +36,16 @@ def test_compacted_tr3_matches_transformers_until_its_tail_is_damaged(
         ("/update_weights_from_disk", {"model_path": str(folder)}),
         ("/begin_weight_update", {}),
     ]:
-        reply = server.post(path, body, headers=as_admin)
+        reply = server.post(path, body, **AS_ADMIN)
         assert reply.status_code == 400
         assert "does not support in-place weight updates" in reply.text
-    reply = server.post("/weights_checker", {"action": "reset_tensors"}, headers=as_admin)
+    reply = server.post("/weights_checker", {"action": "reset_tensors"}, **AS_ADMIN)
     assert reply.status_code == 400 and "does not support /weights_checker" in reply.text
 
     errors = {}
     for sabotage in ("none", "drop", "shift"):
         order.write_text(sabotage)
-        flush(server, headers=as_admin)
+        flush(server, **AS_ADMIN)
         errors[sabotage] = reference.median_error(ask(server))
     print(errors)
     assert errors["none"] < LOGPROB_LIMIT

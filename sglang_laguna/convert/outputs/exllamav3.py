@@ -12,6 +12,7 @@ from sglang_laguna.convert.outputs.stock import StockOutput
 from sglang_laguna.convert.sources.model import empty_model
 from sglang_laguna.convert.sources.source import Source
 from sglang_laguna.formats.exl3 import Exl3Matrix
+from sglang_laguna.models.families.qwen3_next import attention_interval
 from sglang_laguna.models.spec import ModelSpec
 
 # Where a config leaves these out, exllamav3 has no default, or another than transformers'.
@@ -34,8 +35,8 @@ class Exllamav3Output(StockOutput):
         config |= {key: getattr(full, key) for key in _SPELLED_OUT if hasattr(full, key)}
         text, full_text = config.get("text_config", config), full.get_text_config()
         _spell_out_rope(text, full_text)
-        if interval := attention_interval(full_text):
-            text["full_attention_interval"] = interval
+        if is_hybrid_qwen(full_text):
+            text["full_attention_interval"] = attention_interval(full_text.layer_types)
         return files
 
     def _stored(self, source: Source, module: str, matrix: Exl3Matrix) -> Tensors:
@@ -54,11 +55,9 @@ class Exllamav3Output(StockOutput):
         return {stored: source.base.read(name)}
 
 
-def attention_interval(config: Any) -> int | None:
-    """A hybrid Qwen's layers up to its first with full attention. SGLang reads no `layer_types`."""
-    if not config.model_type.startswith(("qwen3_next", "qwen3_5")):
-        return None
-    return int([*config.layer_types, "full_attention"].index("full_attention")) + 1
+def is_hybrid_qwen(config: Any) -> bool:
+    """For those, SGLang reads `full_attention_interval` in place of `layer_types`."""
+    return bool(config.model_type.startswith(("qwen3_next", "qwen3_5")))
 
 
 def ropes(config: Any) -> dict[str | None, dict[str, Any]]:

@@ -7,7 +7,7 @@ from typing import Any
 from sglang_laguna.convert.linears import Linear, find_linears
 from sglang_laguna.convert.outputs.exllamav3 import (
     Exllamav3Output,
-    attention_interval,
+    is_hybrid_qwen,
     ropes,
     yarn_length,
 )
@@ -17,6 +17,7 @@ from sglang_laguna.convert.sources.model import empty_model
 from sglang_laguna.convert.sources.source import Description, Source
 from sglang_laguna.errors import LagunaError
 from sglang_laguna.formats.exl3 import ROTATION
+from sglang_laguna.models.families.qwen3_next import attention_interval
 from sglang_laguna.models.family import QKV
 from sglang_laguna.models.packed_modules import last_word
 
@@ -68,10 +69,8 @@ class Exllamav3Recipe(RatesRecipe):
                 raise _refused(f"a model whose {key} is {value}")
         for layers, rope in ropes(config).items():
             _check_rope(kind, layers, rope)
-        if interval := attention_interval(config):
-            for count, layer_type in enumerate(config.layer_types, 1):
-                if (layer_type == "full_attention") != (count % interval == 0):
-                    raise _refused("a model whose layer_types follow no full_attention_interval")
+        if is_hybrid_qwen(config) and not attention_interval(config.layer_types):
+            raise _refused("a model whose layer_types follow no full_attention_interval")
         if isinstance(description, Source):
             self._check_tensors(description)
 
