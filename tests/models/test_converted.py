@@ -29,19 +29,17 @@ CONVERTIBLE = [family for family in IN_TRANSFORMERS if family not in TOO_NEW]
 # A CPU serves these with plain torch for some of SGLang's operators.
 WITH_STAND_INS = ("deepseek_v3", "glm4_moe_lite", "kimi_k25", "mistral4", "qwen3_vl_moe")
 NO_CPU_SERVER = [family for family in CONVERTIBLE if family not in (*ON_CPU, *WITH_STAND_INS)]
+SPARSE = FLAGS | {"deepseek_v32": FLAGS["glm_moe_dsa"]}
 MORE_ARGUMENTS = GPU_ARGUMENTS | {
+    **SPARSE,
     "kimi_k25": TEXT_ONLY,
-    "deepseek_v4": FLAGS["deepseek_v4"],
     "qwen3_5_moe_text": GPU_ARGUMENTS["qwen3_next"],
-    **dict.fromkeys(("qwen4_exp", "glm5_next"), GPU_ARGUMENTS["qwen3_5_moe"]),
 }
 # With padding, 8-bit trellises would take more than `--bpw` may be.
 UNPADDED = {
     "gpt_oss": {"hidden_size": HIDDEN, "intermediate_size": WIDTH},
     **{family: {"moe_intermediate_size": WIDTH} for family in ("gemma4", "nemotron_h")},
 }
-# Triton attention leaves the indexers out, which changes nothing in prompts this short.
-SPARSE = (*FLAGS, "deepseek_v32")
 
 
 @pytest.fixture
