@@ -41,15 +41,16 @@ def serve_two_ranks(serve, folder, device, *arguments, path=(), env=None):
     else:
         # NCCL refuses two ranks on one GPU of one host, so each rank poses as a host.
         arguments += ("--nnodes", 2, "--dist-init-addr", f"{HOST}:20000")
-        servers = [
-            serve(
-                *arguments,
-                *("--node-rank", rank, "--disable-custom-all-reduce"),
-                path=path,
-                env=env | {"NCCL_HOSTID": f"rank{rank}", "NCCL_IB_DISABLE": "1"},
-            )
-            for rank in range(2)
-        ]
+
+        def start(rank):
+            own = ("--node-rank", rank, "--disable-custom-all-reduce")
+            posing = {"NCCL_HOSTID": f"rank{rank}", "NCCL_IB_DISABLE": "1"}
+            return serve(*arguments, *own, path=path, env=env | posing)
+
+        # Under DP attention, each checks that the ports are free which the first then binds.
+        second = start(1)
+        second.wait_for("server_args=")
+        servers = [start(0), second]
     servers[0].wait_for()
     return servers
 
