@@ -31,7 +31,7 @@ from sglang_laguna.units import GIB
 
 WORKLOAD = Workload(requests=(1, 4), routed_requests=4, cache_tokens=8192)
 SERVERS = ("resident", "offloaded", "exllamav3")
-_TRIES = 3  # at the least offloading that keeps a server within the limit
+_TRIES = 3  # at bringing a server to just within the limit
 # A first guess at what each holds beside its weights.
 _OTHER_BYTES = {"offloaded": 4 * GIB, "exllamav3": 3 * GIB}
 

@@ -68,7 +68,7 @@ def test_missed_bytes_are_those_of_steady_steps():
     assert missed_bytes_a_step(steps, workload) == {"1": 10, "4": 40}
 
 
-def test_each_server_offloads_the_least_that_keeps_the_limit(tmp_path, monkeypatch, capsys):
+def test_each_server_ends_within_a_gib_below_the_limit(tmp_path, monkeypatch, capsys):
     def take_turns(contenders, patience):
         for name, it in contenders.items():
             yield from take_turn(name, it)
