@@ -19,6 +19,8 @@ HOPPER_SHORT_ROWS = 56
 DECODE_ROUTES = 64
 # In one projection of all routes. With more, streaming's leaner loop makes up for its launches.
 _MOST_DECODED_WEIGHTS = 1 << 27
+# It does so sooner for mcg and 3inst, which take the most instructions a weight.
+_MOST_NONLINEAR_WEIGHTS, _MOST_NONLINEAR_ROUTES = 1 << 26, 48
 # Mean rows an expert. Up to here, sorting the routes costs more than decoding some experts twice.
 _MOST_UNSORTED_ROWS = 0.1
 # A whole row of inputs lies in shared memory.
@@ -50,6 +52,7 @@ class Problem:
     ep_size: float = 1
     several_rates: bool = False
     any_pair: bool = False
+    has_tail: bool = True
     sizes: tuple[int, int] = (0, 0)  # hidden and width
     padded: bool = False  # `rows` is then a guess
 
@@ -67,6 +70,7 @@ class Problem:
             ep_size=ep_size,
             several_rates=layer.several_rates,
             any_pair=layer.any_pair,
+            has_tail=bool(tail),
             sizes=(layer.stored_hidden, layer.width),
             padded=padded,
         )
@@ -84,8 +88,10 @@ class Problem:
         """The largest batch that two launches take."""
         if self.padded or max(self.sizes) > _MOST_DECODED_CHANNELS:
             return 0
-        routes = _MOST_DECODED_WEIGHTS // max(self.sizes[0] * self.sizes[1], 1)
-        return min(routes, DECODE_ROUTES) // self.top_k
+        weights, routes = _MOST_DECODED_WEIGHTS, DECODE_ROUTES
+        if self.has_tail and not self.any_linear:
+            weights, routes = _MOST_NONLINEAR_WEIGHTS, _MOST_NONLINEAR_ROUTES
+        return min(weights // max(self.sizes[0] * self.sizes[1], 1), routes) // self.top_k
 
     @property
     def allows_int8(self) -> bool:

@@ -30,7 +30,7 @@ from sglang_laguna.storage.checksums import CHECKSUMS_NAME, present_files, read_
 from sglang_laguna.storage.hashes import compare_hashes
 
 # From one decode step to a prefill chunk, with odd counts, so that every tile shape runs.
-ROW_COUNTS = (1, 3, 7, 25, 97, 181, 257, 1024, 4099)
+ROW_COUNTS = (1, 3, 5, 25, 97, 181, 257, 1024, 4099)
 # Relative error of a tail matrix, by its bits. Unrelated weights give 1.4.
 TAIL_LIMITS = {2: 0.7, 3: 0.45, 4: 0.3}
 _MOST_RESULTS = 1 << 26  # of one call, so that a head's batches fit a small card

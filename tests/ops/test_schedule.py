@@ -7,11 +7,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from sglang_laguna.ops import cuda, jit
+from sglang_laguna.ops.layer import pack_layer
 from sglang_laguna.ops.options import MoeOptions
 from sglang_laguna.ops.schedule import HOPPER_SHORT_ROWS, Problem, choose_schedule, largest_batches
 from sglang_laguna.ops.workspace import Workspace
 from tests.ops.cases import layer_with
 
+CPU = torch.device("cpu")
 LAGUNA_S = Problem(1, top_k=10, experts=256, shared_inputs=False, any_linear=False)
 
 
@@ -21,6 +23,23 @@ LAGUNA_S = Problem(1, top_k=10, experts=256, shared_inputs=False, any_linear=Fal
 )
 def test_the_row_count_and_the_card_choose_the_kernel(rows, hopper, method):
     assert choose_schedule(replace(LAGUNA_S, rows=rows), hopper).method == method
+
+
+@pytest.mark.parametrize(
+    ("names", "sizes", "top_k", "most"),
+    [
+        (["K4-mul1"], (3072, 1024), 10, 4),
+        (["nvfp4"], (3072, 1024), 10, 4),
+        (["nvfp4", "K3-mcg"], (3072, 1024), 10, 2),
+        (["K4-mul1"], (2048, 512), 8, 8),
+        (["K3-mcg"], (2048, 512), 8, 6),
+    ],
+)
+def test_mcg_leaves_two_launches_for_streaming_sooner(names, sizes, top_k, most):
+    weights = layer_with(*(((expert,), name, 128) for expert, name in enumerate(names)))
+    problem = replace(Problem.of(pack_layer(weights, CPU), 1, top_k), experts=256, sizes=sizes)
+    schedules = (choose_schedule(replace(problem, rows=rows), True) for rows in (most, most + 1))
+    assert [it.method for it in schedules] == ["decode", "stream"]
 
 
 def test_the_rule_knows_the_height_of_hoppers_short_tile():
