@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from sglang_laguna.errors import LagunaError
-from sglang_laguna.ops import jit
+from sglang_laguna.ops import cuda, jit
 from sglang_laguna.ops.layer import pack_layer, prepare_layer
 from sglang_laguna.ops.moe import fused_moe
-from sglang_laguna.ops.options import MoeOptions, Padding
+from sglang_laguna.ops.options import PLAIN, MoeOptions, Padding
 from sglang_laguna.ops.reference import reference_moe
 from sglang_laguna.ops.residency import cache as caching
 from sglang_laguna.ops.residency.cache import ExpertCache
@@ -27,6 +27,7 @@ from tests.ops.emulator.build import build_for_host
 EXACT = MoeOptions(deterministic=True)
 CPU = torch.device("cpu")
 EXPERTS, LAYERS, DECAY_SHIFT = 12, 5, 3
+STREAMED_BATCH = 8  # with more routes than experts, a batch does not run in two launches
 
 
 def mixed_layer(seed, hidden=128):
@@ -40,6 +41,13 @@ def mixed_layer(seed, hidden=128):
         seed=seed,
     )
     return replace(layer, num_experts=EXPERTS)
+
+
+def linear_layer(seed, hidden=128):
+    """A library of linear codebooks alone streams its weights in bulk copies."""
+    cuda._expected.clear()
+    groups = (range(9), "K3-pair", 256), (range(9, EXPERTS), "K4-mul1", 256)
+    return layer_with(*groups, hidden=hidden, seed=seed)
 
 
 @pytest.fixture
@@ -104,6 +112,15 @@ def test_the_kernels_read_offloaded_experts(kernels, monkeypatch):
     cache = check_steps(kernels, 0.7, inf, [2, 3, 2], 3)
     plan = cache.residency.layers[0]
     assert {it for it in plan.absent if cache.states[0].places[it]}, "nothing was evicted"
+
+
+def test_streaming_reads_offloaded_experts_in_bulk_copies(kernels):
+    layers = [linear_layer(seed) for seed in range(3)]
+    cache, runs = kernels.offloaded(layers, 1)
+    batch = kernels.batch(layers[0], STREAMED_BATCH)
+    for run, weights in zip(runs, layers, strict=True):
+        assert_close(run(*batch), reference_moe(*(it.cpu() for it in batch), weights).double())
+    assert cache.totals.misses > 0
 
 
 def bare_layer(sizes, place, rng):
@@ -238,10 +255,18 @@ def test_padding_is_neither_fetched_nor_looked_up(kernels):
 @pytest.mark.gpu
 @pytest.mark.parametrize("scheduled_path", ["gpu"], indirect=True)
 @pytest.mark.parametrize("share", [1, 0.8])
-@pytest.mark.parametrize("options", [EXACT, MoeOptions()], ids=["deterministic", "default"])
-def test_thousands_of_steps_in_a_graph_with_prefills_between(kernels, share, options):
+@pytest.mark.parametrize(
+    ("draw", "rows", "options"),
+    [
+        pytest.param(mixed_layer, 2, EXACT, id="deterministic"),
+        pytest.param(mixed_layer, 2, PLAIN, id="two launches"),
+        pytest.param(mixed_layer, STREAMED_BATCH, PLAIN, id="streaming"),
+        pytest.param(linear_layer, STREAMED_BATCH, PLAIN, id="bulk copies"),
+    ],
+)
+def test_thousands_of_steps_in_a_graph_with_prefills_between(kernels, share, draw, rows, options):
     """Nothing waits for the card between the steps, and nothing runs between the layers."""
-    place, layers = kernels, [mixed_layer(seed, hidden=2048) for seed in range(LAYERS)]
+    place, layers = kernels, [draw(seed, hidden=2048) for seed in range(LAYERS)]
     fixed = list(map(place.fixed, layers))
     cache, runs = place.offloaded(layers, share)
     given = {"workspace": Workspace(fixed, 2048, 2), "options": options}
@@ -253,8 +278,8 @@ def test_thousands_of_steps_in_a_graph_with_prefills_between(kernels, share, opt
         errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)
         worst.copy_(worst.maximum(errors.max()))
 
-    batch, prefills = place.batch(layers[0], 2), [place.batch(layers[0], n) for n in (128, 2048)]
-    routes = torch.rand(4000, 2, EXPERTS, device=place.device).topk(2).indices.int()
+    batch, *prefills = (place.batch(layers[0], count) for count in (rows, 128, 2048))
+    routes = torch.rand(4000, rows, EXPERTS, device=place.device).topk(2).indices.int()
     step(batch)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         step(batch)
