@@ -38,6 +38,8 @@ constexpr int kLimbRows = 4;
 // Up to so many routes can run in two launches, with `Method::kDecode`.
 constexpr int kDecodeRoutes = 64;
 constexpr int kDecodeResident = 2;  // its thread blocks a multiprocessor
+// Up to so many streamed routes can do without a kernel to plan them.
+constexpr int kFewRoutes = 96;
 
 // Routes sorted by class and slot. Routes that add nothing are left out.
 struct Plan {
@@ -182,6 +184,12 @@ struct Call {
   }
   LAGUNA_INLINE bool is_fuller(int tail_slot, int rows) const {
     return rows > kLimbRows || (scales.any_pair && scales.linear_experts[tail_slot] & kMul1);
+  }
+  // mcg and 3inst stream batches that other codebooks run in two launches, so the plan's launch counts most there.
+  // A small card has no shared memory to spare for a plan in every thread block.
+  bool skips_plan_kernel() const {
+    const bool is_few = method == Method::kStream && staging != Staging::kInTiles && routes <= kFewRoutes;
+    return is_few && tail.slots && !scales.any_linear && !card.is_small();
   }
   // Thread blocks for a kernel that loops over up to `rows` rows.
   LAGUNA_INLINE int row_blocks(int rows) const { return expected_routes < rows ? expected_routes : rows; }

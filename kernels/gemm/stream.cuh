@@ -17,6 +17,7 @@
 #include "gemm/stream_shares.cuh"
 #include "occupancy.cuh"
 #include "rotation.cuh"
+#include "routing/few_routes.cuh"
 
 namespace laguna {
 namespace {
@@ -183,7 +184,18 @@ __device__ __forceinline__ void run_share(const Call& call, const Gemm& gemm, co
   }
 }
 
-template <template <bool> class Epilogue, int kStages>
+__device__ __forceinline__ Plan plan_in_shared_memory(const Call& call) {
+  __shared__ uint4 keys[kFewRoutes / 4];
+  __shared__ Tile tiles[kFewRoutes];
+  __shared__ int input_rows[kFewRoutes], class_starts[kTileClasses + 1];
+  Plan plan{};
+  plan.class_starts = class_starts, plan.tiles = tiles, plan.input_rows = input_rows;
+  plan_few_routes(call, plan, keys);
+  __syncthreads();
+  return plan;
+}
+
+template <template <bool> class Epilogue, int kStages, bool kPlans>
 __global__ void __launch_bounds__(kWarps* kWarp, resident_for(kStages))
     stream_kernel(const __grid_constant__ Call call, const __grid_constant__ Gemm gemm, Waves waves) {
   const int lane = threadIdx.x % kWarp;
@@ -192,8 +204,11 @@ __global__ void __launch_bounds__(kWarps* kWarp, resident_for(kStages))
     if (lane < kStages) ring.filled[lane].initialise(1);
     __syncwarp();
   }
-  await_plan(gemm);
-  const Shares shares(call, gemm, waves, lane);
+  Plan own_plan;
+  if constexpr (kPlans) own_plan = plan_in_shared_memory(call);
+  else await_plan(gemm);
+  const Plan& plan = kPlans ? own_plan : call.plan;
+  const Shares shares(call, gemm, plan, waves, lane);
 
   // The hot tier is bound by memory and the tail by instructions, so they should run side by side.
   const int first_class = (blockIdx.x / call.card.multiprocessors + blockIdx.x) % 2 * kHotTiles;
@@ -201,7 +216,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, resident_for(kStages))
 #pragma unroll 1
   for (int turn = 0; turn < kTileClasses; ++turn) {
     const int source = (first_class + turn) % kTileClasses;
-    const Share share = shares.of(source, call.plan);
+    const Share share = shares.of(source, plan);
     if (share.begin >= share.end) continue;
     if (source == kHotTiles) {
       if constexpr (HotCodecs::kCount > 0) run_share<true, Epilogue, kStages>(call, gemm, share, done);
@@ -212,13 +227,13 @@ __global__ void __launch_bounds__(kWarps* kWarp, resident_for(kStages))
   pdl_wait();
 }
 
-template <template <bool> class Epilogue, int kStages>
+template <template <bool> class Epilogue, int kStages, bool kPlans = false>
 void launch_stream(const Call& call, const Gemm& gemm, cudaStream_t stream) {
   const int bytes = shared_request(call.card, kWarps * sizeof(Ring<kStages>), resident_for(1));
-  const int resident = resident_blocks(stream_kernel<Epilogue, kStages>, kWarps * kWarp, bytes);
+  const int resident = resident_blocks(stream_kernel<Epilogue, kStages, kPlans>, kWarps * kWarp, bytes);
   const Waves waves = waves_for(call, gemm, call.card.multiprocessors * resident);
   const Grid grid{dim3(waves.count * waves.blocks), kWarps * kWarp, bytes};
-  launch(stream_kernel<Epilogue, kStages>, grid, stream, call, gemm, waves);
+  launch(stream_kernel<Epilogue, kStages, kPlans>, grid, stream, call, gemm, waves);
 }
 
 }  // namespace

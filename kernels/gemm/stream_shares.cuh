@@ -27,11 +27,11 @@ inline Waves waves_for(const Call& call, const Gemm& gemm, unsigned blocks) {
 // Lane c works out the thread block's share of class c.
 class Shares {
  public:
-  __device__ Shares(const Call& call, const Gemm& gemm, const Waves& waves, int lane) {
+  __device__ Shares(const Call& call, const Gemm& gemm, const Plan& plan, const Waves& waves, int lane) {
     const int own = min(lane, kTileClasses - 1);
     const Matrices& sizes = own == kHotTiles ? gemm.hot : gemm.tail;
-    first_tile_ = call.plan.class_starts[own];
-    units_ = (call.plan.class_starts[own + 1] - first_tile_) * sizes.parts * sizes.blocks;
+    first_tile_ = plan.class_starts[own];
+    units_ = (plan.class_starts[own + 1] - first_tile_) * sizes.parts * sizes.blocks;
     const int steps = ceil_div(units_, kWarps) * sizes.steps;
     const int step_cost = own != kFullerTailTiles ? kStepCost : call.scales.any_pair ? kFullerPairCost : kFullerCost;
     const auto cost_of = [&](int other) { return __shfl_sync(kAllLanes, steps * step_cost, other); };

@@ -79,7 +79,7 @@ void run_layer(const Call& call, cudaStream_t stream) {
   }
   const bool streams = call.method == Method::kStream, small = call.card.is_small();
   if (call.int8) find_massive_rows(call, stream);
-  plan_routes(call, stream);
+  if (!call.skips_plan_kernel()) plan_routes(call, stream);
   for (int chunk = 0; chunk < call.chunks; ++chunk) {
     if (chunk == 0 || call.staging == Staging::kByPosition) stage_rows(call, chunk, stream);
     if (call.staging == Staging::kInTiles) stage_tiles(call, chunk, stream);

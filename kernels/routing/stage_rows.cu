@@ -1,9 +1,9 @@
 // Makes the rows that gate and up read: x in range, and for the tail multiplied by suh and rotated.
-// A thread block makes one copy of one row.
+// A thread block makes one copy of one row. Where no kernel plans the routes, one more does that.
 #include "call.h"
 #include "rotation.cuh"
+#include "routing/few_routes.cuh"
 #include "routing/inputs.cuh"
-#include "routing/routes.cuh"
 
 namespace laguna {
 namespace {
@@ -102,14 +102,20 @@ __device__ void make_copy(const Call& call, const Copy& copy, int64_t index) {
   if (lane == 0) call.input_sums[index * call.hidden_blocks()] = sum;
 }
 
+template <bool kPlans>
 __global__ void __launch_bounds__(kMaxWarps* kWarp) stage_rows_kernel(const __grid_constant__ Call call, int chunk) {
   const bool streams = call.method == Method::kStream, is_last = blockIdx.x == 0 && blockIdx.y + 1 == gridDim.y;
   if (streams && is_last)
     prefetch_tables(call.hot, call.experts, threadIdx.x, blockDim.x),
         prefetch_tables(call.tail, call.experts, threadIdx.x, blockDim.x);
   // Otherwise this runs beside the plan.
-  if (call.int8) pdl_wait();
+  if (call.int8 || kPlans) pdl_wait();
   pdl_release();
+  if constexpr (kPlans) {
+    __shared__ uint4 keys[kFewRoutes / 4];
+    if (is_last) plan_few_routes(call, call.plan, keys);
+    if (blockIdx.y == call.row_copies()) return;
+  }
   for_each_live_row(call, call.row_count(), [&](int row) LAGUNA_INLINED {
     const Copy copy = copy_to_make(call, chunk, row, blockIdx.y);
     if (streams) clear_projections(call, row);
@@ -127,9 +133,11 @@ void stage_rows(const Call& call, int chunk, cudaStream_t stream) {
             wanted_warps = 24 * call.card.multiprocessors;
   const int turns = min(2 * kBatch, ceil_div(copies * call.hidden_blocks(), wanted_warps));
   const int threads = min(kMaxWarps, ceil_div(call.hidden_blocks(), turns)) * kWarp;
-  launch(stage_rows_kernel,
-         {dim3(rows, call.row_copies()), threads, (call.hidden + call.hidden_blocks()) * int(sizeof(float))}, stream,
-         call, chunk);
+  const bool plans = call.skips_plan_kernel();
+  launch(plans ? stage_rows_kernel<true> : stage_rows_kernel<false>,
+         {dim3(rows, call.row_copies() + plans), max(threads, plans * kFewRoutesThreads),
+          (call.hidden + call.hidden_blocks()) * int(sizeof(float))},
+         stream, call, chunk);
 }
 
 }  // namespace laguna

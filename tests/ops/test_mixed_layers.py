@@ -38,6 +38,9 @@ LAYERS = {
         ((4, 3), "mxfp4", 128),
     ],
 }
+streaming = pytest.mark.parametrize(
+    "path", ["emulated-stream", pytest.param("gpu-stream", marks=pytest.mark.gpu)], indirect=True
+)
 
 
 @pytest.mark.parametrize("shared", [False, True], ids=["own", "shared"])
@@ -56,9 +59,7 @@ def test_mul1_in_chunks_and_windows(any_path, shared):
     any_path.check(weights, random_batch(weights, 230, dtype=torch.float16))
 
 
-@pytest.mark.parametrize(
-    "path", ["emulated-stream", pytest.param("gpu-stream", marks=pytest.mark.gpu)], indirect=True
-)
+@streaming
 @pytest.mark.parametrize("hidden", [128, 256, 640], ids=["one wave", "two", "three"])
 def test_streaming_in_bulk_copies_and_in_waves_leaves_no_step_out(path, hidden):
     """Bulk copies need a library of linear codebooks alone, and waves far more steps than SMs."""
@@ -68,6 +69,17 @@ def test_streaming_in_bulk_copies_and_in_waves_leaves_no_step_out(path, hidden):
     kernels = cuda.kernels_for(path.prepare(weights))
     cuda._loaded[path.device] = [replace(kernels, card=replace(kernels.card, multiprocessors=1))]
     path.check(weights, random_batch(weights, 17))
+
+
+@streaming
+@pytest.mark.parametrize("shared", [False, True], ids=["own", "shared"])
+@pytest.mark.parametrize("routes", [95, 96, 97])
+def test_streaming_mcg_at_the_most_routes_that_need_no_plan_kernel(path, routes, shared):
+    """Each expert fills several tiles, and expert 3 is in neither tier."""
+    weights = layer_with(((0, 4), "K3-mcg", 128), ((1, 2), "nvfp4", 128), shared=shared)
+    x, router, ids = random_batch(weights, routes, top_k=1)
+    ids[5], router[9] = -1, 0
+    path.check(weights, (x, router, ids))
 
 
 def test_vectors_shared_by_slice_and_matrix_are_found(any_path):

@@ -50,6 +50,12 @@ def linear_layer(seed, hidden=128):
     return layer_with(*groups, hidden=hidden, seed=seed)
 
 
+def published_layer(seed, hidden=128):
+    """Without linear codebooks, gate and up plan a few routes themselves, and so start sooner."""
+    groups = (range(3), "nvfp4", 256), (range(3, EXPERTS), "K3-mcg", 256, 2)
+    return layer_with(*groups, hidden=hidden, seed=seed)
+
+
 @pytest.fixture
 def emulated_library(emulator_folder, monkeypatch):
     target = jit.lone_target(jit.HOPPER, "offload")
@@ -114,8 +120,9 @@ def test_the_kernels_read_offloaded_experts(kernels, monkeypatch):
     assert {it for it in plan.absent if cache.states[0].places[it]}, "nothing was evicted"
 
 
-def test_streaming_reads_offloaded_experts_in_bulk_copies(kernels):
-    layers = [linear_layer(seed) for seed in range(3)]
+@pytest.mark.parametrize("draw", [linear_layer, published_layer])
+def test_streaming_reads_offloaded_experts(kernels, draw):
+    layers = [draw(seed) for seed in range(3)]
     cache, runs = kernels.offloaded(layers, 1)
     batch = kernels.batch(layers[0], STREAMED_BATCH)
     for run, weights in zip(runs, layers, strict=True):
@@ -262,6 +269,7 @@ def test_padding_is_neither_fetched_nor_looked_up(kernels):
         pytest.param(mixed_layer, 2, PLAIN, id="two launches"),
         pytest.param(mixed_layer, STREAMED_BATCH, PLAIN, id="streaming"),
         pytest.param(linear_layer, STREAMED_BATCH, PLAIN, id="bulk copies"),
+        pytest.param(published_layer, STREAMED_BATCH, PLAIN, id="own plan"),
     ],
 )
 def test_thousands_of_steps_in_a_graph_with_prefills_between(kernels, share, draw, rows, options):
