@@ -131,9 +131,10 @@ void stage_rows(const Call& call, int chunk, cudaStream_t stream) {
   // A small batch fills the chip by sharing each row between more warps.
   const int rows = call.row_blocks(call.row_count()), copies = rows * call.row_copies(),
             wanted_warps = 24 * call.card.multiprocessors;
-  const int turns = min(2 * kBatch, ceil_div(copies * call.hidden_blocks(), wanted_warps));
-  const int threads = min(kMaxWarps, ceil_div(call.hidden_blocks(), turns)) * kWarp;
+  // Gate and up wait for nothing else where this kernel plans, so there each warp gets little to do.
   const bool plans = call.skips_plan_kernel();
+  const int turns = min(plans ? 2 : 2 * kBatch, ceil_div(copies * call.hidden_blocks(), wanted_warps));
+  const int threads = min(kMaxWarps, ceil_div(call.hidden_blocks(), turns)) * kWarp;
   launch(plans ? stage_rows_kernel<true> : stage_rows_kernel<false>,
          {dim3(rows, call.row_copies() + plans), max(threads, plans * kFewRoutesThreads),
           (call.hidden + call.hidden_blocks()) * int(sizeof(float))},
