@@ -141,13 +141,15 @@ def test_a_clean_up_that_is_killed_anywhere_is_finished(expected, source, text, 
 
         return deleting
 
-    for name in ("unlink", "rmdir"):
-        monkeypatch.setattr(os, name, then_die(getattr(os, name)))
-    with pytest.raises(Killed):
-        convert(source, out, text, **PLAN)
-    monkeypatch.setattr("sglang_laguna.convert.work.guards.require_whole", lambda out: None)
-    kills = 0
-    while (out / "work").exists() and (kills := kills + 1) < 100:
+    # pytest deletes this test's folder before it undoes the fixture's patches.
+    with monkeypatch.context() as patch:
+        for name in ("unlink", "rmdir"):
+            patch.setattr(os, name, then_die(getattr(os, name)))
         with pytest.raises(Killed):
-            rerun(source, out)
+            convert(source, out, text, **PLAN)
+        patch.setattr("sglang_laguna.convert.work.guards.require_whole", lambda out: None)
+        kills = 0
+        while (out / "work").exists() and (kills := kills + 1) < 100:
+            with pytest.raises(Killed):
+                rerun(source, out)
     assert 20 < kills < 100 and contents(out) == expected
