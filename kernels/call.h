@@ -173,6 +173,7 @@ struct Call {
   LAGUNA_INLINE int width_blocks() const { return width / kBlock; }
   LAGUNA_INLINE int most_slices() const { return hot.slices > tail.slices ? hot.slices : tail.slices; }
   LAGUNA_INLINE bool has_biases() const { return hot.down_biases || tail.down_biases; }
+  LAGUNA_INLINE bool is_plain() const { return activation.is_swiglu() && !has_biases(); }
   // Under int8 an expert's massive rows are a run of their own.
   LAGUNA_INLINE int runs() const { return int8 ? 2 * experts : experts; }
 
@@ -279,7 +280,7 @@ GemmLauncher stream_gate_up, stream_down, stream_small_gate_up, stream_small_dow
 GemmLauncher tiled_short, tiled_tall, tiled_int8, hopper_short, hopper_tall, hopper_int8;
 
 using DecodeLauncher = void(const Call& call, const Gemm& gate_up, const Gemm& down, cudaStream_t stream);
-DecodeLauncher decode_gate_up, decode_down;
+DecodeLauncher decode_gate_up, decode_down, decode_plain_down;
 
 // The tallest tile, up to `wanted`, that the portable kernel has room for on this card.
 int portable_tile_rows(int wanted, const Card& card);

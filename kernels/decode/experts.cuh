@@ -34,6 +34,8 @@ struct TokenInputs {
   __device__ __forceinline__ float4 values(const Call& call) const { return from_model(x, call.is_bfloat16); }
 };
 
+// kPlain promises `Call::is_plain`, here and below. The other kinds' code would cost one token up to 2%.
+template <bool kPlain>
 struct ActivatedInputs {
   float4 sums[2];
   uint2 suh;
@@ -41,15 +43,15 @@ struct ActivatedInputs {
   __device__ __forceinline__ void load_block(const Call& call, const Decode& decode, const Segment& segment, int row,
                                              int block, int lane) {
     if (segment.suh) suh = load<uint2>(segment.suh + block * kBlock + 4 * lane);
-    const float* biases = (segment.tile.hot ? call.hot : call.tail).gate_up_biases;
+    const float* biases = kPlain ? nullptr : (segment.tile.hot ? call.hot : call.tail).gate_up_biases;
+    const bool gated = kPlain || call.activation.gated;
     const int squares = segment.source_share, before = block * segment.source_step;
     const float4* terms[2];
     int counts[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int start = segment.source_squares[i] + before * call.hidden_blocks(), first = quotient(start, squares);
-      counts[i] =
-          i == kGate || call.activation.gated ? quotient(start + call.hidden_blocks() - 1, squares) - first + 1 : 0;
+      counts[i] = i == kGate || gated ? quotient(start + call.hidden_blocks() - 1, squares) - first + 1 : 0;
       terms[i] = partial_sums(call, decode, first + segment.source_units[i] + before, row, lane);
       sums[i] = biases ? load<float4>(biases + int64_t(2 * segment.tile.slot + i) * call.width + segment.first_channel +
                                       block * kBlock + 4 * lane)
@@ -71,7 +73,7 @@ struct ActivatedInputs {
   }
 
   __device__ __forceinline__ float4 values(const Call& call) const {
-    return activated(call.activation, sums[kGate], sums[kUp]);
+    return activated<kPlain>(call.activation, sums[kGate], sums[kUp]);
   }
 };
 
@@ -121,7 +123,7 @@ __device__ __forceinline__ const Half* svh_of(const Call& call, const Segment& s
   return segment.svh + (kIsDown ? block * kBlock : result % 2 * call.width + result / 2 * kBlock);
 }
 
-template <bool kIsDown>
+template <bool kIsDown, bool kPlain>
 __device__ __forceinline__ void finish_row(float4 sums, const Call& call, const Decode& decode, const Work& work,
                                            const Segment& segment, int block, bool starts_block, int row, int lane) {
   const int route = segment.tile.routes[row];
@@ -132,7 +134,7 @@ __device__ __forceinline__ void finish_row(float4 sums, const Call& call, const 
   }
   if constexpr (kIsDown) {
     const int channel = block * kBlock + 4 * lane;
-    const float* biases = (segment.tile.hot ? call.hot : call.tail).down_biases;
+    const float* biases = kPlain ? nullptr : (segment.tile.hot ? call.hot : call.tail).down_biases;
     sums = sums * segment.multipliers[0];
     if (biases && starts_block && segment.is_first_slice)
       sums = sums + load<float4>(biases + int64_t(segment.tile.slot) * call.hidden + channel);
@@ -156,7 +158,7 @@ __device__ __forceinline__ void prefetch_vectors(const Call& call, const Segment
     prefetch_line(svh_of<kIsDown>(call, segment, segment.block + block) + channel);
 }
 
-template <bool kIsDown>
+template <bool kIsDown, bool kPlain>
 __device__ __forceinline__ void run_segment(const Call& call, const Decode& decode, const Work& work, int index,
                                             int warp, int lane) {
   const Segment& segment = work.segments[index];
@@ -164,7 +166,7 @@ __device__ __forceinline__ void run_segment(const Call& call, const Decode& deco
                   decode.room);
   if constexpr (kIsDown) {
     if (index == 0) prefetch_vectors<true>(call, segment, threadIdx.x);
-    stage_inputs<ActivatedInputs, 1>(loop, call, decode, segment, warp, lane);
+    stage_inputs<ActivatedInputs<kPlain>, 1>(loop, call, decode, segment, warp, lane);
     pdl_wait();
     pdl_release();
   } else {
@@ -188,7 +190,7 @@ __device__ __forceinline__ void run_segment(const Call& call, const Decode& deco
     const int squares = min(depth - input_block, left);
     loop.multiply(staged, squares, is_trellis);
     if (row < rows)
-      finish_row<kIsDown>(loop.row_sums(row), call, decode, work, segment, block, input_block == 0, row, lane);
+      finish_row<kIsDown, kPlain>(loop.row_sums(row), call, decode, work, segment, block, input_block == 0, row, lane);
     left -= squares, staged = all_staged ? 0 : squares, input_block = 0;
     row = (row + 3) % kDecodeWarps;  // the warps take turns, so that none falls behind
   }
@@ -210,7 +212,7 @@ __device__ __forceinline__ void clear_output(const Call& call, int lane) {
     store(call.out + 4 * i, float4{});
 }
 
-template <bool kIsDown>
+template <bool kIsDown, bool kPlain>
 __global__ void __launch_bounds__(kDecodeWarps* kWarp, kDecodeResident)
     experts_kernel(const __grid_constant__ Call call, const __grid_constant__ Decode decode) {
   __shared__ Work work;
@@ -235,7 +237,7 @@ __global__ void __launch_bounds__(kDecodeWarps* kWarp, kDecodeResident)
     __syncthreads();
 #pragma unroll 1
     for (int index = 0; index < work.segment_count; ++index)
-      run_segment<kIsDown>(call, decode, work, index, warp, lane);
+      run_segment<kIsDown, kPlain>(call, decode, work, index, warp, lane);
     if (work.is_listed) break;
     __syncthreads();
   }
@@ -264,11 +266,11 @@ inline Decode plan_decode(const Call& call, const Gemm& gate_up, const Gemm& dow
   return {first, second, DecodeRoom(needs, budget), needs.rows, call.tile_rows > 1};
 }
 
-template <bool kIsDown>
+template <bool kIsDown, bool kPlain = false>
 void launch_experts(const Call& call, const Gemm& gate_up, const Gemm& down, cudaStream_t stream) {
   const Decode decode = plan_decode(call, gate_up, down);
   launch(
-      experts_kernel<kIsDown>,
+      experts_kernel<kIsDown, kPlain>,
       {dim3(call.decode_blocks()), kDecodeWarps * kWarp, shared_request(call.card, decode.room.bytes, kDecodeResident)},
       stream, call, decode);
 }

@@ -75,7 +75,7 @@ void run_layer(const Call& call, cudaStream_t stream) {
   if (call.method == Method::kDecode) {
     const Gemm gate_up = gate_up_gemm(call, 0), down = down_gemm(call, 0);
     decode_gate_up(call, gate_up, down, stream);
-    return decode_down(call, gate_up, down, stream);
+    return (call.is_plain() ? decode_plain_down : decode_down)(call, gate_up, down, stream);
   }
   const bool streams = call.method == Method::kStream, small = call.card.is_small();
   if (call.int8) find_massive_rows(call, stream);

@@ -265,7 +265,7 @@ void launch_for_format(const Call& call, int chunk, cudaStream_t stream) {
 }  // namespace
 
 void activate(const Call& call, int chunk, cudaStream_t stream) {
-  if (call.activation.is_swiglu() && !call.has_biases()) launch_for_format<true>(call, chunk, stream);
+  if (call.is_plain()) launch_for_format<true>(call, chunk, stream);
   else launch_for_format<false>(call, chunk, stream);
 }
 
