@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from sglang_laguna.errors import LagunaError
+from sglang_laguna.storage.files import read_json, write_json
 from sglang_laguna.testing.check import Reference, ask
 from sglang_laguna.testing.network import free_port
 from sglang_laguna.testing.tolerance import LOGPROB_LIMIT
@@ -183,11 +184,19 @@ def test_every_familys_embedding_stays_packed_unless_the_head_is_tied_to_it(with
 
 @in_sglang
 @pytest.mark.thorough
-def test_an_embedding_that_the_head_is_tied_to_is_decoded(qwen):
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_an_embedding_is_decoded_if_the_wrapper_ties_the_head_to_it(qwen, is_tied):
     pack, tokens, _ = qwen
-    change_config(pack, {"tie_word_embeddings": True})
+    change_config(pack, {"tie_word_embeddings": not is_tied})  # the text model's, which loses
+    config = pack / "config.json"
+    write_json(config, read_json(config) | {"tie_word_embeddings": is_tied})
     with worker(pack, "cpu") as runner:
-        torch.testing.assert_close(embedding_of(runner.model).weight[: len(tokens)], tokens)
+        layer = embedding_of(runner.model)
+        assert (runner.model.lm_head is layer) == is_tied
+        if is_tied:
+            torch.testing.assert_close(layer.weight[: len(tokens)], tokens)
+        else:
+            assert_packed(layer)
 
 
 @in_sglang
