@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from sglang_laguna.errors import LagunaError
-from sglang_laguna.storage.files import read_json, write_json
 from sglang_laguna.testing.check import Reference, ask
 from sglang_laguna.testing.network import free_port
 from sglang_laguna.testing.tolerance import LOGPROB_LIMIT
 from tests.backend.in_process import run_two_ranks
 from tests.backend.models import edited_tensors
+from tests.backend.test_pack_start import change_config as change_wrapper
 from tests.models import recipes, writers
 from tests.models.reloading import reloading
 from tests.models.row_tables import pack_embedding, write_qwen
@@ -188,8 +188,7 @@ def test_every_familys_embedding_stays_packed_unless_the_head_is_tied_to_it(with
 def test_an_embedding_is_decoded_if_the_wrapper_ties_the_head_to_it(qwen, is_tied):
     pack, tokens, _ = qwen
     change_config(pack, {"tie_word_embeddings": not is_tied})  # the text model's, which loses
-    config = pack / "config.json"
-    write_json(config, read_json(config) | {"tie_word_embeddings": is_tied})
+    change_wrapper(pack, tie_word_embeddings=is_tied)
     with worker(pack, "cpu") as runner:
         layer = embedding_of(runner.model)
         assert (runner.model.lm_head is layer) == is_tied
