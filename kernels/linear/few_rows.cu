@@ -12,44 +12,48 @@ namespace {
 // Two thread blocks a multiprocessor do the work. With up to 8 rows there is room for the next kernel's two.
 constexpr int resident_for(int groups) { return groups == 1 ? resident_by_card(4, 2) : 2; }
 
-// A batch is some rows of one block. Their rotations hide one another's latency, and the next batch's loads.
+// Waits for the previous kernel, and stages the rows. A batch is some rows of one block. Their rotations hide one
+// another's latency, and the next batch's loads.
 template <int kBatch, class Loop>
 __device__ __forceinline__ void rotate_inputs(const Loop& loop, const Product& product, const Half* suh, int first_row,
                                               int rows, int first_block, int blocks) {
-  const int lane = threadIdx.x % kWarp;
-  const Rotation<false> rotate(lane);
-  // A block's batches of several rows are counted up to a power of two, which saves dividing.
-  const int row_shift = 32 - __clz((rows - 1) / kBatch);
-  const auto block_of = [&](int batch) { return kBatch == 1 ? batch / rows : batch >> row_shift; };
-  const auto row_of = [&](int batch) { return kBatch == 1 ? batch % rows : (batch & ((1 << row_shift) - 1)) * kBatch; };
-  uint2 next[kBatch], next_suh;
-  const auto fetch = [&](int batch) {
-    if (block_of(batch) >= blocks) return false;
-    next_suh = load<uint2>(suh + block_of(batch) * kBlock + 4 * lane);
+  const int lane = threadIdx.x % kWarp, warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
+  // A block's batches are counted up to a power of two. A warp then keeps to its rows, and nothing is divided.
+  const int row_shift = 32 - __clz((rows - 1) / kBatch), stride = kDecodeWarps >> row_shift;
+  const int row = (warp & ((1 << row_shift) - 1)) * kBatch;
+  int block = row < rows ? warp >> row_shift : blocks;
+  // The last row is repeated, since a branch around its stores would part the batch's rows.
+  const auto row_at = [&](int i) { return min(row + i, rows - 1); };
+  const auto suh_of = [&](int block) { return load<uint2>(suh + min(block, blocks - 1) * kBlock + 4 * lane); };
+  uint2 next[kBatch], next_suh = suh_of(block);
+  const auto fetch = [&](int block) {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i)
-      next[i] = read_inputs(product, first_row + min(row_of(batch) + i, rows - 1), first_block + block_of(batch), lane);
-    return true;
+      next[i] = read_inputs(product, first_row + row_at(i), first_block + min(block, blocks - 1), lane);
   };
-  int batch = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
+  pdl_wait();
+  if constexpr (kBatch > 1) pdl_release();
+  fetch(block);
+  const Rotation<false> rotate = Rotation<false>(lane).settle();
 #pragma unroll 1
-  for (bool more = fetch(batch); more;) {
-    const int block = block_of(batch), row = row_of(batch);
+  for (; block < blocks; block += stride) {
     const float4 factors = from_halves(next_suh);
     float4 scaled[kBatch];
     if (product.is_bfloat16)
       unrolled<kBatch>([&](auto i) { scaled[i.value] = from_model(next[i.value], true) * factors; });
     else unrolled<kBatch>([&](auto i) { scaled[i.value] = from_model(next[i.value], false) * factors; });
-    more = fetch(batch += kDecodeWarps);
+    if (block + stride < blocks) next_suh = suh_of(block + stride), fetch(block + stride);
     StagedBlock staged[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const RangeScale range(warp_peak(peak_of(scaled[i])));
-      staged[i] = {row + i, block, kBatch == 1 || row + i < rows, range.undo,
-                   rotate(to_halves(scaled[i] * range.apply))};
+      staged[i] = {row_at(i), block, true, range.undo, rotate(to_halves(scaled[i] * range.apply))};
     }
     loop.stage(staged);
   }
+  __syncthreads();
+  // So few inputs are one trip to L2, which the next kernel's loads of weights would delay.
+  if constexpr (kBatch == 1) pdl_release();
 }
 
 template <int kGroups, RowForms kForms>
@@ -67,12 +71,9 @@ __global__ void __launch_bounds__(kDecodeWarps* kWarp, resident_for(kGroups))
 #pragma unroll 1
   for (int line = threadIdx.x; line < 2 * squares; line += blockDim.x) prefetch_line(suh + 64 * line);
   if (warp == 0) OutputBlock::prefetch(linear, block, lane);
-  pdl_wait();
-  pdl_release();
   if (kGroups == 1 && (rows == 1 || rows * squares <= kDecodeWarps))
     rotate_inputs<1>(loop, product, suh, first_row, rows, first, squares);
   else rotate_inputs<4>(loop, product, suh, first_row, rows, first, squares);
-  __syncthreads();
   loop.multiply(0, squares);
   if (warp >= rows) return;
 
@@ -106,7 +107,11 @@ void launch_few_rows(const Product& product, cudaStream_t stream) {
   DecodeNeeds needs{product.tile_rows, product.most_split_blocks(), DecodeLoop<kGroups, kForms>::kBlockBytes};
   for (const LinearPart& part : product.linear.parts) needs.step_bytes = std::max(needs.step_bytes, part.step_bytes);
   const int resident = product.card.is_small() ? 2 : resident_for(kGroups);
-  const DecodeRoom room(needs, product.card.shared_bytes / resident - kReservedBytes);
+  const auto budget = [&](int blocks) { return product.card.shared_bytes / blocks - kReservedBytes; };
+  // Against limbs a high rate waits for memory, and rings of two squares are worth more than a fourth thread block.
+  const DecodeRoom deep(needs, product.card.shared_bytes);
+  const bool goes_deep = kForms == RowForms::kLimbs && deep.bytes <= budget(std::min(resident, 3));
+  const DecodeRoom room = goes_deep ? deep : DecodeRoom(needs, budget(resident));
   launch(few_rows_kernel<kGroups, kForms>,
          {dim3(product.linear.blocks, product.splits, product.tiles()), kDecodeWarps * kWarp,
           shared_request(product.card, room.bytes, resident)},
