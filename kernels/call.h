@@ -39,7 +39,7 @@ constexpr int kLimbRows = 4;
 constexpr int kDecodeRoutes = 64;
 constexpr int kDecodeResident = 2;  // its thread blocks a multiprocessor
 // Up to so many streamed routes can do without a kernel to plan them.
-constexpr int kFewRoutes = 96;
+constexpr int kFewRoutes = 120;
 
 // Routes sorted by class and slot. Routes that add nothing are left out.
 struct Plan {

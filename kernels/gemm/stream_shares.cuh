@@ -12,12 +12,13 @@ struct Waves {
   unsigned count, blocks;
 };
 
-// A thread block has a cost of its own, so more waves pay only where tiles differ most: in a layer of
-// pairs, once the experts have so many rows that fuller tiles are common.
+// A thread block has a cost of its own, so more waves pay only where tiles differ most: with pairs or
+// several linear rates, once the experts have so many rows that fuller tiles are common.
 inline Waves waves_for(const Call& call, const Gemm& gemm, unsigned blocks) {
   constexpr int kMostWaves = 3, kLeastSteps = 10;
   Waves waves{1, blocks};
-  if (call.scales.any_pair && 2 * call.expected_routes >= 3 * call.experts) {
+  const bool tiles_differ = call.scales.any_pair || (call.scales.any_linear && TailCodecs::kCount > 1);
+  if (tiles_differ && 2 * call.expected_routes >= 3 * call.experts) {
     const int steps = call.tail.slot_count * gemm.tail.parts * gemm.tail.blocks * gemm.tail.steps / (kWarps * blocks);
     while (waves.count < kMostWaves && steps >= kLeastSteps << (waves.count + 1)) ++waves.count;
   }

@@ -30,7 +30,7 @@ _MOST_STREAMED_ROWS = 6
 # A linear codebook takes twice the MMAs from five rows on. Hopper's short tile is then faster.
 _MOST_STREAMED_LINEAR_ROWS = 3.7
 # It is so sooner with several rates, for which streaming has a slower loop. Pairs make up for that.
-_MOST_STREAMED_MIXED_ROWS = 2.2
+_MOST_STREAMED_MIXED_ROWS = 2.6
 # Streaming has no chunks, so its workspace grows with the routes.
 _MOST_STREAMED_ROUTES = 8192
 # Up to here, not waiting for the plan saves more than staging a route at a time costs.

@@ -61,9 +61,10 @@ def test_mul1_in_chunks_and_windows(any_path, shared):
 
 @streaming
 @pytest.mark.parametrize("hidden", [128, 256, 640], ids=["one wave", "two", "three"])
-def test_streaming_in_bulk_copies_and_in_waves_leaves_no_step_out(path, hidden):
+@pytest.mark.parametrize("most", ["K3-pair", "K3-mul1"])
+def test_streaming_in_bulk_copies_and_in_waves_leaves_no_step_out(path, most, hidden):
     """Bulk copies need a library of linear codebooks alone, and waves far more steps than SMs."""
-    groups = (range(9), "K3-pair", 512), ((9,), "K4-mul1", 512)
+    groups = (range(9), most, 512), ((9,), "K4-mul1", 512)
     weights = layer_with(*groups, hidden=hidden, shared=True)
     cuda._expected.clear()
     kernels = cuda.kernels_for(path.prepare(weights))
@@ -73,7 +74,7 @@ def test_streaming_in_bulk_copies_and_in_waves_leaves_no_step_out(path, hidden):
 
 @streaming
 @pytest.mark.parametrize("shared", [False, True], ids=["own", "shared"])
-@pytest.mark.parametrize("routes", [95, 96, 97])
+@pytest.mark.parametrize("routes", [119, 120, 121])
 def test_streaming_mcg_at_the_most_routes_that_need_no_plan_kernel(path, routes, shared):
     """Each expert fills several tiles, and expert 3 is in neither tier."""
     weights = layer_with(((0, 4), "K3-mcg", 128), ((1, 2), "nvfp4", 128), shared=shared)
